@@ -1,0 +1,75 @@
+"""Kimi Delta Attention, Multi-head Latent Attention and sparse MLA at hardware speed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hybridattn import cache, distributed, nn
+    from hybridattn.hf import patch, patch_report, unpatch
+    from hybridattn.ops.attention.api import attention, mla, sparse_mla
+    from hybridattn.ops.cache_write.api import write_cache
+    from hybridattn.ops.conv.api import causal_conv1d, causal_conv1d_update
+    from hybridattn.ops.fp8 import fp8_row_bytes
+    from hybridattn.ops.gate.api import kda_gate
+    from hybridattn.ops.indexer.api import index_topk
+    from hybridattn.ops.indexer.training import index_scores, indexer_kl_loss
+    from hybridattn.ops.kda.api import Summary, kda, kda_summary, kda_update
+    from hybridattn.ops.merge.api import merge_attention
+    from hybridattn.ops.norm.api import gated_rms_norm
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Summary",
+    "attention",
+    "cache",
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "distributed",
+    "fp8_row_bytes",
+    "gated_rms_norm",
+    "index_scores",
+    "index_topk",
+    "indexer_kl_loss",
+    "kda",
+    "kda_gate",
+    "kda_summary",
+    "kda_update",
+    "merge_attention",
+    "mla",
+    "nn",
+    "patch",
+    "patch_report",
+    "sparse_mla",
+    "unpatch",
+    "write_cache",
+]
+
+# Names load on first use, so that `hybridattn.jax` runs without PyTorch and the ops without transformers.
+_NAMES_BY_MODULE = {
+    "hf": ("patch", "patch_report", "unpatch"),
+    "ops.attention.api": ("attention", "mla", "sparse_mla"),
+    "ops.cache_write.api": ("write_cache",),
+    "ops.conv.api": ("causal_conv1d", "causal_conv1d_update"),
+    "ops.fp8": ("fp8_row_bytes",),
+    "ops.gate.api": ("kda_gate",),
+    "ops.indexer.api": ("index_topk",),
+    "ops.indexer.training": ("index_scores", "indexer_kl_loss"),
+    "ops.kda.api": ("Summary", "kda", "kda_summary", "kda_update"),
+    "ops.merge.api": ("merge_attention",),
+    "ops.norm.api": ("gated_rms_norm",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    return import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

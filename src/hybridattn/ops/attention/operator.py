@@ -1,0 +1,83 @@
+"""The one op behind `attention`, `mla` and `sparse_mla`, and its gradient.
+
+    q [B,T,H,K], q_rope [B,T,H,P] or None
+    k [pages,page_size,K] shared by all heads, with v None and values k[..., :value_dim];
+      or [N,S,H,K] with v [N,S,H,value_dim]; or uint8 FP8 rows, which hold the rope half too
+    k_rope [pages,page_size,P] exactly where there is a q_rope and k is not FP8
+    window 0 for none; indices None for dense attention
+
+Without a page table or `cu_seqlens_k`, sequence `n` has page `n` to itself.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hybridattn.ops.dispatch import Operator
+from hybridattn.ops.key_layout import check_layout_values
+
+_TENSORS = (
+    "Tensor q, Tensor? q_rope, Tensor k, Tensor? k_rope, Tensor? v, Tensor? indices, Tensor? page_table, "
+    "Tensor? seq_lens, Tensor? seq_starts, Tensor? cu_seqlens, Tensor? cu_seqlens_k, Tensor? positions"
+)
+_OPTIONS = "float scale, int value_dim, int block_size, int window, bool causal"
+
+
+def _allocate(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    batch, tokens, heads, _ = q.shape
+    value_dim = rest[-4]
+    return q.new_empty(batch, tokens, heads, value_dim), q.new_empty(
+        batch, tokens, heads, dtype=torch.float32
+    )
+
+
+def _check_values(
+    q: Tensor, _q_rope: Any, k: Tensor, _k_rope: Any, _v: Any, _indices: Any, *rest: Any
+) -> None:
+    layout, causal = rest[:6], rest[-1]
+    check_layout_values(q, k, *layout, causal)  # type: ignore[call-arg]
+
+
+def _allocate_gradients(_grad_out: Tensor, _delta: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Queries' gradients are written. Those of keys and values are added to, so they start as float32 zeros."""
+    queries, keys = rest[:2], rest[2:5]
+    return (
+        *(lse.new_empty(0) if x is None else x.new_empty(x.shape) for x in queries),
+        *(lse.new_zeros(0 if x is None or x.dtype is torch.uint8 else x.shape) for x in keys),
+    )
+
+
+def _gradient(
+    run: Callable[..., Any], args: list[Any], results: list[Tensor], grad_out: Tensor, grad_lse: Tensor
+) -> list[Tensor | None]:
+    """Reduces sinks and the LSE to two terms, so that kernels see `dS = P * (grad_out . v - delta)`."""
+    tensors, sinks, options = args[:12], args[12], args[13:]
+    out, lse = results
+    delta, grad_sinks = (grad_out.float() * out).sum(-1), None
+    if sinks is not None:
+        kept = torch.sigmoid(lse - sinks).nan_to_num(0.0)  # The share of the softmax that real keys hold.
+        grad_sinks = (delta * (kept - 1)).sum((0, 1))
+        grad_out, delta = (grad_out * kept[..., None]).to(out.dtype), delta * kept
+    gradients = run(_BACKWARD, grad_out, delta - grad_lse, lse, *tensors, *options)
+    return [*gradients, *[None] * 7, grad_sinks]
+
+
+ATTEND = Operator(
+    "attend",
+    f"{_TENSORS}, Tensor? sinks, {_OPTIONS}",
+    results=2,
+    module="attention.{}",
+    allocate=_allocate,
+    check_values=_check_values,
+    gradient=_gradient,
+    keeps_results=True,
+)
+_BACKWARD = Operator(
+    "attend_backward",
+    f"Tensor grad_out, Tensor delta, Tensor lse, {_TENSORS}, {_OPTIONS}",
+    results=5,
+    module="attention.{}_backward",
+    allocate=_allocate_gradients,
+)

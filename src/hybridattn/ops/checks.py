@@ -1,0 +1,131 @@
+"""Argument checks that the ops share. Shape checks are traceable; value checks read CPU index tensors."""
+
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+
+def leading(name: str, tensor: Tensor, axes: str, dtypes: Collection[torch.dtype] = FLOATS) -> torch.Size:
+    """Checks a tensor that defines sizes, one for each of the comma-separated `axes`, and returns them."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    shape = tensor.shape
+    if len(shape) != axes.count(",") + 1:
+        raise ValueError(f"{name} must have shape [{axes}], not {list(shape)}")
+    if tensor.dtype not in dtypes:
+        raise _dtype_error(name, tensor, dtypes)
+    return shape
+
+
+def expect(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: Collection[torch.dtype], device: torch.device
+) -> None:
+    """Checks a tensor whose sizes follow from other arguments."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+    if tensor.dtype not in dtypes:
+        raise _dtype_error(name, tensor, dtypes)
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device} like the other inputs, not {tensor.device}")
+
+
+def side_input(name: str, tensor: Tensor, shape: tuple[int, ...], main: Tensor) -> Tensor:
+    """Checks a tensor that may have any float dtype, and narrows float64 where `main` goes to a kernel."""
+    expect(name, tensor, shape, FLOATS, main.device)
+    return tensor.float() if tensor.dtype is torch.float64 and main.dtype is not torch.float64 else tensor
+
+
+def _dtype_error(name: str, tensor: Tensor, dtypes: Collection[torch.dtype]) -> TypeError:
+    return TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+
+
+def accumulator_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype of the states, gates and LSE that go with `tensor`."""
+    return torch.float64 if tensor.dtype is torch.float64 else torch.float32
+
+
+def positive(name: str, value: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+
+
+def writable(name: str, tensor: Tensor) -> None:
+    strides = tensor.stride()
+    if 0 in strides and any(stride == 0 and size > 1 for stride, size in zip(strides, tensor.shape)):
+        raise ValueError(f"{name} is written in place, so it cannot be an expanded view")
+
+
+def count_sequences(batch: int, cu_seqlens: Tensor | None, device: torch.device) -> int:
+    if cu_seqlens is None:
+        return batch
+    (bounds,) = leading("cu_seqlens", cu_seqlens, "N+1", INDICES)
+    expect("cu_seqlens", cu_seqlens, (max(bounds, 1),), INDICES, device)
+    if batch != 1:
+        raise ValueError(f"cu_seqlens describes a packed batch, whose batch size must be 1, not {batch}")
+    return bounds - 1
+
+
+def expect_slots(
+    sequences: int, tokens: Tensor, slots: Tensor, fresh: Tensor | None, save_slots: Tensor | None
+) -> None:
+    """Checks the shapes of the arguments that address a pool of states."""
+    device = tokens.device
+    expect("slots", slots, (sequences,), INDICES, device)
+    if fresh is not None:
+        expect("fresh", fresh, (sequences,), (torch.bool, *INDICES), device)
+    if save_slots is not None:
+        expect("save_slots", save_slots, tokens.shape[:2], INDICES, device)
+
+
+def range_lengths(name: str, bounds: Tensor, total: int) -> list[int]:
+    """Checks that `bounds` cuts `total` tokens into ranges, and returns their lengths."""
+    values = bounds.tolist()
+    lengths = [end - start for start, end in pairwise(values)]
+    if values[0] != 0 or values[-1] != total:
+        raise ValueError(f"{name} must run from 0 to the {total} tokens, not {values[0]} to {values[-1]}")
+    if lengths and min(lengths) < 0:
+        at = next(n for n, length in enumerate(lengths) if length < 0)
+        raise ValueError(f"{name} must not decrease, but goes from {values[at]} to {values[at + 1]}")
+    return lengths
+
+
+def check_slot_values(name: str, slots: Sequence[int], capacity: int) -> None:
+    if not slots:
+        return
+    lowest, highest = min(slots), max(slots)
+    if lowest < -1 or highest >= capacity:
+        bad = lowest if lowest < -1 else highest
+        raise ValueError(f"{name} holds {bad}, but a slot must be -1 (padding) or below {capacity}")
+    if len(set(slots)) < len(slots):
+        twice = [a for a, b in pairwise(sorted(slots)) if a == b and a >= 0]
+        if twice:
+            raise ValueError(f"{name} lists slot {twice[0]} twice")
+
+
+def check_pool_values(
+    tokens: Tensor, pool: Tensor, slots: Tensor, cu_seqlens: Tensor | None, save_slots: Tensor | None
+) -> None:
+    """Checks the values of the arguments that address a pool of states."""
+    if cu_seqlens is not None:
+        range_lengths("cu_seqlens", cu_seqlens, tokens.shape[1])
+    live = slots.tolist()
+    check_slot_values("slots", live, pool.shape[0])
+    if save_slots is not None:
+        saved = save_slots[save_slots != -1].tolist()
+        check_slot_values("save_slots (with slots)", saved + live, pool.shape[0])
+
+
+def sequence_spans(tokens: Tensor, cu_seqlens: Tensor | None) -> list[tuple[int, slice]]:
+    """Each sequence's batch row and range of tokens, for code that walks sequences on the host."""
+    if cu_seqlens is None:
+        return [(row, slice(0, tokens.shape[1])) for row in range(tokens.shape[0])]
+    return [(0, slice(start, end)) for start, end in pairwise(cu_seqlens.tolist())]

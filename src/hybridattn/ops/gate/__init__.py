@@ -1,0 +1,1 @@
+"""The decay gate of the delta rule."""

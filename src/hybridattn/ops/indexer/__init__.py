@@ -1,0 +1,1 @@
+"""The indexer that selects keys for sparse attention."""

@@ -1,0 +1,41 @@
+"""The indexer as its definition: every score in memory, in float64, and a stable sort."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hybridattn.ops.checks import sequence_spans
+from hybridattn.ops.key_layout import sequence_keys, visible_keys
+
+
+def index_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    page_table: Tensor | None,
+    seq_lens: Tensor | None,
+    seq_starts: Tensor | None,
+    cu_seqlens: Tensor | None,
+    positions: Tensor | None,
+    topk: int,
+    block_size: int,
+    causal: bool,
+) -> Tensor:
+    out = q.new_full((*q.shape[:2], topk), -1, dtype=torch.int32)
+    for n, span in enumerate(sequence_spans(q, cu_seqlens)):
+        keys = k[sequence_keys(n, k, page_table, seq_lens, None)].double()
+        visible = visible_keys(n, span, keys, seq_starts, positions, 0, causal)
+        for query, weight, seen, row in zip(q[span], weights[span], visible, out[span]):
+            units = _by_unit(seen, block_size, False).any(1).nonzero()[:, 0]
+            if len(units) > topk:
+                scores = weight.double() @ (query.double() @ keys.T).relu()
+                seen = seen & ~scores.isnan()
+                units = _by_unit(seen, block_size, False).any(1).nonzero()[:, 0]
+                best = _by_unit(scores.masked_fill(~seen, -torch.inf), block_size, -torch.inf).amax(1)
+                units = units[best[units].argsort(descending=True, stable=True)[:topk]].sort().values
+            row[: len(units)] = units
+    return out
+
+
+def _by_unit(tokens: Tensor, block_size: int, filler: float) -> Tensor:
+    return pad(tokens, (0, -len(tokens) % block_size), value=filler).view(-1, block_size)

@@ -1,0 +1,41 @@
+"""Chooses the back ends under test, and makes every run repeatable."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=["reference", "cpu", "triton"],
+        help="run tests that take a back end on this one only (repeatable)",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "backend", metafunc.config.getoption("backend") or ["reference", "cpu", "triton"]
+        )
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
