@@ -66,9 +66,8 @@ def scale(value: Any) -> jax.Array:
 def row_width(name: str, cache: jax.Array, width: int) -> None:
     allowed = sorted({width, round_up(width, LANES)})
     if cache.shape[-1] not in allowed:
-        raise ValueError(
-            f"{name} must have rows of width {' or '.join(map(str, allowed))} to match q, not {cache.shape[-1]}"
-        )
+        widths = " or ".join(map(str, allowed))
+        raise ValueError(f"{name} must have rows of width {widths} to match q, not {cache.shape[-1]}")
 
 
 def paged_cache(name: str, value: Any, *, width: int, page_size: int | None, read_block: int) -> jax.Array:
@@ -109,7 +108,7 @@ def ragged_tables(
 def options(kv_lora_rank: Any, read_block: Any, block_units: Any, interpret: Any) -> Options:
     if not isinstance(interpret, bool | pltpu.InterpretParams):
         raise TypeError(
-            f"interpret must be a bool or pltpu.InterpretParams ({STATIC_HINT}), not {type(interpret).__name__}"
+            f"interpret must be a bool or InterpretParams ({STATIC_HINT}), not {type(interpret).__name__}"
         )
     return Options(
         value_width=positive("kv_lora_rank", kv_lora_rank),

@@ -37,7 +37,7 @@ class KeyReader:
         per_step = self.tiling.reads_per_step
         return jnp.minimum(self.plan.counts[query, 0, 0] - step * per_step, per_step)
 
-    def copy(self, group: jax.Array | int, buffer: jax.Array, tile: jax.Array | int, place: Any) -> Any:
+    def copy(self, group: jax.Array, buffer: jax.Array, tile: jax.Array, place: jax.Array) -> Any:
         groups = self.tiling.groups_per_read
         target = self.buffers.at[buffer, tile, pl.ds(place * groups, groups)]
         return pltpu.make_async_copy(self.pool.at[pl.ds(group, groups)], target, self.arrivals.at[buffer])
@@ -52,11 +52,12 @@ class KeyReader:
             @pl.loop(jnp.int32(0), jnp.minimum(reads - tile * per_tile, per_tile))
             def _(place: jax.Array) -> None:
                 row = self.plan.first_rows[query, 0, first_read + place]
-                self.copy(row >> (packing - 1), buffer, tile, place).start()
+                self.copy(row >> (packing - 1), buffer, tile, place).start()  # packing is 1 or 2
 
     def wait(self, buffer: jax.Array, reads: jax.Array) -> None:
         # A wait takes only its size from the copy, and all reads have one size.
-        pl.loop(jnp.int32(0), reads)(lambda _: self.copy(0, buffer, 0, 0).wait())
+        zero = jnp.int32(0)
+        pl.loop(zero, reads)(lambda _: self.copy(zero, buffer, zero, zero).wait())
 
     def visible_keys(self, query: jax.Array, first_read: jax.Array, reads: jax.Array) -> jax.Array:
         """int32 `[1,TILE_ROWS]`: 1 where a tile's row is a key that counts."""
@@ -118,9 +119,10 @@ def matmul(left: jax.Array, right: jax.Array, *, axis: int) -> jax.Array:
 
 
 def sparse_mla_kernel(
-    scale: Ref, plan: ReadPlan, q: Ref, pool: Ref, out: Ref, buffers: Ref, arrivals: Ref, *state: Ref,
-    tiling: Tiling, width: int,
-) -> None:  # fmt: skip
+    scale: Ref, plan: ReadPlan, q: Ref, pool: Ref, out: Ref, *scratch: Ref, tiling: Tiling, width: int
+) -> None:
+    """One block of queries. Scalars are spelled int32: Mosaic refuses the int64 of JAX's 64-bit mode."""
+    buffers, arrivals, *state = scratch
     reader = KeyReader(tiling, plan, pool, buffers, arrivals)
     softmax = OnlineSoftmax(*state)
     zero, last_query = jnp.int32(0), tiling.block_queries - 1
