@@ -333,6 +333,28 @@ def attention_inputs(queries, keys, *, heads=2, key_dim=32, rope=0, value_dim=16
     return {"q": q, "k": k, "v": rows(heads, value_dim), **layout, "return_lse": True}
 
 
+ATTENTION_MAKERS = {
+    "attention": lambda queries, keys, **options: attention_inputs(queries, keys, rope=16, **options),
+    "mla": lambda queries, keys, **options: mla_inputs(queries, keys, page_size=8, **options),
+    "sparse_mla": lambda queries, keys, **options: sparse_inputs(queries, keys, 12, page_size=8, **options),
+}
+# For three heads, and packed queries [3, 4] over [70, 6] keys.
+ATTENTION_OPTIONS = {
+    "not causal": {"causal": False},
+    "window": {"window": 9},
+    "window, not causal": {"window": 2, "causal": False},
+    "sinks": {"sinks": [3.0, -torch.inf, -1.0]},
+    "seq_starts": {"seq_starts": [41, 3]},
+    "positions": {"positions": [[69, 0, 30, 5, 5, 0, 0]]},
+    "negative scale": {"scale": -0.3},
+    "zero scale": {"scale": 0},
+}
+
+
+def attention_options(name):
+    return {key: torch.tensor(x) if isinstance(x, list) else x for key, x in ATTENTION_OPTIONS[name].items()}
+
+
 def indexer_inputs(queries, keys, topk, *, heads=4, width=32, dtype=torch.float32, page_size=None):
     """Inputs of `index_topk`: small integers, so scores are exact in any order of sums, and often tie."""
     axes, cu_seqlens = token_axes(queries)

@@ -3,10 +3,13 @@
 import pytest
 import torch
 from support import (
+    ATTENTION_MAKERS,
+    ATTENTION_OPTIONS,
     VIEWS,
     as_views,
     assert_same_bits,
     attention_inputs,
+    attention_options,
     ints,
     mla_inputs,
     sparse_inputs,
@@ -14,17 +17,12 @@ from support import (
 )
 
 RAGGED = ([1, 0, 19, 2, 3], [70, 5, 19, 33, 0])
-MAKERS = {
-    "attention": lambda queries, keys, **options: attention_inputs(queries, keys, rope=16, **options),
-    "mla": lambda queries, keys, **options: mla_inputs(queries, keys, page_size=8, **options),
-    "sparse_mla": lambda queries, keys, **options: sparse_inputs(queries, keys, 12, page_size=8, **options),
-}
-each_op = pytest.mark.parametrize("name", MAKERS)
+each_op = pytest.mark.parametrize("name", ATTENTION_MAKERS)
 
 
 @each_op
 def test_ragged_batch(ops, name, dtype):
-    out, lse = ops.check(name, MAKERS[name](*RAGGED, dtype=dtype))
+    out, lse = ops.check(name, ATTENTION_MAKERS[name](*RAGGED, dtype=dtype))
     assert (out.dtype, lse.dtype) == (dtype, torch.float32)
 
 
@@ -60,7 +58,7 @@ def test_sparse_at_deepseek_widths(kernels, dtype, block_size, topk):
 @pytest.mark.parametrize("queries", [1, 3])
 def test_thousands_of_keys(kernels, name, queries):
     keys = kernels.size(9001, 2100)
-    inputs = MAKERS[name]((1, queries), [keys], heads=2)
+    inputs = ATTENTION_MAKERS[name]((1, queries), [keys], heads=2)
     if name == "sparse_mla":
         inputs["indices"] = torch.randint(-1, keys, (1, queries, keys // 3))
     kernels.check(name, inputs)
@@ -93,36 +91,14 @@ def test_units_are_independent_of_pages(kernels, page_size, block_size):
 
 
 @each_op
-@pytest.mark.parametrize(
-    "option",
-    [
-        "not causal",
-        "window",
-        "window, not causal",
-        "sinks",
-        "seq_starts",
-        "positions",
-        "negative scale",
-        "zero scale",
-    ],
-)
+@pytest.mark.parametrize("option", ATTENTION_OPTIONS)
 def test_options(kernels, name, option):
-    options = {
-        "not causal": {"causal": False},
-        "window": {"window": 9},
-        "window, not causal": {"window": 2, "causal": False},
-        "sinks": {"sinks": torch.tensor([3.0, -torch.inf, -1.0])},
-        "seq_starts": {"seq_starts": ints([41, 3])},
-        "positions": {"positions": ints([[69, 0, 30, 5, 5, 0, 0]])},
-        "negative scale": {"scale": -0.3},
-        "zero scale": {"scale": 0},
-    }
-    kernels.check(name, {**MAKERS[name]([3, 4], [70, 6], heads=3), **options[option]})
+    kernels.check(name, {**ATTENTION_MAKERS[name]([3, 4], [70, 6], heads=3), **attention_options(option)})
 
 
 @each_op
 def test_large_logits_do_not_overflow(kernels, name):
-    inputs = MAKERS[name]((1, 3), [70])
+    inputs = ATTENTION_MAKERS[name]((1, 3), [70])
     # Whole numbers make the logits exact, so that only the softmax is under test.
     keys = "k" if name == "attention" else "kv"
     inputs[keys] = tuple(x.round() for x in inputs[keys]) if name == "attention" else inputs[keys].round()
@@ -132,7 +108,7 @@ def test_large_logits_do_not_overflow(kernels, name):
 @each_op
 @pytest.mark.parametrize(("queries", "keys"), [((2, 0), [4, 0]), ((2, 3), [0, 0]), ([0, 0], [3, 0])], ids=str)
 def test_no_queries_or_no_keys(ops, name, queries, keys):
-    out, lse = ops.check(name, MAKERS[name](queries, keys))
+    out, lse = ops.check(name, ATTENTION_MAKERS[name](queries, keys))
     assert (out == 0).all()
     assert (lse == -torch.inf).all()
 
@@ -140,7 +116,7 @@ def test_no_queries_or_no_keys(ops, name, queries, keys):
 @each_op
 @pytest.mark.parametrize("style", VIEWS)
 def test_views_equal_contiguous_copies(kernels, name, style):
-    inputs = MAKERS[name]([1, 5], [20, 9], heads=3)
+    inputs = ATTENTION_MAKERS[name]([1, 5], [20, 9], heads=3)
     inputs.update(sinks=torch.randn(3), seq_starts=ints([2, 1]), positions=ints([[19, 4, 5, 6, 7, 8]]))
     op = getattr(kernels, name)
     assert_same_bits(op(**as_views(inputs, style)), op(**inputs))
@@ -149,6 +125,6 @@ def test_views_equal_contiguous_copies(kernels, name, style):
 @pytest.mark.parametrize("name", ["mla", "sparse_mla"])
 @pytest.mark.parametrize("paired", [["q"], ["kv"], ["q", "kv"]], ids="+".join)
 def test_latent_and_rope_pairs(ops, name, paired):
-    inputs = without(MAKERS[name]([1, 5], [20, 9]), "value_dim")
+    inputs = without(ATTENTION_MAKERS[name]([1, 5], [20, 9]), "value_dim")
     inputs.update({key: (inputs[key][..., :32].clone(), inputs[key][..., 32:].clone()) for key in paired})
     assert ops.check(name, inputs)[0].shape[-1] == 32
