@@ -1,0 +1,327 @@
+"""MLA from its up-projections: chooses the absorbed or the expanded form by cost, and applies it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybridattn.ops import checks
+from hybridattn.ops.attention.api import Rows, attention, halves, mla, sparse_mla
+from hybridattn.ops.dispatch import Backend
+from hybridattn.ops.fp8 import decode_rows
+
+Form = Literal["absorbed", "expanded"]
+
+# The most numbers that one temporary holds: a tile of absorbed queries, or the keys and values of some heads.
+CPU_TILE = 2**22
+GPU_TILE = 2**27
+# Fewer tokens or heads than this in a tile would cost more in matmul speed than they save in memory.
+_FEWEST_TOKENS = 128
+_FEWEST_HEADS = 4
+
+
+class _Layout(NamedTuple):
+    """The layout keywords of `mla`."""
+
+    seq_lens: Tensor | None
+    page_table: Tensor | None
+    cu_seqlens: Tensor | None
+    positions: Tensor | None
+    seq_starts: Tensor | None
+
+
+def choose_form(
+    queries: int,
+    keys: int,
+    *,
+    latent_dim: int,
+    nope_dim: int,
+    value_dim: int,
+    window: int | None = None,
+) -> Form:
+    """The form with fewer multiply-adds for one sequence, whose `keys` count its `queries` too."""
+    if queries <= 1:
+        return "absorbed"
+    visible = max(keys - queries // 2, 1)
+    pairs = queries * (visible if window is None else min(visible, window))
+    # The rotary half costs the same in both.
+    expanded = (keys * latent_dim + pairs) * (nope_dim + value_dim)
+    absorbed = (queries * (nope_dim + value_dim) + 2 * pairs) * latent_dim
+    return "expanded" if expanded < absorbed else "absorbed"
+
+
+def latent_attention(
+    q_nope: Tensor,
+    q_rope: Tensor | None,
+    kv: Rows,
+    key_up: Tensor,
+    value_up: Tensor | None,
+    *,
+    scale: float,
+    form: Form | None = None,
+    indices: Tensor | None = None,
+    block_size: int = 1,
+    dense_below: int = 0,
+    max_seq_len: int | None = None,
+    seq_lens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    positions: Tensor | None = None,
+    seq_starts: Tensor | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """Multi-head Latent Attention over cached rows, in whichever form costs less.
+
+    Args:
+        q_nope: [B,T,H,Kn].
+        q_rope: [B,T,H,P], already rotated, or None.
+        kv: rows as `mla` takes them.
+        key_up: [H,Kn,R].
+        value_up: [H,V,R]. With None the result is each head's weighted latent, for a folded output projection.
+        form: overrides the choice. Selections and weighted latents exist in the absorbed form only.
+        indices: [B,T,topk] makes it `sparse_mla`.
+        dense_below: promises that a query whose position is below it selects all that it sees, once.
+            For `index_topk` that is `topk * block_size`. Such queries take dense attention.
+        max_seq_len: no sequence is longer. Defaults to the room in `kv`. Choices rest on this number and
+            on shapes alone, so that a GPU is never synchronised.
+        cu_seqlens_k: [N+1] boundaries of rows packed in a batch of 1.
+
+    The other keywords and the results are those of `mla`, with values V wide.
+    """
+    _, tokens, heads, nope_dim = checks.leading("q_nope", q_nope, "B,T,H,Kn")
+    latent_dim = checks.leading("key_up", key_up, "H,Kn,R")[2]
+    checks.expect("key_up", key_up, (heads, nope_dim, latent_dim), checks.FLOATS, q_nope.device)
+    if value_up is not None:
+        value_dim = checks.leading("value_up", value_up, "H,V,R")[1]
+        checks.expect("value_up", value_up, (heads, value_dim, latent_dim), (key_up.dtype,), q_nope.device)
+    if form not in (None, "absorbed", "expanded"):
+        raise ValueError(f"form must be 'absorbed', 'expanded' or None, not {form!r}")
+    if form == "expanded" and (indices is not None or value_up is None):
+        raise ValueError("form 'expanded' needs value_up and takes no indices")
+    if max_seq_len is None:
+        max_seq_len = halves("kv", kv)[0].shape[1] * (1 if page_table is None else page_table.shape[1])
+    layout = _Layout(seq_lens, page_table, cu_seqlens, positions, seq_starts)
+    options = {"scale": scale, "causal": causal, "window": window, "return_lse": True, "backend": backend}
+
+    def attend(queries: slice | None, layout: _Layout, keys: int, selection: Tensor | None) -> Iterator[Any]:
+        """Yields (tokens, heads, output, lse) for each tile of `queries`, which see at most `keys` rows."""
+        q = _Queries(q_nope, q_rope, key_up, value_up, sinks, queries or slice(0, tokens))
+        if selection is None and (form or q.cheaper_form(layout, keys, window)) == "expanded":
+            return _expanded(q, kv, layout, cu_seqlens_k, keys, options)
+        return _absorbed(q, kv, layout, cu_seqlens_k, keys, selection, block_size, options)
+
+    dense = tokens if indices is None or max_seq_len <= dense_below else 0
+    if not dense and causal and positions is None and cu_seqlens is None and cu_seqlens_k is None:
+        dense = max(dense_below - (max_seq_len - tokens), 0)
+    if dense in (0, tokens):
+        tiles: Iterable[Any] = attend(None, layout, max_seq_len, None if dense else indices)
+    else:
+        keys = max_seq_len - (tokens - dense)
+        lengths = _lengths(layout, kv, q_nope.shape[0])
+        first = layout._replace(seq_lens=(lengths - (tokens - dense)).clamp(min=0))
+        parts = (
+            attend(slice(0, dense), first, keys, None),
+            attend(slice(dense, tokens), layout, max_seq_len, indices),
+        )
+        tiles = (tile for part in parts for tile in part)
+    out, lse = _assemble(tiles, tokens, heads, return_lse)
+    return (out, lse) if return_lse else out
+
+
+class _Queries(NamedTuple):
+    """The per-head inputs, and the `span` of tokens to attend for, which are their sequences' last."""
+
+    nope: Tensor
+    rope: Tensor | None
+    key_up: Tensor
+    value_up: Tensor | None
+    sinks: Tensor | None
+    span: slice
+
+    def cheaper_form(self, layout: _Layout, keys: int, window: int | None) -> Form:
+        if self.value_up is None:
+            return "absorbed"
+        queries = self.span.stop - self.span.start
+        if layout.cu_seqlens is not None:
+            sequences = max(len(layout.cu_seqlens) - 1, 1)
+            if layout.seq_lens is None and layout.page_table is None:
+                keys = min(keys, max(queries // sequences, keys // sequences))
+            queries //= sequences
+        _, nope_dim, latent_dim = self.key_up.shape
+        sizes = {"latent_dim": latent_dim, "nope_dim": nope_dim, "value_dim": self.value_up.shape[1]}
+        return choose_form(queries, keys, window=window, **sizes)
+
+    def tile_size(self) -> int:
+        return CPU_TILE if self.nope.is_cpu else GPU_TILE
+
+
+def _absorbed(
+    q: _Queries,
+    kv: Rows,
+    layout: _Layout,
+    cu_seqlens_k: Tensor | None,
+    keys: int,
+    indices: Tensor | None,
+    block_size: int,
+    options: dict[str, Any],
+) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    batch, tokens, heads, _ = q.nope.shape
+    latent_dim = q.key_up.shape[2]
+    if cu_seqlens_k is not None:
+        kv, layout = _packed_as_pages(kv, layout, cu_seqlens_k, keys)
+    first, end = q.span.start, q.span.stop
+    step = max(q.tile_size() // max(batch * heads * latent_dim, 1), -(-_FEWEST_TOKENS // max(batch, 1)))
+    if torch.is_grad_enabled() and (q.nope.requires_grad or halves("kv", kv)[0].requires_grad):
+        step = max(step, end - first)  # Autograd keeps every tile anyway.
+    tiled = end - first > step
+    if tiled and layout.positions is None:
+        layout = layout._replace(positions=_last_positions(layout, kv, batch, end - first))
+    for start in range(first, max(end, 1), step):
+        span = slice(start, min(start + step, end))
+        nope, rope, units = q.nope, q.rope, indices
+        if span.stop - start < tokens:
+            nope, rope, units = (None if x is None else x[:, span] for x in (nope, rope, units))  # type: ignore[assignment]
+        part = _cut(layout, start - first, span.stop - first) if tiled else layout
+        absorbed = _per_head(nope, q.key_up)
+        queries = absorbed if rope is None else (absorbed, rope)
+        keywords = {**part._asdict(), **options, "sinks": q.sinks, "value_dim": latent_dim}
+        if units is None:
+            out, lse = mla(queries, kv, **keywords)
+        else:
+            out, lse = sparse_mla(queries, kv, units, block_size=block_size, **keywords)
+        yield span, slice(None), out if q.value_up is None else _per_head(out, q.value_up.mT), lse
+
+
+def _per_head(x: Tensor, weight: Tensor) -> Tensor:
+    """[B,T,H,I] times [H,I,O], as a view of a head-major result."""
+    batch, tokens, heads, width = x.shape
+    product = torch.bmm(x.reshape(batch * tokens, heads, width).transpose(0, 1), weight)
+    return product.view(heads, batch, tokens, weight.shape[2]).permute(1, 2, 0, 3)
+
+
+def _expanded(
+    q: _Queries, kv: Rows, layout: _Layout, cu_seqlens_k: Tensor | None, keys: int, options: dict[str, Any]
+) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    assert q.value_up is not None
+    heads, nope_dim, latent_dim = q.key_up.shape
+    latent, k_rope = _flat_rows(
+        kv, layout, None if cu_seqlens_k is not None else keys, latent_dim, q.nope.dtype
+    )
+    up = _joined(q.key_up, q.value_up)
+    step = max(q.tile_size() // max(latent.shape[0] * latent.shape[1] * up.shape[1], 1), _FEWEST_HEADS)
+    if torch.is_grad_enabled() and (q.nope.requires_grad or latent.requires_grad or up.requires_grad):
+        step = heads
+    keywords = {**layout._asdict(), **options, "cu_seqlens_k": cu_seqlens_k}
+    del keywords["page_table"]
+    for start in range(0, heads, step):
+        group = slice(start, start + step)
+        expanded = F.linear(latent, up[group].flatten(0, 1)).unflatten(2, (-1, up.shape[1]))
+        k, v = expanded.split([nope_dim, up.shape[1] - nope_dim], -1)
+        nope = q.nope[:, q.span, group]
+        out, lse = attention(
+            nope if q.rope is None else (nope, q.rope[:, q.span, group]),
+            k if k_rope is None else (k, k_rope),
+            v,
+            sinks=None if q.sinks is None else q.sinks[group],
+            **keywords,
+        )
+        yield q.span, group, out, lse
+
+
+def _joined(key_up: Tensor, value_up: Tensor) -> Tensor:
+    """[H,Kn+V,R]. No copy is made where the two are the halves of one `kv_b_proj` weight."""
+    heads, nope_dim, latent_dim = key_up.shape
+    width = nope_dim + value_up.shape[1]
+    strides = (width * latent_dim, latent_dim, 1)
+    if (
+        not torch.compiler.is_compiling()
+        and not (torch.is_grad_enabled() and (key_up.requires_grad or value_up.requires_grad))
+        and key_up.stride() == value_up.stride() == strides
+        and value_up.data_ptr() - key_up.data_ptr() == nope_dim * latent_dim * key_up.itemsize
+    ):
+        return key_up.as_strided((heads, width, latent_dim), strides)
+    return torch.cat([key_up, value_up], 1)
+
+
+def _flat_rows(
+    kv: Rows, layout: _Layout, keys: int | None, latent_dim: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """Each sequence's first `keys` latents [N,S,R] and rotary keys [N,S,P]."""
+
+    def flatten(rows: Tensor) -> Tensor:
+        if layout.page_table is not None and keys is not None:
+            # Entries past a sequence's length may hold anything.
+            table = layout.page_table[:, : -(-keys // rows.shape[1])].clamp(0, rows.shape[0] - 1)
+            rows = rows[table].flatten(1, 2)
+        return rows[:, :keys]
+
+    latent, rope = halves("kv", kv)
+    latent, rope = flatten(latent), None if rope is None else flatten(rope)
+    if latent.dtype is torch.uint8:
+        latent = decode_rows(latent, latent_dim).to(dtype)
+    if latent.shape[2] > latent_dim:
+        latent, rope = latent[..., :latent_dim], latent[..., latent_dim:]
+    if torch.is_grad_enabled():
+        # An unused row may hold NaN, which would reach the weights' gradient through the expansion.
+        row = torch.arange(latent.shape[1], device=latent.device)[:, None]
+        if keys is not None and layout.seq_lens is not None:
+            latent = torch.where(row < layout.seq_lens[:, None, None], latent, 0)
+        if keys is not None and layout.seq_starts is not None:
+            latent = torch.where(row >= layout.seq_starts[:, None, None], latent, 0)
+    return latent, rope
+
+
+def _packed_as_pages(kv: Rows, layout: _Layout, bounds: Tensor, keys: int) -> tuple[Rows, _Layout]:
+    """Packed rows as a paged cache with one row a page."""
+    latent, rope = halves("kv", kv)
+    pages = latent.transpose(0, 1) if rope is None else (latent.transpose(0, 1), rope.transpose(0, 1))
+    table = bounds[:-1, None] + torch.arange(keys, dtype=bounds.dtype, device=bounds.device)
+    return pages, layout._replace(
+        page_table=table, seq_lens=bounds.diff() if layout.seq_lens is None else layout.seq_lens
+    )
+
+
+def _lengths(layout: _Layout, kv: Rows, sequences: int) -> Tensor:
+    if layout.seq_lens is not None:
+        return layout.seq_lens
+    rows = halves("kv", kv)[0]
+    return torch.full((sequences,), rows.shape[1], device=rows.device)
+
+
+def _last_positions(layout: _Layout, kv: Rows, batch: int, tokens: int) -> Tensor:
+    """[B,T] positions of queries that are their sequences' last tokens."""
+    bounds = layout.cu_seqlens
+    lengths = _lengths(layout, kv, batch if bounds is None else len(bounds) - 1)
+    token = torch.arange(tokens, device=lengths.device)
+    if bounds is None:
+        return (lengths[:, None] - tokens + token).clamp(min=0)
+    sequence = torch.searchsorted(bounds[1:].long(), token, right=True)
+    return ((lengths - bounds[1:])[sequence] + token).clamp(min=0)[None]
+
+
+def _cut(layout: _Layout, start: int, end: int) -> _Layout:
+    """The layout of queries `start` to `end` alone."""
+    assert layout.positions is not None
+    bounds = None if layout.cu_seqlens is None else (layout.cu_seqlens - start).clamp(0, end - start)
+    return layout._replace(cu_seqlens=bounds, positions=layout.positions[:, start:end])
+
+
+def _assemble(tiles: Iterable[Any], tokens: int, heads: int, with_lse: bool) -> tuple[Any, Any]:
+    out = lse = None
+    for span, group, tile_out, tile_lse in tiles:
+        if tile_out.shape[1:3] == (tokens, heads):
+            return tile_out, tile_lse
+        if out is None or lse is None:
+            out = tile_out.new_empty(tile_out.shape[0], tokens, heads, tile_out.shape[3])
+            lse = tile_lse.new_empty(out.shape[:3] if with_lse else 0)
+        out[:, span, group] = tile_out
+        if with_lse:
+            lse[:, span, group] = tile_lse
+    return out, lse

@@ -1,0 +1,90 @@
+"""Both forms of MLA, whole and in tiles, against the expanded definition in float64."""
+
+import pytest
+import torch
+
+import hybridattn
+from hybridattn.ops.attention import forms
+
+HEADS, NOPE, ROPE, LATENT, VALUE = 6, 8, 4, 16, 10
+SCALE = 0.2
+
+
+@pytest.fixture(params=["whole", "tiled"], autouse=True)
+def tiling(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.param == "tiled":
+        monkeypatch.setattr(forms, "CPU_TILE", 1)
+        monkeypatch.setattr(forms, "_FEWEST_TOKENS", 5)
+
+
+def normal(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+def inputs(batch, tokens):
+    up = normal(HEADS, NOPE + VALUE, LATENT) / 4
+    return normal(batch, tokens, HEADS, NOPE), normal(batch, tokens, HEADS, ROPE), up
+
+
+def definition(q_nope, q_rope, rows, up, **keywords):
+    k, v = torch.einsum("nsr,hwr->nshw", rows[..., :LATENT], up).split([NOPE, VALUE], -1)
+    return hybridattn.attention((q_nope, q_rope), (k, rows[..., LATENT:]), v, scale=SCALE, **keywords)
+
+
+def attend(q_nope, q_rope, kv, up, **keywords):
+    return forms.latent_attention(q_nope, q_rope, kv, up[:, :NOPE], up[:, NOPE:], scale=SCALE, **keywords)
+
+
+@pytest.mark.parametrize("form", [None, "absorbed", "expanded"])
+def test_flat_rows_with_padding_window_and_sinks(form):
+    q_nope, q_rope, up = inputs(2, 13)
+    rows = normal(2, 24, LATENT + ROPE)
+    keywords = {"seq_lens": torch.tensor([20, 13]), "seq_starts": torch.tensor([3, 1]), "window": 9}
+    keywords |= {"sinks": normal(HEADS), "return_lse": True}
+    pair = rows.split([LATENT, ROPE], -1)
+    actual = attend(q_nope, q_rope, pair, up, form=form, max_seq_len=20, **keywords)
+    torch.testing.assert_close(actual, definition(q_nope, q_rope, rows, up, **keywords))
+
+
+@pytest.mark.parametrize("form", ["absorbed", "expanded"])
+def test_paged_rows_never_leak_unused_nan_into_gradients(form):
+    q_nope, q_rope, up = inputs(1, 13)
+    up.requires_grad_()
+    pages = normal(6, 4, LATENT + ROPE)
+    pages[0] = pages[1, 2:] = torch.nan
+    table = torch.tensor([[4, 2, 5], [3, 1, -1]])
+    keywords = {"seq_lens": torch.tensor([12, 6]), "cu_seqlens": torch.tensor([0, 9, 13])}
+    actual = attend(q_nope, q_rope, pages, up, form=form, page_table=table, **keywords)
+    expected = definition(q_nope, q_rope, pages[table].flatten(1, 2).nan_to_num(), up, **keywords)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), up) for x in (actual, expected)))
+
+
+@pytest.mark.parametrize("form", [None, "absorbed", "expanded"])
+def test_packed_rows(form):
+    q_nope, q_rope, up = inputs(1, 17)
+    rows, bounds = normal(1, 17, LATENT + ROPE), torch.tensor([0, 7, 7, 17])
+    actual = attend(q_nope, q_rope, rows, up, form=form, cu_seqlens=bounds, cu_seqlens_k=bounds)
+    torch.testing.assert_close(actual, definition(q_nope, q_rope, rows, up, cu_seqlens=bounds))
+
+
+@pytest.mark.parametrize("cached", [0, 3, 12])
+def test_dense_first_tokens_equal_their_selection(cached):
+    q_nope, q_rope, up = inputs(2, 19)
+    rows = normal(2, 19 + cached, LATENT + ROPE)
+    units = hybridattn.index_topk(normal(2, 19, 16, 4), normal(2, 19 + cached, 4), normal(2, 19, 16), 8)
+    absorbed = torch.einsum("bthk,hkr->bthr", q_nope, up[:, :NOPE])
+    latents = hybridattn.sparse_mla((absorbed, q_rope), rows, units, scale=SCALE)
+    expected = torch.einsum("bthr,hvr->bthv", latents, up[:, NOPE:])
+    torch.testing.assert_close(attend(q_nope, q_rope, rows, up, indices=units, dense_below=8), expected)
+    folded = forms.latent_attention(q_nope, q_rope, rows, up[:, :NOPE], None, scale=SCALE, indices=units)
+    torch.testing.assert_close(folded, latents)
+
+
+def test_prompts_expand_and_decoding_absorbs():
+    sizes = {"latent_dim": 512, "nope_dim": 128, "value_dim": 128}
+    assert forms.choose_form(4096, 4096, **sizes) == "expanded"
+    assert forms.choose_form(512, 32768, **sizes) == "expanded"
+    assert forms.choose_form(8, 32768, **sizes) == "absorbed"
+    assert forms.choose_form(1, 2, **sizes) == "absorbed"
