@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Sequence
 from itertools import pairwise
+from math import inf
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
+LARGEST_BLOCK = 2**20
 
 
 def leading(name: str, tensor: Tensor, axes: str, dtypes: Collection[torch.dtype] = FLOATS) -> torch.Size:
@@ -51,11 +54,28 @@ def accumulator_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype is torch.float64 else torch.float32
 
 
-def positive(name: str, value: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+def positive(name: str, value: int, limit: float = inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {value}")
+    if value > limit:
+        raise ValueError(f"{name} must be at most {limit}, not {value}")
+
+
+def finite(name: str, value: float) -> float:
+    # `float` alone would take a tensor too, and drop its gradient.
+    if not isinstance(value, (float, torch.SymFloat, Real)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not -inf < value < inf:
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
+def has_channels(name: str, shape: torch.Size) -> None:
+    """Checks the last two axes of a [B,T,H,width] shape."""
+    if shape[2] == 0 or shape[3] == 0:
+        raise ValueError(f"{name} must have at least one head and channel, not shape {list(shape)}")
 
 
 def writable(name: str, tensor: Tensor) -> None:

@@ -73,7 +73,7 @@ def check_layout_values(
             if not 0 <= start <= room[n]:
                 raise ValueError(f"seq_starts[{n}] is {start}, outside the cache's 0 to {room[n]} rows")
     if positions is not None:
-        _check_positions(positions.numpy().ravel(), np.repeat(lengths, queries))
+        _check_positions(positions.numpy().ravel(), np.repeat(lengths, np.array(queries, dtype=np.int64)))
     if page_table is not None:
         _check_pages(page_table.numpy(), lengths, pages, page_size)
 
@@ -87,6 +87,7 @@ def _check_positions(positions: np.ndarray, lengths: np.ndarray) -> None:
 
 
 def _check_pages(table: np.ndarray, lengths: list[int], pages: int, page_size: int) -> None:
+    table = table[:, : -(-max(lengths, default=0) // page_size)]
     # Viewed as unsigned, one comparison finds negative pages too.
     unsigned = table.view(np.uint32 if table.itemsize == 4 else np.uint64)
     if not table.size or np.maximum.reduce(unsigned, None) < pages:

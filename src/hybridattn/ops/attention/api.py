@@ -15,6 +15,7 @@ from hybridattn.ops.key_layout import expect_layout
 Rows = Tensor | tuple[Tensor, Tensor]
 
 _CACHE_DTYPES = (*checks.FLOATS, torch.uint8)
+_WIDEST_WINDOW = 2**31 - 1  # Kernels count positions in 32 bits.
 
 
 def attention(
@@ -42,7 +43,7 @@ def attention(
         v: [N,S,H,V].
         scale: defaults to `K ** -0.5`.
         cu_seqlens_k: [N+1] boundaries of keys and values packed in a batch of 1. Defaults to
-            `cu_seqlens` where they are packed like the queries.
+            `cu_seqlens` where as many keys are packed as queries.
 
     The other keywords and the results are those of `mla`.
     """
@@ -52,17 +53,19 @@ def attention(
     checks.expect("k", k, (sequences, keys, q.shape[2], key_dim), (q.dtype,), q.device)
     value_dim = checks.leading("v", v, "N,S,H,V")[3]
     checks.expect("v", v, (sequences, keys, q.shape[2], value_dim), (q.dtype,), q.device)
+    checks.has_channels("k", k.shape)
+    checks.has_channels("v", v.shape)
     if k_rope is not None and k_rope.ndim == 4:
         k_rope = k_rope.squeeze(2)
     if scale is None:
-        scale = max(_width(q, q_rope), 1) ** -0.5
+        scale = _width(q, q_rope) ** -0.5
     if q_rope is not None and k_rope is None:
-        q, q_rope = (
-            torch.cat([q, q_rope], -1),
-            None,
-        )  # This rotary key is not shared, so it is no second half.
+        # These keys hold a rotary part for each head, so they have no shared half to match q's.
+        q, q_rope = torch.cat([q, q_rope], -1), None
     q, q_rope, k, k_rope = _split_alike(q, q_rope, "k", k, k_rope)
-    if cu_seqlens_k is None and cu_seqlens is not None and (sequences, keys) == q.shape[:2]:
+    if cu_seqlens_k is None and sequences == 1 and checks.count_sequences(q.shape[0], cu_seqlens, q.device) != 1:
+        if cu_seqlens is not None and keys != q.shape[1]:
+            raise ValueError(f"cu_seqlens_k is required: k packs {keys} tokens, but q packs {q.shape[1]}")
         cu_seqlens_k = cu_seqlens
     layout = (None, seq_lens, seq_starts, cu_seqlens, cu_seqlens_k, positions)
     expect_layout(q, "k", k, *layout)
@@ -147,7 +150,7 @@ def sparse_mla(
     expect_layout(q, "kv", operands[2], *layout)
     topk = checks.leading("indices", indices, "B,T,topk", checks.INDICES)[2]
     checks.expect("indices", indices, (*q.shape[:2], topk), checks.INDICES, q.device)
-    checks.positive("block_size", block_size)
+    checks.positive("block_size", block_size, checks.LARGEST_BLOCK)
     tensors = (*operands, None, indices, *layout)
     return _attend(backend, tensors, sinks, scale, value_dim, block_size, window, causal, return_lse)
 
@@ -168,8 +171,9 @@ def _attend(
         sinks = checks.side_input("sinks", sinks, q.shape[2:3], q)
     if window is not None:
         checks.positive("window", window)
-    backend = choose_backend(backend, q)
-    results = ATTEND(backend, *tensors, sinks, float(scale), value_dim, block_size, window or 0, causal)
+        window = min(window, _WIDEST_WINDOW)
+    backend, scale = choose_backend(backend, q), checks.finite("scale", scale)
+    results = ATTEND(backend, *tensors, sinks, scale, value_dim, block_size, window or 0, causal)
     return results if return_lse else results[0]
 
 
@@ -183,6 +187,8 @@ def latent_operands(
     shape = checks.leading("kv", kv, "N,S,D", _CACHE_DTYPES)
     fp8 = kv.dtype is torch.uint8 and kv_rope is None
     checks.expect("kv", kv, shape, (torch.uint8 if fp8 else q.dtype,), q.device)
+    if shape[2] == 0:
+        raise ValueError(f"kv must have at least one channel, not shape {list(shape)}")
     if fp8:
         q, q_rope = _split_at(q, q_rope, infer_latent_dim("kv", kv, _width(q, q_rope)))
     else:
@@ -201,8 +207,10 @@ def latent_operands(
 def split_queries(q: Rows) -> tuple[Tensor, Tensor | None]:
     q, q_rope = halves("q", q)
     shape = checks.leading("q", q, "B,T,H,D")
+    checks.has_channels("q", shape)
     if q_rope is not None:
-        checks.expect("q's rope half", q_rope, (*shape[:3], q_rope.shape[-1]), (q.dtype,), q.device)
+        rope_dim = checks.leading("q's rope half", q_rope, "B,T,H,P")[3]
+        checks.expect("q's rope half", q_rope, (*shape[:3], rope_dim), (q.dtype,), q.device)
     return q, q_rope
 
 

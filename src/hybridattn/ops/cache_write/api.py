@@ -24,8 +24,9 @@ def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | 
     tokens, width = checks.leading("rows", rows, "T,D")
     checks.expect("rows", rows, (tokens, width), checks.FLOATS, cache.device)
     if rope is not None:
-        checks.expect("rows' rope half", rope, (tokens, rope.shape[-1]), (rows.dtype,), cache.device)
-        width += rope.shape[-1]
+        rope_dim = checks.leading("rows' rope half", rope, "T,P")[1]
+        checks.expect("rows' rope half", rope, (tokens, rope_dim), (rows.dtype,), cache.device)
+        width += rope_dim
     checks.expect("slots", slots, (tokens,), checks.INDICES, cache.device)
     checks.writable("cache", cache)
     if cache.dtype is torch.uint8:
@@ -37,7 +38,14 @@ def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | 
     elif width != shape[2]:
         raise ValueError(f"rows is {width} wide, but cache is {shape[2]} wide")
     widest = cache if cache.dtype is torch.float64 else rows
-    _WRITE(choose_backend(backend, widest), cache, rows, rope, slots)
+    _WRITE(choose_backend(backend, widest), cache, _apart(rows, cache), _apart(rope, cache), slots)
+
+
+def _apart(rows: Tensor | None, cache: Tensor) -> Tensor | None:
+    """Copies rows that are a view of the cache, which a kernel could overwrite before it reads them."""
+    if rows is None or torch.compiler.is_compiling() or not torch._C._is_alias_of(rows, cache):
+        return rows
+    return rows.clone()
 
 
 def _check_values(cache: Tensor, _rows: Tensor, _rope: Any, slots: Tensor) -> None:

@@ -10,7 +10,7 @@ def write_cache(cache: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor)
     parts = [rows] if rope is None else [rows, rope]
     if cache.dtype is torch.uint8:
         parts = [*_quantise(rows.double()), *(part.bfloat16() for part in parts[1:])]
-        parts = [part.flatten().view(torch.uint8).view(len(rows), -1) for part in parts if len(rows)]
+        parts = [part.clone(memory_format=torch.contiguous_format).view(torch.uint8) for part in parts]
     real = slots >= 0
     if real.any():
         slots, page_size = slots[real].long(), cache.shape[1]

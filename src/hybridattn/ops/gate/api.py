@@ -32,8 +32,8 @@ def kda_gate(
     a_log = checks.side_input("a_log", a_log, shape[2:3], raw)
     if dt_bias is not None:
         dt_bias = checks.side_input("dt_bias", dt_bias, shape[2:], raw)
-    if lower_bound is not None and not float("-inf") < lower_bound <= 0:
-        raise ValueError(f"lower_bound bounds a log-decay, so it must be negative, not {lower_bound}")
+    if lower_bound is not None and (lower_bound := checks.finite("lower_bound", lower_bound)) > 0:
+        raise ValueError(f"lower_bound bounds a log-decay, so it cannot be positive, but is {lower_bound}")
     return _GATE(choose_backend(backend, raw), raw, a_log, dt_bias, lower_bound)
 
 

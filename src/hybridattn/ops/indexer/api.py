@@ -43,7 +43,7 @@ def index_topk(
     """
     weights = check_operands(q, k, weights)
     checks.positive("topk", topk)
-    checks.positive("block_size", block_size)
+    checks.positive("block_size", block_size, checks.LARGEST_BLOCK)
     expect_layout(q, "k", k, page_table, seq_lens, seq_starts, cu_seqlens, None, positions)
     layout = (page_table, seq_lens, seq_starts, cu_seqlens, positions)
     with torch.no_grad():
@@ -53,6 +53,7 @@ def index_topk(
 def check_operands(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
     """Checks the indexer's three inputs, and returns the weights as kernels take them."""
     shape = checks.leading("q", q, "B,T,H,K")
+    checks.has_channels("q", shape)
     pages, page_size, _ = checks.leading("k", k, "N,S,K")
     checks.expect("k", k, (pages, page_size, shape[3]), (q.dtype,), q.device)
     return checks.side_input("weights", weights, shape[:3], q)

@@ -44,7 +44,7 @@ def kda(
     checks.expect("q", q, k.shape, (k.dtype,), k.device)
     if initial_state is not None:
         checks.expect("initial_state", initial_state, state_shape, _state_dtypes(v), v.device)
-    scale = state_shape[2] ** -0.5 if scale is None else float(scale)
+    scale = state_shape[2] ** -0.5 if scale is None else checks.finite("scale", scale)
     return _KDA(choose_backend(backend, v), q, k, v, g, beta, initial_state, cu_seqlens, scale, qk_l2norm)
 
 
@@ -78,7 +78,7 @@ def kda_update(
     checks.expect("states", states, (pool_size, *state_shape[1:]), _state_dtypes(v), v.device)
     checks.writable("states", states)
     checks.expect_slots(state_shape[0], v, slots, fresh, save_slots)
-    scale = state_shape[2] ** -0.5 if scale is None else float(scale)
+    scale = state_shape[2] ** -0.5 if scale is None else checks.finite("scale", scale)
     backend = choose_backend(backend, v)
     return _UPDATE(backend, q, k, v, g, beta, states, slots, fresh, cu_seqlens, save_slots, scale, qk_l2norm)
 
@@ -91,6 +91,9 @@ class Summary(NamedTuple):
 
     def then(self, later: "Summary") -> "Summary":
         """The summary of these tokens followed by those of `later`."""
+        if not isinstance(later, Summary):
+            raise TypeError(f"later must be a Summary, not {type(later).__name__}")
+        checks.expect("later.write", later.write, self.write.shape, (self.write.dtype,), self.write.device)
         return Summary(_exact_product(later.transition, self.transition), later.apply(self.write))
 
     def apply(self, state: Tensor) -> Tensor:
@@ -127,13 +130,13 @@ def kda_summary(
 def _check_tokens(
     k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor, tuple[int, int, int, int]]:
-    batch, tokens, heads, key_dim = checks.leading("k", k, "B,T,H,K")
-    _, _, value_heads, value_dim = checks.leading("v", v, "B,T,HV,V")
+    batch, tokens, heads, key_dim = key_shape = checks.leading("k", k, "B,T,H,K")
+    _, _, value_heads, value_dim = value_shape = checks.leading("v", v, "B,T,HV,V")
     device = k.device
     checks.expect("v", v, (batch, tokens, value_heads, value_dim), (k.dtype,), device)
-    if heads == 0 or key_dim == 0:
-        raise ValueError(f"k must have at least one head and channel, not shape {list(k.shape)}")
-    if value_heads % heads or value_heads == 0:
+    checks.has_channels("k", key_shape)
+    checks.has_channels("v", value_shape)
+    if value_heads % heads:
         raise ValueError(f"v has {value_heads} heads, which is no multiple of the {heads} heads of q and k")
     per_head = (batch, tokens, value_heads)
     g = checks.side_input("g", g, per_head if getattr(g, "ndim", 0) == 3 else (*per_head, key_dim), v)

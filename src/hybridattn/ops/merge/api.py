@@ -40,6 +40,8 @@ def merge_attention(
 
 
 def _stack(name: str, parts: Sequence[Tensor] | Tensor) -> Tensor:
+    if not (parts.ndim if isinstance(parts, Tensor) else isinstance(parts, Sequence)):
+        raise TypeError(f"{name} must be a sequence of tensors, or a stack of them")
     if len(parts) == 0:
         raise ValueError(f"{name} must hold at least one part")
     if isinstance(parts, Tensor):

@@ -31,11 +31,13 @@ def gated_rms_norm(
         weight = checks.side_input("weight", weight, shape[-1:], x)
     if activation not in ("sigmoid", "silu"):
         raise ValueError(f"activation must be 'sigmoid' or 'silu', not {activation!r}")
+    if (eps := checks.finite("eps", eps)) < 0:
+        raise ValueError(f"eps cannot be negative, but is {eps}")
     backend, silu = choose_backend(backend, x), activation == "silu"
     if len(shape) == 4:
-        return _NORM(backend, x, gate, weight, float(eps), silu)
+        return _NORM(backend, x, gate, weight, eps, silu)
     as_tokens = (1, shape[:-1].numel(), 1, shape[-1])
-    return _NORM(backend, x.reshape(as_tokens), gate.reshape(as_tokens), weight, float(eps), silu).view(shape)
+    return _NORM(backend, x.reshape(as_tokens), gate.reshape(as_tokens), weight, eps, silu).view(shape)
 
 
 def _allocate_gradients(_grad: Tensor, x: Tensor, gate: Tensor, *_: Any) -> tuple[Tensor, ...]:
