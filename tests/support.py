@@ -16,6 +16,10 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 6e-3, torch.float16: 6e-3}
 GRADIENT_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1.2e-2, torch.float16: 6e-3}
 VIEWS = ("padded", "stepped", "reversed axes")
+TOKEN_INPUTS = {"q", "k", "v", "g", "beta", "x"}
+# The argument that each in-place op writes.
+POOLS = {"kda_update": "states", "causal_conv1d_update": "histories"}
+WRITTEN = {**POOLS, "write_cache": "cache"}
 
 
 def device_of(backend):
@@ -154,6 +158,16 @@ class Ops:
         assert_close(result, exact(name, inputs), tolerance, floor=floor, name=name)
         return result
 
+    def check_update(self, name, inputs, *, floor=0.0):
+        """Runs an op on a pool of states, and compares its output and the pool with float64."""
+        wide, before = widen(inputs), copy_of(without(inputs, POOLS[name]))
+        expected = getattr(hybridattn, name)(**wide, backend="reference")
+        out = getattr(self, name)(**inputs)
+        assert_same_bits(without(inputs, POOLS[name]), before, name="input")
+        assert_close(
+            (out, inputs[POOLS[name]]), (expected, wide[POOLS[name]]), TOLERANCE[out.dtype], floor=floor
+        )
+
     def check_gradients(self, name, inputs, *, through=None, floor=0.0):
         """Compares gradients with float64 autograd and returns them. `through` picks the results used."""
         seeds = [
@@ -255,6 +269,24 @@ def conv_inputs(lengths, *, channels=24, taps=4, dtype=torch.float32, bias=True,
     return inputs
 
 
+def pool_inputs(name, lengths, slots, *, pool_size=6, **options):
+    """Inputs of `kda_update` or `causal_conv1d_update`."""
+    if name == "kda_update":
+        inputs = kda_inputs(lengths, **{"heads": 1, "group": 2, "value_dim": 24, **options})
+        heads, value_dim = inputs["v"].shape[2:]
+        pool = torch.randn(pool_size, heads, inputs["k"].shape[3], value_dim)
+    else:
+        inputs = conv_inputs(lengths, **options)
+        channels, taps = inputs["weight"].shape
+        pool = torch.randn(pool_size, taps - 1, channels).to(inputs["x"].dtype)
+    return {**inputs, POOLS[name]: pool, "slots": ints(slots)}
+
+
+def tokens_of(inputs, span):
+    """The inputs of a delta rule or a convolution, cut to a range of tokens."""
+    return {name: value[:, span] if name in TOKEN_INPUTS else value for name, value in inputs.items()}
+
+
 def gate_inputs(shape, *, dtype=torch.float32):
     return {
         "raw": (3 * torch.randn(shape)).to(dtype),
@@ -282,10 +314,11 @@ def lay_out(sequences, page_size=None):
             room[: len(rows)] = rows
         return cache, {"seq_lens": ints(lengths)}
     counts = [-(-length // page_size) for length in lengths]
+    # The first and the last page belong to nobody.
     cache = poisoned((sum(counts) + 2, page_size, *row_shape), dtype)
     table = torch.full((len(sequences), max(counts) + 2), -1, dtype=torch.int32)
     table[:, -1] = 2**30
-    for entries, pages, rows in zip(table, torch.randperm(len(cache))[2:].split(counts), sequences):
+    for entries, pages, rows in zip(table, (1 + torch.randperm(sum(counts))).split(counts), sequences):
         entries[: len(pages)] = pages
         row = torch.arange(len(rows))
         cache[pages[row // page_size], row % page_size] = rows
@@ -331,28 +364,6 @@ def attention_inputs(queries, keys, *, heads=2, key_dim=32, rope=0, value_dim=16
         else {"cu_seqlens": cu_seqlens, "cu_seqlens_k": bounds(keys)}
     )
     return {"q": q, "k": k, "v": rows(heads, value_dim), **layout, "return_lse": True}
-
-
-ATTENTION_MAKERS = {
-    "attention": lambda queries, keys, **options: attention_inputs(queries, keys, rope=16, **options),
-    "mla": lambda queries, keys, **options: mla_inputs(queries, keys, page_size=8, **options),
-    "sparse_mla": lambda queries, keys, **options: sparse_inputs(queries, keys, 12, page_size=8, **options),
-}
-# For three heads, and packed queries [3, 4] over [70, 6] keys.
-ATTENTION_OPTIONS = {
-    "not causal": {"causal": False},
-    "window": {"window": 9},
-    "window, not causal": {"window": 2, "causal": False},
-    "sinks": {"sinks": [3.0, -torch.inf, -1.0]},
-    "seq_starts": {"seq_starts": [41, 3]},
-    "positions": {"positions": [[69, 0, 30, 5, 5, 0, 0]]},
-    "negative scale": {"scale": -0.3},
-    "zero scale": {"scale": 0},
-}
-
-
-def attention_options(name):
-    return {key: torch.tensor(x) if isinstance(x, list) else x for key, x in ATTENTION_OPTIONS[name].items()}
 
 
 def indexer_inputs(queries, keys, topk, *, heads=4, width=32, dtype=torch.float32, page_size=None):

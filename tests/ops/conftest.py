@@ -1,8 +1,17 @@
-"""Fixtures: `ops` is each back end, `kernels` each but the reference, and `dtype` each input type."""
+"""Fixtures: `ops` is each back end, its three variants are some of them, and `dtype` is each input type."""
+
+from pathlib import Path
 
 import pytest
 import torch
-from support import DTYPES, Ops, dtypes_of
+from support import DTYPES, Ops, dtypes_of, interpreted
+
+_FOLDER = Path(__file__).parent
+_SERVES = {
+    "kernels": lambda backend: backend != "reference",
+    "native_kernels": lambda backend: backend != "reference" and not interpreted(backend),
+    "cpu_kernels": lambda backend: backend == "cpu",
+}
 
 
 @pytest.fixture
@@ -20,19 +29,29 @@ def kernels(ops):
     return ops
 
 
+@pytest.fixture
+def native_kernels(ops):
+    return ops
+
+
+@pytest.fixture
+def cpu_kernels(ops):
+    return ops
+
+
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def dtype(request):
     return request.param
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if _applies(item)]
+    items[:] = [item for item in items if not item.path.is_relative_to(_FOLDER) or _applies(item)]
 
 
 def _applies(item):
-    if "ops" not in getattr(item, "fixturenames", ()) or not hasattr(item, "callspec"):
+    if "ops" not in item.fixturenames:
         return True
     params = item.callspec.params
-    if params.get("backend") == "reference" and "kernels" in item.fixturenames:
-        return False
-    return params.get("dtype", torch.float32) in dtypes_of(params.get("backend"))
+    backend = params["backend"]
+    served = all(serves(backend) for fixture, serves in _SERVES.items() if fixture in item.fixturenames)
+    return served and params.get("dtype", torch.float32) in dtypes_of(backend)

@@ -2,14 +2,12 @@
 
 import pytest
 import torch
+from op_cases import ATTENTION_MAKERS, ATTENTION_OPTIONS, attention_options
 from support import (
-    ATTENTION_MAKERS,
-    ATTENTION_OPTIONS,
     VIEWS,
     as_views,
     assert_same_bits,
     attention_inputs,
-    attention_options,
     ints,
     mla_inputs,
     sparse_inputs,

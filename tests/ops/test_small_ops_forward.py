@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from op_cases import sample
 from support import (
     VIEWS,
     as_views,
@@ -69,24 +70,19 @@ def test_merge(ops, dtype, parts, shape, sinks):
     assert (out.dtype, lse.dtype) == (dtype, torch.float32)
 
 
-SMALL_OPS = {
-    "kda_gate": lambda: gate_inputs((2, 5, 3, 20)),
-    "causal_conv1d": lambda: conv_inputs([2, 9], history=True),
-    "gated_rms_norm": lambda: norm_inputs((2, 5, 3, 20)),
-    "merge_attention": lambda: {**merge_inputs(3, (5, 3, 20)), "sinks": torch.randn(3)},
-}
+SMALL_OPS = ["kda_gate", "causal_conv1d", "gated_rms_norm", "merge_attention"]
 
 
 @pytest.mark.parametrize("style", VIEWS)
 @pytest.mark.parametrize("name", SMALL_OPS)
 def test_views_equal_contiguous_copies(kernels, name, style):
-    inputs, op = SMALL_OPS[name](), getattr(kernels, name)
+    inputs, op = sample(name, [2, 9]), getattr(kernels, name)
     assert_same_bits(op(**as_views(inputs, style)), op(**inputs))
 
 
 @pytest.mark.parametrize("name", SMALL_OPS)
 def test_side_inputs_may_have_their_own_dtypes(ops, name):
-    inputs = SMALL_OPS[name]()
+    inputs = sample(name, [2, 9])
     for side, dtype in zip(list(inputs)[1:], [torch.float16, torch.bfloat16, None, torch.float64]):
         inputs[side] = inputs[side].to(dtype)
     ops.check(name, inputs)

@@ -51,19 +51,31 @@ def test_rows_are_rounded_to_the_nearest_value_of_the_cache(ops, dtype, rows_dty
 
 @pytest.mark.parametrize("style", VIEWS)
 @pytest.mark.parametrize("fp8", [False, True])
-def test_views_are_written_in_place_and_their_gaps_survive(ops, style, fp8):
+def test_views_are_written_in_place_and_their_gaps_survive(ops, dtype, style, fp8):
     cache = torch.zeros(3, 2, 44, dtype=torch.uint8) if fp8 else torch.zeros(3, 2, 36)
-    inputs = {"cache": cache, "rows": (torch.randn(3, 32), torch.randn(3, 4)), "slots": ints([5, -1, 2])}
+    inputs = {
+        "cache": cache,
+        "rows": torch.randn(3, 36).to(dtype).split([32, 4], 1),
+        "slots": ints([5, -1, 2]),
+    }
     views = as_views(inputs, style)
     ops.write_cache(**views)
     hybridattn.write_cache(**inputs, backend="reference")
     assert_same_bits(views["cache"]._base, as_views(cache, style)._base)
 
 
-def test_writing_no_rows(ops):
-    cache = torch.ones(2, 2, 8)
-    ops.write_cache(cache, torch.empty(0, 8), ints([]))
+@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.uint8], ids=str)
+def test_writing_no_rows(ops, cache_dtype):
+    cache = torch.ones(2, 2, 20, dtype=cache_dtype)
+    ops.write_cache(cache, torch.empty(0, 16 if cache_dtype is torch.uint8 else 20), ints([]))
     assert (cache == 1).all()
+
+
+def test_rows_may_be_a_view_of_the_slots_they_overwrite(ops):
+    cache = torch.randn(1, 40, 8)
+    expected = cache.roll(1, 1)
+    ops.write_cache(cache, cache[0], torch.arange(40).roll(-1))
+    assert_same_bits(cache, expected)
 
 
 def test_fp8_row_is_656_bytes_at_deepseek_widths():
@@ -96,6 +108,15 @@ def test_each_fp8_group_has_its_own_scale(ops):
     assert_same_bits(decode_rows(quantise(ops, rows, 512)[0], 512), rows)
 
 
+@pytest.mark.parametrize("spoiler", [torch.nan, torch.inf])
+def test_fp8_does_not_hide_a_value_that_is_not_finite(ops, spoiler):
+    rows = torch.ones(2, 256)
+    rows[0, 3] = spoiler
+    numbers = decode_rows(quantise(ops, rows, 256)[0], 256)
+    assert not numbers[0, 3].isfinite()
+    assert (numbers.flatten()[128:] == 1).all()
+
+
 def test_fp8_storage_error_is_as_documented(ops):
     rows = torch.randn(32, 512)
     assert 0.025 < relative_error(decode_rows(quantise(ops, rows, 512)[0], 512), rows) < 0.028
@@ -104,9 +125,9 @@ def test_fp8_storage_error_is_as_documented(ops):
 @pytest.mark.parametrize("name", ["mla", "sparse_mla"])
 @pytest.mark.parametrize(("latent", "rope"), FP8_WIDTHS)
 def test_attention_reads_fp8_rows_with_arbitrary_scales(ops, dtype, name, latent, rope):
-    keys = [ops.size(1100, 40), 9]
+    keys = [ops.size(1100, 40), 9, 0]
     rows, numbers = zip(*(fp8_rows(length, latent, rope) for length in keys))
-    inputs = without(sparse_inputs([1, 2], keys, 20, latent=latent, rope=rope, dtype=dtype), "value_dim")
+    inputs = without(sparse_inputs([1, 2, 1], keys, 20, latent=latent, rope=rope, dtype=dtype), "value_dim")
     if name == "mla":
         inputs = without(inputs, "indices", "block_size")
     kv, layout = lay_out(rows, 16)
