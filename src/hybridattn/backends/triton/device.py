@@ -1,0 +1,25 @@
+"""The two facts about a GPU from which tiles are chosen."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Device(NamedTuple):
+    architecture: int  # 90 for sm_90
+    shared_memory: int  # the most bytes that one block may use
+
+
+# Stands in where tensors are not on a GPU. It is the smallest card, so the interpreter sees the most tiles.
+STAND_IN = Device(89, 99 * 1024)
+
+
+def describe(device: torch.device) -> Device:
+    return _describe_gpu(device.index) if device.type == "cuda" else STAND_IN
+
+
+@cache
+def _describe_gpu(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    return Device(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)

@@ -1,0 +1,70 @@
+"""Tensors as single kernel arguments, with any strides and 64-bit offsets.
+
+Triton compiles a kernel anew when an integer becomes 1, a multiple of 16 or too large for 32 bits, and
+`do_not_specialize` does not reach into tuples. Any stride may depend on a length, so integers in tuples
+travel in a form that is always a 64-bit multiple of 16. What is compiled in is the alignment of rows.
+
+Pass a view as an argument of its own: Triton 3.6 loses the constants of a tuple inside another.
+"""
+
+from math import gcd
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_ALIGNMENTS = {alignment: tl.constexpr(alignment) for alignment in (1, 2, 4, 8, 16)}
+
+
+class View(NamedTuple):
+    pointer: Any
+    strides: Any  # sealed, in units of `alignment`
+    alignment: Any  # Above 1, the last axis is contiguous and rows start at multiples of this.
+
+
+def seal(number: int) -> int:
+    return (number + (1 << 32)) << 4
+
+
+@triton.jit
+def unseal(sealed: tl.tensor) -> tl.tensor:
+    return (sealed >> 4) - (1 << 32)
+
+
+def view(tensor: Tensor | None, *, vectorize: bool = True) -> View | None:
+    """Describes `tensor` for `at`. Pass `vectorize=False` if the size of its last axis is a length."""
+    if tensor is None:
+        return None
+    strides = tensor.stride()
+    alignment = 1
+    if vectorize and strides[-1] == 1 and (tensor.is_floating_point() or tensor.dtype is torch.uint8):
+        alignment = gcd(16 // tensor.element_size(), tensor.shape[-1], *strides[:-1])
+    return View(tensor, tuple([seal(stride // alignment) for stride in strides]), _ALIGNMENTS[alignment])
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if its rows are less aligned than a contiguous tensor's.
+
+    Alignment decides which thread holds which channel, and with it the order of a sum over channels.
+    """
+    *strides, step = tensor.stride()
+    size = tensor.element_size()
+    wanted = gcd(16 // size, tensor.shape[-1])
+    if step == 1 and gcd(wanted, *strides) == wanted and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+@triton.jit
+def at(tensor: View, index: tl.tuple) -> tl.tensor:
+    """Pointers to `tensor[index]`. There is an index for each axis, and they broadcast together."""
+    pointer = tensor.pointer
+    for axis in tl.static_range(len(index)):
+        if axis == len(tensor.strides) - 1 and tensor.alignment > 1:
+            pointer += index[axis]
+        else:
+            # `unseal`, spelled out because calls are slow in the interpreter.
+            pointer += index[axis] * (((tensor.strides[axis] >> 4) - (1 << 32)) * tensor.alignment)
+    return pointer

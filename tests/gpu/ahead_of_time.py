@@ -1,0 +1,147 @@
+"""Compiles the launches that the real launchers make, for GPUs that need not be present.
+
+A case is a function that calls public ops, and perhaps `backward`, on meta tensors. It runs in another
+process, because a process that interprets Triton kernels cannot compile them.
+"""
+
+import multiprocessing
+import os
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+ARCHITECTURES = tuple(SHARED_MEMORY)
+
+
+class Compiled(NamedTuple):
+    name: str
+    shared_memory: int  # bytes a block
+    registers: int  # a thread
+    spilled: int  # bytes of stack a thread
+    tensor_core_instructions: frozenset[str]
+    wide_loads: bool  # whether it reads global memory 16 bytes at a time
+
+
+def meta(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def compile_case(architecture, case, *args):
+    """Runs `case(*args)`, and returns a `Compiled` for each distinct launch."""
+    return _worker().submit(_compile, architecture, case, args).result()
+
+
+def variants_of(architecture, case, *args):
+    """The names and cache keys of what `case(*args)` would compile. Nothing is compiled."""
+    return _worker().submit(_variants, architecture, case, args).result()
+
+
+def assert_fits(kernels, architecture, *, spill_limit):
+    assert kernels
+    for kernel in kernels:
+        assert kernel.shared_memory <= SHARED_MEMORY[architecture], kernel
+        assert kernel.spilled <= spill_limit, kernel
+
+
+@cache
+def _worker():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _stop_interpreting)
+
+
+def _stop_interpreting():
+    os.environ.pop("TRITON_INTERPRET", None)
+
+
+class _RunTritonLaunchers(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace != "hybridattn":
+            return op(*args, **(kwargs or {}))
+        return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args[:-1], "triton")
+
+
+@contextmanager
+def _pretend(architecture):
+    """Makes launches compile for `architecture` instead of running. Yields the list of their binaries."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from hybridattn.backends.triton import device
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    binaries, run = [], triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        binaries.append(run(self, *args, warmup=True, **options))
+
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch.object(device, "STAND_IN", device.Device(architecture, SHARED_MEMORY[architecture])),
+        _RunTritonLaunchers(),
+    ):
+        yield binaries
+
+
+def _compile(architecture, case, args):
+    try:
+        with _pretend(architecture) as binaries:
+            case(*args)
+    except Exception as error:  # Triton's errors lose their causes on the way between processes.
+        while error.__cause__ is not None:
+            error = error.__cause__
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+    return [_inspect(binary) for binary in dict.fromkeys(binaries)]
+
+
+def _variants(architecture, case, args):
+    from triton import knobs
+
+    keys = set()
+
+    def skip_compiling(*, key, fn, **_):
+        keys.add((fn.name, str(key)))
+        return True
+
+    with knobs.runtime.scope(), _pretend(architecture):
+        # A device number of its own keeps kernels that are already compiled from hiding their keys.
+        import triton
+
+        triton.runtime.driver.active.get_current_device = lambda: -architecture
+        knobs.runtime.jit_cache_hook = skip_compiling
+        case(*args)
+    return keys
+
+
+def _inspect(binary):
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    ptx = binary.asm["ptx"]
+    return Compiled(
+        binary.name,
+        binary.metadata.shared,
+        int(registers),
+        int(stack),
+        frozenset(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]*", ptx)),
+        bool(re.search(r"ld\.global[\w.:]*\.v4\.b32|cp\.async\.cg", ptx)),
+    )
