@@ -152,7 +152,7 @@ _SCORES = Operator(
     check_values=_check_values,
     gradient=lambda run, args, _, grad: run(_BACKWARD, grad, *args),
 )
-_BACKWARD = Operator(
+_BACKWARD: Operator = Operator(
     "index_scores_backward",
     f"Tensor grad, Tensor q, Tensor k, Tensor weights, {_SELECTION}",
     results=3,
@@ -161,7 +161,8 @@ _BACKWARD = Operator(
 )
 _TARGET = Operator(
     "indexer_target",
-    f"Tensor q, Tensor kv, Tensor? q_rope, Tensor? kv_rope, Tensor? sinks, float scale, int window, {_SELECTION}",
+    "Tensor q, Tensor kv, Tensor? q_rope, Tensor? kv_rope, Tensor? sinks, float scale, int window, "
+    f"{_SELECTION}",
     results=1,
     module=_TILED,
     allocate=_allocate_per_unit,
