@@ -1,0 +1,136 @@
+"""Conversions between vectors of float32 and the narrower formats in memory. All round to nearest even."""
+
+from llvmlite import ir
+
+from hybridattn.backends.cpu import target
+from hybridattn.backends.cpu.language import I8, I16, POINTER, VECTOR, Vec, call, primitive, read, write
+from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.vectors import WORDS, constant
+
+_BYTES, _SHORTS, _HALVES = (ir.VectorType(item, LANES) for item in (I8, I16, ir.HalfType()))
+_NATIVE_HALVES = not target.X86 or target.has("f16c")
+
+
+def _words(value: int) -> ir.Constant:
+    return constant(WORDS, value)
+
+
+def _round_off(builder: ir.IRBuilder, bits: ir.Value, dropped: int) -> ir.Value:
+    odd = builder.and_(builder.lshr(bits, _words(dropped)), _words(1))
+    return builder.lshr(builder.add(builder.add(bits, _words(2 ** (dropped - 1) - 1)), odd), _words(dropped))
+
+
+def _narrow(builder: ir.IRBuilder, value: ir.Value, exponent: int, fraction: int, overflow: int) -> ir.Value:
+    """The bits of `value` in a float format with that many exponent and fraction bits."""
+    width, bias = exponent + fraction, 2 ** (exponent - 1) - 1
+    size = call(builder, f"llvm.fabs.v{LANES}f32", VECTOR, value)
+    normal = _round_off(builder, builder.bitcast(size, WORDS), 23 - fraction)
+    normal = builder.sub(normal, _words((127 - bias) << fraction))
+    normal = call(builder, f"llvm.smin.v{LANES}i32", WORDS, normal, _words(overflow))
+    # Adding a number whose last bit is worth the smallest subnormal leaves the subnormal in the low bits.
+    anchor = constant(VECTOR, 2.0 ** (24 - bias - fraction))
+    subnormal = builder.and_(builder.bitcast(builder.fadd(size, anchor), WORDS), _words(2**width - 1))
+    bits = builder.select(
+        builder.fcmp_ordered("<", size, constant(VECTOR, 2.0 ** (1 - bias))), subnormal, normal
+    )
+    bits = builder.select(builder.fcmp_unordered("uno", value, value), _words(2**width - 1), bits)
+    sign = builder.lshr(builder.bitcast(value, WORDS), _words(31))
+    return builder.or_(bits, builder.shl(sign, _words(width)))
+
+
+def _widen_halves(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
+    if _NATIVE_HALVES:
+        return builder.fpext(builder.bitcast(shorts, _HALVES), VECTOR)
+    size = builder.and_(builder.zext(shorts, WORDS), _words(0x7FFF))
+    special = builder.icmp_signed(">=", size, _words(0x7C00))
+    bits = builder.add(
+        builder.shl(size, _words(13)), builder.select(special, _words(224 << 23), _words(112 << 23))
+    )
+    subnormal = builder.fmul(builder.sitofp(size, VECTOR), constant(VECTOR, 2.0**-24))
+    value = builder.select(
+        builder.icmp_signed("<", size, _words(0x400)), subnormal, builder.bitcast(bits, VECTOR)
+    )
+    return builder.select(builder.icmp_signed("<", shorts, constant(_SHORTS, 0)), builder.fneg(value), value)
+
+
+def _bfloat16_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    rounded = _round_off(builder, builder.bitcast(value, WORDS), 16)
+    return builder.select(builder.fcmp_unordered("uno", value, value), _words(0x7FC0), rounded)
+
+
+def _load_shorts(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return read(builder, builder.inttoptr(address, POINTER), _SHORTS)
+
+
+def _join(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.or_(low, builder.shl(high, _words(16))), VECTOR)
+
+
+@primitive
+def load_float32(builder: ir.IRBuilder, address: int) -> Vec:
+    return read(builder, builder.inttoptr(address, POINTER), VECTOR)
+
+
+@primitive
+def store_float32(builder: ir.IRBuilder, address: int, value: Vec) -> None:
+    write(builder, builder.inttoptr(address, POINTER), value)
+
+
+@primitive
+def load_bfloat16(builder: ir.IRBuilder, address: int) -> Vec:
+    return _join(builder, _words(0), builder.zext(_load_shorts(builder, address), WORDS))
+
+
+@primitive
+def store_bfloat16(builder: ir.IRBuilder, address: int, value: Vec) -> None:
+    write(builder, builder.inttoptr(address, POINTER), builder.trunc(_bfloat16_bits(builder, value), _SHORTS))
+
+
+@primitive
+def load_float16(builder: ir.IRBuilder, address: int) -> Vec:
+    return _widen_halves(builder, _load_shorts(builder, address))
+
+
+@primitive
+def store_float16(builder: ir.IRBuilder, address: int, value: Vec) -> None:
+    if _NATIVE_HALVES:
+        halves = builder.fptrunc(value, _HALVES)
+    else:
+        halves = builder.trunc(_narrow(builder, value, 5, 10, 0x7C00), _SHORTS)
+    write(builder, builder.inttoptr(address, POINTER), halves)
+
+
+@primitive
+def load_e4m3(builder: ir.IRBuilder, address: int) -> Vec:
+    # Moved into a float16's fields, an e4m3 number reads 256 times too small, subnormals included.
+    shorts = builder.sext(read(builder, builder.inttoptr(address, POINTER), _BYTES), _SHORTS)
+    shorts = builder.and_(builder.shl(shorts, constant(_SHORTS, 7)), constant(_SHORTS, -0x4080))
+    nan = builder.icmp_signed(
+        "==", builder.and_(shorts, constant(_SHORTS, 0x3F80)), constant(_SHORTS, 0x3F80)
+    )
+    shorts = builder.or_(shorts, builder.sext(nan, _SHORTS))
+    return builder.fmul(_widen_halves(builder, shorts), constant(VECTOR, 256.0))
+
+
+@primitive
+def store_e4m3(builder: ir.IRBuilder, address: int, value: Vec) -> None:
+    write(
+        builder,
+        builder.inttoptr(address, POINTER),
+        builder.trunc(_narrow(builder, value, 4, 3, 0x7F), _BYTES),
+    )
+
+
+@primitive
+def load_pairs(builder: ir.IRBuilder, first: int, second: int) -> Vec:
+    """Interleaves bfloat16 from two addresses, so that each lane holds a pair for a dot product."""
+    return _join(builder, *(builder.zext(_load_shorts(builder, at), WORDS) for at in (first, second)))
+
+
+@primitive
+def round_to_pairs(builder: ir.IRBuilder, first: Vec, second: Vec) -> Vec:
+    """Rounds two vectors of probabilities to bfloat16, a pair in each lane. Ties round up."""
+    low, high = (builder.add(builder.bitcast(value, WORDS), _words(0x8000)) for value in (first, second))
+    return builder.bitcast(
+        builder.or_(builder.lshr(low, _words(16)), builder.and_(high, _words(-1 << 16))), VECTOR
+    )

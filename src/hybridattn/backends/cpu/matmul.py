@@ -1,0 +1,250 @@
+"""Register-tile matrix products: `out[rows, columns] = left[rows, depth] @ right[depth, columns]`.
+
+The right operand's rows lie on vector lanes, so `columns` is rounded up to whole vectors. The left operand
+is broadcast a number at a time, and may have any strides. Every element is summed in order of depth,
+whatever tile it falls in, so its bits never depend on the other rows and columns.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from hybridattn.backends.cpu import target
+from hybridattn.backends.cpu.language import (
+    F32,
+    I64,
+    POINTER,
+    VECTOR,
+    Floats,
+    Ints,
+    Matrix,
+    call,
+    field_pointer,
+    inline,
+    offset,
+    primitive,
+    read,
+    step,
+    write,
+)
+from hybridattn.backends.cpu.prefetch import FRACTION_BITS, UNROLL
+from hybridattn.backends.cpu.target import LANES, PANEL_VECTORS
+from hybridattn.backends.cpu.team import Worker
+from hybridattn.backends.cpu.vectors import WORDS, broadcast, constant, emit_prefetch, matrix
+
+STORE = 0  # out = product
+ADD = 1  # out += product, continuing the same chain of sums
+RESCALE = 2  # out[i] = out[i] * factors[i] + product[i]
+
+# Tile heights for each tile width in vectors, widest first. Narrow tiles are taller, to keep the FMA units fed.
+_TILES = {
+    vectors: (6, 4, 2, 1) if vectors == PANEL_VECTORS else (8, 4, 1)
+    for vectors in (4, 2, 1)
+    if vectors <= PANEL_VECTORS
+}
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value, paired: bool) -> ir.Value:
+    """total + a * b. If `paired`, each lane of `a` and `b` holds two bfloat16, and both products are added."""
+    if not paired:
+        return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, total)
+    if target.has("avx512bf16"):
+        a, b = (builder.bitcast(x, ir.VectorType(_BFloat(), 2 * LANES)) for x in (a, b))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, total, a, b)
+    for extract, operand in ((builder.and_, -1 << 16), (builder.shl, 16)):
+        x, y = (extract(builder.bitcast(x, WORDS), constant(WORDS, operand)) for x in (a, b))
+        total = multiply_add(builder, builder.bitcast(x, VECTOR), builder.bitcast(y, VECTOR), total, False)
+    return total
+
+
+class _Operand:
+    """Addresses a Matrix, or gathered rows: a table of their addresses, and a first column."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value, gathered: bool) -> None:
+        self.builder, self.gathered = builder, gathered
+        self.base, self.first, self.second = (builder.extract_value(value, i) for i in range(3))
+
+    def row(self, index: ir.Value) -> ir.Value:
+        builder = self.builder
+        if self.gathered:
+            return offset(builder, read(builder, offset(builder, self.base, index, 8), POINTER), self.first)
+        return offset(builder, self.base, builder.mul(index, self.first))
+
+    def element(self, row: ir.Value, column: ir.Value) -> ir.Value:
+        return offset(self.builder, row, column if self.gathered else self.builder.mul(column, self.second))
+
+
+@contextmanager
+def _while_fits(
+    builder: ir.IRBuilder, counter: ir.Value, size: int, end: ir.Value, unless_left: int = -1
+) -> Iterator[ir.Value]:
+    """Loops while `size` more fit before `end`, advancing the variable `counter`."""
+    test, body, done = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    at = builder.load(counter)
+    left = builder.sub(end, at)
+    fits = builder.icmp_signed(">=", left, I64(size))
+    if unless_left > 0:
+        fits = builder.and_(fits, builder.icmp_signed("!=", left, I64(unless_left)))
+    builder.cbranch(fits, body, done)
+    builder.position_at_end(body)
+    yield at
+    builder.store(builder.add(at, I64(size)), counter)
+    builder.branch(test)
+    builder.position_at_end(done)
+
+
+class _Product:
+    """Emits the loops of one matrix product."""
+
+    def __init__(
+        self, builder: ir.IRBuilder, worker: ir.Value, operands: list[_Operand], paired: bool
+    ) -> None:
+        self.builder, self.paired = builder, paired
+        self.out, self.left, self.right = operands
+        self.cursor_field = field_pointer(builder, Worker, worker, "cursor")
+        self.cursor = cgutils.alloca_once_value(builder, read(builder, self.cursor_field, I64, "field"))
+        self.queue, self.last, self.pace = (
+            read(builder, field_pointer(builder, Worker, worker, name), kind, "field")
+            for name, kind in (("queue", POINTER), ("last", I64), ("pace", I64))
+        )
+
+    def emit(self, rows: ir.Value, columns: ir.Value, *rest: ir.Value) -> None:
+        builder = self.builder
+        next_column = cgutils.alloca_once_value(builder, I64(0))
+        for vectors, heights in _TILES.items():
+            with _while_fits(
+                builder, next_column, vectors * LANES, builder.add(columns, I64(LANES - 1))
+            ) as column:
+                next_row = cgutils.alloca_once_value(builder, I64(0))
+                for height in heights:
+                    # 8 rows run faster as 4 + 4 than as 6 + 2.
+                    with _while_fits(builder, next_row, height, rows, 8 if height == 6 else -1) as row:
+                        indices = [builder.add(row, I64(i)) for i in range(height)]
+                        self._tile(indices, column, vectors, *rest)
+        write(builder, self.cursor_field, builder.load(self.cursor), "field")
+
+    def _tile(self, rows: list[ir.Value], column: ir.Value, vectors: int, *rest: ir.Value) -> None:
+        builder, (depth, mode, factors) = self.builder, rest
+        sums = [
+            [cgutils.alloca_once_value(builder, constant(VECTOR, 0.0)) for _ in range(vectors)] for _ in rows
+        ]
+
+        def outputs() -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
+            for row, variables in zip(rows, sums):
+                first = offset(builder, self.out.row(row), column)
+                for j, variable in enumerate(variables):
+                    yield row, offset(builder, first, j * LANES), variable
+
+        with builder.if_then(builder.icmp_signed("==", mode, I64(ADD))):
+            for _, pointer, variable in outputs():
+                builder.store(read(builder, pointer, VECTOR), variable)
+        left_rows = [self.left.row(row) for row in rows]
+        next_step = cgutils.alloca_once_value(builder, I64(0))
+        for unroll in (UNROLL, 1):
+            with _while_fits(builder, next_step, unroll, depth) as first:
+                if unroll > 1:
+                    self._prefetch()
+                self._accumulate(sums, left_rows, column, [builder.add(first, I64(i)) for i in range(unroll)])
+        with builder.if_then(builder.icmp_signed("==", mode, I64(RESCALE))):
+            for row, pointer, variable in outputs():
+                factor = broadcast(builder, read(builder, offset(builder, factors, row), F32))
+                old = read(builder, pointer, VECTOR)
+                builder.store(multiply_add(builder, old, factor, builder.load(variable), False), variable)
+        for _, pointer, variable in outputs():
+            write(builder, pointer, builder.load(variable))
+
+    def _accumulate(
+        self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, steps: list[ir.Value]
+    ) -> None:
+        builder = self.builder
+        totals = [[builder.load(variable) for variable in variables] for variables in sums]
+        for index in steps:
+            first = offset(builder, self.right.row(index), column)
+            rights = [read(builder, offset(builder, first, j * LANES), VECTOR) for j in range(len(sums[0]))]
+            for i, row in enumerate(left_rows):
+                left = broadcast(builder, read(builder, self.left.element(row, index), F32))
+                totals[i] = [
+                    multiply_add(builder, left, *pair, self.paired) for pair in zip(rights, totals[i])
+                ]
+        for variables, values in zip(sums, totals):
+            for variable, value in zip(variables, values):
+                builder.store(value, variable)
+
+    def _prefetch(self) -> None:
+        builder = self.builder
+        cursor = builder.load(self.cursor)
+        entry = offset(builder, self.queue, builder.lshr(cursor, I64(FRACTION_BITS)), 8)
+        address = read(builder, entry, POINTER)
+        emit_prefetch(builder, address)
+        emit_prefetch(builder, offset(builder, address, 64, 1))
+        builder.store(
+            call(builder, "llvm.smin.i64", I64, builder.add(cursor, self.pace), self.last), self.cursor
+        )
+
+
+def _define(gathered: str | None, paired: bool) -> Any:
+    @primitive
+    def emit(
+        builder: ir.IRBuilder,
+        worker: Worker,
+        out: Matrix,
+        left: Matrix,
+        right: Matrix,
+        shape: tuple[int, int, int],
+        mode: int,
+        factors: Floats,
+    ) -> None:
+        named = {"out": out, "left": left, "right": right}
+        operands = [_Operand(builder, value, name == gathered) for name, value in named.items()]
+        rows, columns, depth = (builder.extract_value(shape, i) for i in range(3))
+        _Product(builder, worker, operands, paired).emit(rows, columns, depth, mode, factors)
+
+    @step
+    def product(
+        worker: Worker,
+        out: Matrix,
+        left: Matrix,
+        right: Matrix,
+        shape: tuple[int, int, int],
+        mode: int,
+        factors: Floats,
+    ) -> None:
+        """`shape` is (rows, columns, depth). `factors` is read only to RESCALE."""
+        emit(worker, out, left, right, shape, mode, factors)
+
+    return product
+
+
+matmul = _define(None, False)
+matmul_gathered_left = _define("left", False)
+matmul_gathered_right = _define("right", False)
+# Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
+paired_matmul = _define(None, True) if target.BF16_DOT else matmul
+paired_gathered_left = _define("left", True) if target.BF16_DOT else matmul_gathered_left
+
+
+@primitive
+def _as_floats(builder: ir.IRBuilder, table: Ints) -> Floats:
+    return table
+
+
+@inline
+def gathered(table: Ints, first_column: int = 0) -> Matrix:
+    """An operand whose row `i` lies at the address `table[i]`."""
+    return matrix(_as_floats(table), first_column)

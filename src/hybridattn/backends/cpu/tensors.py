@@ -1,0 +1,202 @@
+"""Tensors as kernels see them. Dtypes and strides are run-time values, so no input compiles anything new.
+
+Kernels compute on float32 rows in scratch memory, which `read_row` and `write_row` convert to and from.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from hybridattn.backends.cpu import formats
+from hybridattn.backends.cpu.language import (
+    I8,
+    I16,
+    I32,
+    I64,
+    POINTER,
+    VECTOR,
+    Floats,
+    Record,
+    inline,
+    primitive,
+    read,
+    record,
+    step,
+    write,
+)
+from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.vectors import address_of, first_lane, floats_at, load, prefetch, splat, store
+
+# DLPack's type code, and above it the number of bits.
+FLOAT32, FLOAT16, BFLOAT16, UINT8 = 2 | 32 << 8, 2 | 16 << 8, 4 | 16 << 8, 1 | 8 << 8
+
+
+@record
+class Tensor(Record):
+    """Strides count bytes. Axes that the tensor lacks have size 1 and stride 0."""
+
+    present: bool
+    address: int
+    dtype: int
+    axes: int
+    width: int  # of the last axis
+    step: int  # along the last axis
+    size0: int
+    size1: int
+    size2: int
+    size3: int
+    stride0: int
+    stride1: int
+    stride2: int
+    stride3: int
+
+
+class Row(NamedTuple):
+    address: int
+    dtype: int
+    step: int
+
+
+def _accessors(integer: ir.IntType) -> tuple[Any, Any]:
+    @primitive
+    def get(builder: ir.IRBuilder, address: int) -> int:
+        return builder.sext(read(builder, builder.inttoptr(address, POINTER), integer), I64)
+
+    @primitive
+    def put(builder: ir.IRBuilder, address: int, value: int) -> None:
+        write(builder, builder.inttoptr(address, POINTER), builder.trunc(value, integer))
+
+    return get, put
+
+
+get_int8, _ = _accessors(I8)
+get_int16, put_int16 = _accessors(I16)
+get_int32, put_int32 = _accessors(I32)
+get_int64, _ = _accessors(I64)
+
+
+@primitive
+def _stack_vector(builder: ir.IRBuilder) -> Floats:
+    return builder.bitcast(cgutils.alloca_once(builder, VECTOR), POINTER)
+
+
+@inline
+def item_bytes(dtype: int) -> int:
+    return dtype >> 11
+
+
+@inline
+def locate(tensor: Tensor, i: int = 0, j: int = 0, k: int = 0) -> int:
+    return tensor.address + i * tensor.stride0 + j * tensor.stride1 + k * tensor.stride2
+
+
+@inline
+def row_of(tensor: Tensor, i: int = 0, j: int = 0, k: int = 0, column: int = 0) -> Row:
+    """The row along the last axis at those leading indices, from `column` on."""
+    return Row(locate(tensor, i, j, k) + column * tensor.step, tensor.dtype, tensor.step)
+
+
+@inline
+def integer_at(tensor: Tensor, i: int, j: int = 0, k: int = 0) -> int:
+    address, size = locate(tensor, i, j, k), item_bytes(tensor.dtype)
+    if size == 4:
+        return get_int32(address)
+    return get_int64(address) if size == 8 else get_int8(address)
+
+
+@inline
+def is_dense(tensor: Tensor, dtype: int) -> bool:
+    return tensor.dtype == dtype and tensor.step == item_bytes(dtype)
+
+
+def _converters(load_vector: Any, store_vector: Any, get: Any, put: Any, size: int) -> tuple[Any, Any]:
+    """Dense rows convert a vector at a time. Their tails, and strided rows, pass through the stack."""
+
+    @inline
+    def read_as(out: Floats, address: int, stride: int, count: int) -> None:
+        dense = count & -LANES if stride == size else 0
+        for at in range(0, dense, LANES):
+            store(out + at, load_vector(address + at * size))
+        items = _stack_vector()
+        for at in range(dense, count, LANES):
+            store(items, splat(0.0))
+            for lane in range(min(LANES, count - at)):
+                put(address_of(items) + lane * size, get(address + (at + lane) * stride))
+            store(out + at, load_vector(address_of(items)))
+
+    @inline
+    def write_as(address: int, stride: int, source: Floats, count: int) -> None:
+        dense = count & -LANES if stride == size else 0
+        for at in range(0, dense, LANES):
+            store_vector(address + at * size, load(source + at))
+        items = _stack_vector()
+        for at in range(dense, count, LANES):
+            store_vector(address_of(items), load(source + at))
+            for lane in range(min(LANES, count - at)):
+                put(address + (at + lane) * stride, get(address_of(items) + lane * size))
+
+    return read_as, write_as
+
+
+_read_float32, _write_float32 = _converters(
+    formats.load_float32, formats.store_float32, get_int32, put_int32, 4
+)
+_read_bfloat16, _write_bfloat16 = _converters(
+    formats.load_bfloat16, formats.store_bfloat16, get_int16, put_int16, 2
+)
+_read_float16, _write_float16 = _converters(
+    formats.load_float16, formats.store_float16, get_int16, put_int16, 2
+)
+
+
+@step
+def read_row(out: Floats, row: Row, count: int) -> None:
+    """Converts `count` numbers to float32, and pads them with zeros to a whole vector."""
+    if row.dtype == FLOAT32:
+        _read_float32(out, row.address, row.step, count)
+    elif row.dtype == BFLOAT16:
+        _read_bfloat16(out, row.address, row.step, count)
+    else:
+        _read_float16(out, row.address, row.step, count)
+
+
+@step
+def write_row(row: Row, source: Floats, count: int) -> None:
+    if row.dtype == FLOAT32:
+        _write_float32(row.address, row.step, source, count)
+    elif row.dtype == BFLOAT16:
+        _write_bfloat16(row.address, row.step, source, count)
+    else:
+        _write_float16(row.address, row.step, source, count)
+
+
+@inline
+def view_row(spare: Floats, row: Row, count: int) -> Floats:
+    """The row for reading: in place if it is whole vectors of float32, otherwise converted into `spare`."""
+    if row.dtype == FLOAT32 and row.step == 4 and count & (LANES - 1) == 0:
+        return floats_at(row.address)
+    read_row(spare, row, count)
+    return spare
+
+
+@step
+def float_at(tensor: Tensor, i: int, j: int = 0, k: int = 0) -> float:
+    address, items = locate(tensor, i, j, k), _stack_vector()
+    if tensor.dtype == FLOAT32:
+        return floats_at(address)[0]
+    put_int32(address_of(items), get_int16(address) << 16 if tensor.dtype == BFLOAT16 else get_int16(address))
+    return items[0] if tensor.dtype == BFLOAT16 else first_lane(formats.load_float16(address_of(items)))
+
+
+@step
+def set_float(tensor: Tensor, i: int, j: int, k: int, value: float) -> None:
+    items = _stack_vector()
+    store(items, splat(value))
+    write_row(Row(locate(tensor, i, j, k), tensor.dtype, 0), items, 1)
+
+
+@inline
+def prefetch_row(row: Row, count: int) -> None:
+    for at in range(0, count * item_bytes(row.dtype), 64):
+        prefetch(row.address + at)

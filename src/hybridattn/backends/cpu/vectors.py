@@ -1,0 +1,252 @@
+"""Vector registers, pointers and matrices: the primitives that every kernel uses."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from hybridattn.backends.cpu.language import (
+    F32,
+    I32,
+    I64,
+    POINTER,
+    VECTOR,
+    Floats,
+    Ints,
+    Matrix,
+    Vec,
+    call,
+    define_operator,
+    inline,
+    offset,
+    primitive,
+    read,
+    step,
+    write,
+)
+from hybridattn.backends.cpu.target import LANES
+
+WORDS = ir.VectorType(I32, LANES)
+LINE = 16  # floats in a cache line
+
+
+def constant(vector_type: ir.VectorType, value: float) -> ir.Constant:
+    return ir.Constant(vector_type, [value] * vector_type.count)
+
+
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, count: int = LANES) -> ir.Value:
+    empty = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
+    return shuffle(builder, builder.insert_element(empty, scalar, I32(0)), empty, [0] * count)
+
+
+def _define_arithmetic(key: Any, instruction: str) -> None:
+    def typer(*args: Any) -> Any:
+        if Vec in args and all(arg is Vec or isinstance(arg, types.Float) for arg in args):
+            return Vec(*(arg if arg is Vec else types.float32 for arg in args))
+        return None
+
+    @define_operator(key, typer, (Vec, Vec), (Vec, types.float32), (types.float32, Vec))
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        return getattr(builder, instruction)(
+            *(x if x.type == VECTOR else broadcast(builder, x) for x in args)
+        )
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define_arithmetic(getattr(operator, _name), _instruction)
+    _define_arithmetic(getattr(operator, f"i{_name}"), _instruction)
+
+
+@primitive
+def load(builder: ir.IRBuilder, pointer: Floats) -> Vec:
+    return read(builder, pointer, VECTOR)
+
+
+@primitive
+def store(builder: ir.IRBuilder, pointer: Floats, value: Vec) -> None:
+    write(builder, pointer, value)
+
+
+@primitive
+def splat(builder: ir.IRBuilder, value: float) -> Vec:
+    return broadcast(builder, value)
+
+
+@primitive
+def fma(builder: ir.IRBuilder, a: Vec, b: Vec, c: Vec) -> Vec:
+    """a * b + c."""
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
+
+
+@primitive
+def if_less(builder: ir.IRBuilder, a: Vec, b: Vec, then: Vec, otherwise: Vec) -> Vec:
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@primitive
+def at_least(builder: ir.IRBuilder, value: Vec, floor: Vec) -> Vec:
+    """The maximum. A NaN in `value` passes, and one in `floor` is ignored."""
+    return builder.select(builder.fcmp_ordered(">", floor, value), floor, value)
+
+
+@primitive
+def magnitude(builder: ir.IRBuilder, value: Vec) -> Vec:
+    return call(builder, f"llvm.fabs.v{LANES}f32", VECTOR, value)
+
+
+@primitive
+def keep_first(builder: ir.IRBuilder, value: Vec, count: int) -> Vec:
+    """Zeroes the lanes from `count` on."""
+    lanes = ir.Constant(WORDS, list(range(LANES)))
+    kept = builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(count, I32)))
+    return builder.select(kept, value, constant(VECTOR, 0.0))
+
+
+@primitive
+def first_lane(builder: ir.IRBuilder, value: Vec) -> float:
+    return builder.extract_element(value, I32(0))
+
+
+@primitive
+def lane_sum(builder: ir.IRBuilder, value: Vec) -> float:
+    for half in (LANES >> shift for shift in range(1, LANES.bit_length())):
+        low, high = (shuffle(builder, value, value, range(at, at + half)) for at in (0, half))
+        value = builder.fadd(low, high)
+    return builder.extract_element(value, I32(0))
+
+
+@primitive
+def lane_max(builder: ir.IRBuilder, value: Vec) -> float:
+    return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value)
+
+
+def _exchange(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, bit: int) -> list[ir.Value]:
+    """One stage of a transpose: swaps `bit` of the lane number with the choice between two rows."""
+    low = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
+    return [shuffle(builder, first, second, [lane + shift for lane in low]) for shift in (0, bit)]
+
+
+def _load_square(builder: ir.IRBuilder, pointer: ir.Value, stride: ir.Value) -> list[ir.Value]:
+    rows = (offset(builder, pointer, builder.mul(stride, I64(row))) for row in range(LANES))
+    return [read(builder, row, VECTOR) for row in rows]
+
+
+@primitive
+def row_sums(builder: ir.IRBuilder, rows: Floats) -> Vec:
+    """The sum of each of LANES consecutive vectors."""
+    sums = _load_square(builder, rows, I64(LANES))
+    for bit in (1 << shift for shift in range(LANES.bit_length() - 1)):
+        sums = [builder.fadd(*_exchange(builder, a, b, bit)) for a, b in zip(sums[::2], sums[1::2])]
+    return sums[0]
+
+
+@primitive
+def _transpose_square(
+    builder: ir.IRBuilder, out: Floats, out_stride: int, source: Floats, stride: int
+) -> None:
+    rows = _load_square(builder, source, stride)
+    for bit in (1 << shift for shift in range(LANES.bit_length() - 1)):
+        for row in (row for row in range(LANES) if not row & bit):
+            rows[row], rows[row + bit] = _exchange(builder, rows[row], rows[row + bit], bit)
+    for row, value in enumerate(rows):
+        write(builder, offset(builder, out, builder.mul(out_stride, I64(row))), value)
+
+
+@primitive
+def floats_at(builder: ir.IRBuilder, address: int) -> Floats:
+    return builder.inttoptr(address, POINTER)
+
+
+@primitive
+def ints_at(builder: ir.IRBuilder, address: int) -> Ints:
+    return builder.inttoptr(address, POINTER)
+
+
+@primitive
+def address_of(builder: ir.IRBuilder, pointer: Floats) -> int:
+    return builder.ptrtoint(pointer, I64)
+
+
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
+@primitive
+def prefetch(builder: ir.IRBuilder, address: int) -> None:
+    emit_prefetch(builder, builder.inttoptr(address, POINTER))
+
+
+@primitive
+def matrix(builder: ir.IRBuilder, first: Floats, row_stride: int, column_stride: int = 1) -> Matrix:
+    value = ir.Constant(Matrix.llvm_type, ir.Undefined)
+    for index, item in enumerate((first, row_stride, column_stride)):
+        value = builder.insert_value(value, item, index)
+    return value
+
+
+@primitive
+def row_stride(builder: ir.IRBuilder, rows: Matrix) -> int:
+    return builder.extract_value(rows, 1)
+
+
+@inline
+def transposed(rows: Matrix) -> Matrix:
+    """A view, for the left operand of a matmul."""
+    return matrix(rows[0], 1, row_stride(rows))
+
+
+@inline
+def corner(rows: Matrix, row: int, column: int = 0) -> Matrix:
+    """The part of `rows` from that row and column on."""
+    return matrix(rows[row] + column, row_stride(rows))
+
+
+@inline
+def ceil_div(count: int, divisor: int) -> int:
+    return (count + divisor - 1) // divisor
+
+
+@inline
+def whole_vectors(count: int) -> int:
+    """`count` rounded up to a multiple of LANES. Loops over scratch rows run that far."""
+    return (count + LANES - 1) & -LANES
+
+
+@step
+def transpose(out: Matrix, source: Matrix, rows: int, columns: int) -> None:
+    """Copies `source` [rows, columns] to `out` [columns, rows], with both sizes rounded up to whole vectors."""
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            _transpose_square(out[column] + row, row_stride(out), source[row] + column, row_stride(source))
+
+
+@inline
+def fill(out: Floats, value: float, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(out + at, splat(value))
+
+
+@inline
+def scale_row(out: Floats, source: Floats, factor: float, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(out + at, load(source + at) * factor)
+
+
+@inline
+def add_scaled(out: Floats, source: Floats, factor: float, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(out + at, fma(load(source + at), splat(factor), load(out + at)))
+
+
+@inline
+def dot(a: Floats, b: Floats, count: int) -> float:
+    total = splat(0.0)
+    for at in range(0, count, LANES):
+        total = fma(load(a + at), load(b + at), total)
+    return lane_sum(total)

@@ -1,0 +1,296 @@
+"""Softmax attention on the CPU: one core for dense, paged, sparse and expanded keys.
+
+A tile's queries are grouped by the keys that they walk. For each block of keys, each *strip* of a group's
+rows is scored, turned into weights and multiplied with the values while its scores are in the L1 cache.
+"""
+
+import math
+
+from hybridattn.backends.cpu.formats import load_pairs
+from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.maths import LN_2, LOG2_E, exp2
+from hybridattn.backends.cpu.matmul import RESCALE, STORE, gathered, matmul_gathered_right, paired_matmul
+from hybridattn.backends.cpu.prefetch import start_prefetch
+from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
+from hybridattn.backends.cpu.team import (
+    Worker,
+    claim,
+    has_memory,
+    kernel,
+    new_floats,
+    new_matrix,
+    new_record,
+    next_phase,
+    private_bytes,
+    shared_bytes,
+)
+from hybridattn.backends.cpu.tensors import BFLOAT16, Tensor, locate, row_of, write_row
+from hybridattn.backends.cpu.vectors import (
+    at_least,
+    ceil_div,
+    corner,
+    fill,
+    floats_at,
+    fma,
+    load,
+    scale_row,
+    store,
+    transposed,
+)
+from hybridattn.ops.attention.cpu_online import (
+    Partial,
+    clear,
+    exponentiate,
+    fold,
+    partial_at,
+    partial_bytes,
+    scale_and_mask,
+)
+from hybridattn.ops.cpu_keys import (
+    KEY_BLOCK,
+    Group,
+    KeyBlock,
+    KeyedJob,
+    Sequence,
+    list_keys,
+    new_group,
+    new_key_block,
+    queue_keys,
+    seen_by_rows,
+    select_group,
+    select_sequence,
+)
+from hybridattn.ops.cpu_schedule import (
+    Plan,
+    Tile,
+    first_block_of,
+    list_items,
+    list_tiles,
+    new_plan,
+    segments_of,
+    tile_of,
+)
+from hybridattn.ops.cpu_scores import Operands, new_operands, pack_queries, score_keys, stage_keys, value_rows
+from hybridattn.ops.cpu_softmax import share_of_keys
+
+STRIP = max(PANEL, 48)
+_TILE_NUMBERS = 120 * 1024  # A tile's queries and outputs together, which should stay near the L2 cache.
+_FOLD_ROWS = 4
+
+
+@record
+class Job(KeyedJob):
+    out: Tensor
+    lse: Tensor
+    sinks: Tensor
+
+
+@record
+class Work(Record):
+    sequence: Sequence
+    group: Group
+    block: KeyBlock
+    upcoming: KeyBlock
+    operands: Operands
+    scores: Matrix
+    factors: Floats
+    value_pairs: Matrix
+    started: Floats  # For each strip, whether it has values to rescale.
+    whole: int  # the addresses of two Partials
+    part: int
+
+
+@inline
+def full_tile_rows(job: KeyedJob) -> int:
+    return min(ceil_div(_TILE_NUMBERS // (job.q.width + job.q_rope.width + job.value_dim) + 1, 64) * 64, 384)
+
+
+@step
+def plan_tiles(job: KeyedJob, worker: Worker) -> Plan:
+    rows, heads = full_tile_rows(job), job.q.size2
+    if job.v.present:
+        return new_plan(job, worker, min(rows, max(job.q.size1, 1)), 1)
+    # A large machine has too few segments to share a decode step, so it cuts the heads too.
+    while rows > 16 and 8 * ceil_div(job.q.size0 * job.q.size1 * heads, rows) < worker.size:
+        rows //= 2
+    return new_plan(job, worker, min(max(rows // heads, 1), max(job.q.size1, 1)), min(heads, rows))
+
+
+@step
+def _new_work(job: Job, worker: Worker, rows: int) -> Work:
+    work, paired = Work(new_record(worker)), BF16_DOT and job.q.dtype == BFLOAT16
+    work.sequence, work.group = Sequence(new_record(worker)), new_group(worker, rows)
+    work.block, work.upcoming = new_key_block(worker), new_key_block(worker)
+    work.operands = new_operands(job, worker, rows, paired)
+    work.scores, work.factors = new_matrix(worker, KEY_BLOCK, min(STRIP, rows)), new_floats(worker, STRIP)
+    work.value_pairs = new_matrix(worker, KEY_BLOCK // 2 if paired else 0, job.value_dim)
+    work.started = new_floats(worker, ceil_div(rows, STRIP))
+    work.whole = private_bytes(worker, partial_bytes(rows, job.value_dim))
+    work.part = private_bytes(worker, partial_bytes(rows, job.value_dim))
+    return work
+
+
+@step
+def _pair_values(job: Job, work: Work) -> None:
+    values, count = value_rows(job, work.block), work.block.count
+    for key in range(0, count, 2):
+        first, second, out = values[key], values[min(key + 1, count - 1)], work.value_pairs[key // 2]
+        for c in range(0, job.value_dim, LANES):
+            store(out + c, load_pairs(first + 2 * c, second + 2 * c))
+
+
+@step
+def _attend_strip(job: Job, worker: Worker, work: Work, partial: Partial, first_row: int) -> None:
+    group, block, paired = work.group, work.block, work.operands.paired
+    rows = min(STRIP, group.rows - first_row)
+    keys, masked = seen_by_rows(group, block, first_row, rows)
+    if keys == 0:
+        return
+    score_keys(worker, work.operands, group, block, work.scores, keys, first_row, rows)
+    for lane in range(0, rows, LANES):
+        row, scores = first_row + lane, corner(work.scores, 0, lane)
+        earlier = load(partial.maxima + row)
+        maxima = at_least(
+            earlier, scale_and_mask(scores, group, block, keys, row, job.scale * LOG2_E, masked)
+        )
+        factors = exp2(earlier - maxima)
+        store(
+            partial.totals + row,
+            fma(load(partial.totals + row), factors, exponentiate(scores, keys, maxima, paired)),
+        )
+        store(partial.maxima + row, maxima)
+        store(work.factors + lane, factors)
+    out, weights = corner(partial.values, first_row), transposed(work.scores)
+    mode = RESCALE if work.started[first_row // STRIP] else STORE
+    work.started[first_row // STRIP] = 1.0
+    if paired:
+        paired_matmul(
+            worker, out, weights, work.value_pairs, (rows, job.value_dim, (keys + 1) // 2), mode, work.factors
+        )
+    else:
+        values = gathered(value_rows(job, block))
+        matmul_gathered_right(worker, out, weights, values, (rows, job.value_dim, keys), mode, work.factors)
+
+
+@step
+def _attend_blocks(
+    job: Job, worker: Worker, work: Work, partial: Partial, first: int, end: int, last: int
+) -> None:
+    """Attends over blocks `first` to `end`. The first is already listed, and those up to `last` are prefetched."""
+    group, paired = work.group, work.operands.paired
+    clear(partial, group.rows)
+    fill(work.started, 0.0, ceil_div(group.rows, STRIP))
+    for index in range(first, end):
+        work.block, work.upcoming = work.upcoming, work.block
+        if index + 1 < last:
+            list_keys(job, work.sequence, group, work.upcoming, index + 1, paired)
+            queue_keys(job, worker, work.upcoming)
+        depth = (job.q.width + job.value_dim) // (2 if paired else 1)
+        start_prefetch(worker, work.block.count * max(group.rows, LANES) * depth)
+        stage_keys(job, work.operands, group, work.block)
+        if paired:
+            _pair_values(job, work)
+        for first_row in range(0, group.rows, STRIP):
+            _attend_strip(job, worker, work, partial, first_row)
+
+
+@step
+def _write_result(job: Job, partial: Partial, row: int, batch_row: int, token: int, head: int) -> None:
+    total, values, lse = partial.totals[row], partial.values[row], -math.inf
+    if total == 0:
+        fill(values, 0.0, job.value_dim)
+    else:
+        lse = partial.maxima[row] * LN_2 + math.log(total)
+        scale_row(values, values, share_of_keys(job.sinks, head, lse) / total, job.value_dim)
+    write_row(row_of(job.out, batch_row, token, head), values, job.value_dim)
+    floats_at(locate(job.lse, batch_row, token, head))[0] = lse
+
+
+@inline
+def _segment_result(job: Job, tile: Tile, segment: int, first_row: int) -> Partial:
+    rows = tile.tokens * tile.heads
+    return partial_at(
+        tile.memory + segment * partial_bytes(rows, job.value_dim), rows, job.value_dim, first_row
+    )
+
+
+@step
+def _attend_group(job: Job, worker: Worker, work: Work, tile: Tile, item: int) -> None:
+    group, (first_segment, end_segment) = work.group, segments_of(tile, item)
+    first = max(first_block_of(tile, first_segment), group.first_slot // KEY_BLOCK)
+    last = min(first_block_of(tile, end_segment), ceil_div(group.end_slot, KEY_BLOCK))
+    if first < last:
+        list_keys(job, work.sequence, group, work.upcoming, first, work.operands.paired)
+        pack_queries(job, work.operands, work.sequence, group)
+    whole = partial_at(work.whole, group.rows, job.value_dim)
+    clear(whole, group.rows)
+    for segment in range(first_segment, end_segment):
+        if tile.items > 1:
+            partial = _segment_result(job, tile, segment, (group.first_token - tile.first_token) * tile.heads)
+        else:
+            partial = whole if tile.segments == 1 else partial_at(work.part, group.rows, job.value_dim)
+        end = min(first_block_of(tile, segment + 1), last)
+        _attend_blocks(job, worker, work, partial, max(first_block_of(tile, segment), first), end, last)
+        if tile.items == 1 and tile.segments > 1:
+            for row in range(group.rows):
+                fold(whole, partial, row, job.value_dim)
+    if tile.items == 1:
+        for row in range(group.rows):
+            token, head = divmod(row, group.heads)
+            _write_result(
+                job, whole, row, work.sequence.row, group.first_token + token, group.first_head + head
+            )
+
+
+@step
+def _fold_spread_tiles(job: Job, worker: Worker, work: Work, plan: Plan) -> None:
+    turn = 0
+    for index in range(plan.count):
+        tile = plan.tiles[index]
+        rows = tile.tokens * tile.heads if tile.items > 1 else 0
+        for first_row in range(0, rows, _FOLD_ROWS):
+            turn += 1
+            if turn % worker.size != worker.rank:
+                continue
+            select_sequence(job, work.sequence, tile.n)
+            count = min(_FOLD_ROWS, rows - first_row)
+            whole = partial_at(work.whole, count, job.value_dim)
+            clear(whole, count)
+            for segment in range(tile.segments):
+                for row in range(count):
+                    fold(whole, _segment_result(job, tile, segment, first_row), row, job.value_dim)
+            for row in range(count):
+                token, head = divmod(first_row + row, tile.heads)
+                _write_result(
+                    job, whole, row, work.sequence.row, tile.first_token + token, tile.first_head + head
+                )
+
+
+@kernel
+def forward(job: Job, worker: Worker) -> None:
+    plan = plan_tiles(job, worker)
+    work = _new_work(job, worker, plan.tile_tokens * plan.tile_heads)
+    if not has_memory(worker):
+        return
+    list_tiles(job, plan, work.sequence, full_tile_rows(job))
+    list_items(plan, worker.size)
+    for index in range(plan.count):
+        tile = plan.tiles[index]
+        if tile.items > 1:
+            tile.memory = shared_bytes(
+                worker, tile.segments * partial_bytes(tile.tokens * tile.heads, job.value_dim)
+            )
+    if not has_memory(worker):
+        return
+    for item in claim(worker, plan.items):
+        tile = tile_of(plan, item)
+        select_sequence(job, work.sequence, tile.n)
+        work.group.first_head, work.group.heads = tile.first_head, tile.heads
+        token = tile.first_token
+        while token < tile.first_token + tile.tokens:
+            select_group(job, work.sequence, work.group, token, tile.first_token + tile.tokens)
+            _attend_group(job, worker, work, tile, item)
+            token += work.group.tokens
+    if plan.items > plan.count:
+        next_phase(worker)
+        _fold_spread_tiles(job, worker, work, plan)

@@ -1,0 +1,13 @@
+"""Launches the CPU kernel of the convolution's gradient."""
+
+from typing import Any
+
+from torch import Tensor
+
+from hybridattn.backends.cpu.launch import Kernel
+
+_BACKWARD = Kernel("ops.conv.cpu_kernel:backward")
+
+
+def causal_conv1d_backward(grad_out: Tensor, grad_final: Tensor, *rest: Any) -> None:
+    _BACKWARD(*rest, grad_out, grad_final, size=4 * grad_out.numel())

@@ -1,0 +1,49 @@
+"""Reading and writing FP8 cache rows in CPU kernels. `fp8.py` describes the row."""
+
+from hybridattn.backends.cpu.formats import load_e4m3, store_e4m3
+from hybridattn.backends.cpu.language import Floats, inline, step
+from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.tensors import BFLOAT16, Row, get_int32, put_int32
+from hybridattn.backends.cpu.vectors import (
+    at_least,
+    ceil_div,
+    floats_at,
+    lane_max,
+    load,
+    magnitude,
+    splat,
+    store,
+)
+from hybridattn.ops.fp8 import SCALE_GROUP
+
+_LARGEST_E4M3_BITS = 0x43E00000  # 448 as a float32
+
+
+@inline
+def rope_of(address: int, latent_dim: int) -> Row:
+    return Row(address + latent_dim + 4 * ceil_div(latent_dim, SCALE_GROUP), BFLOAT16, 2)
+
+
+@step
+def dequantise(out: Floats, address: int, latent_dim: int) -> None:
+    for first in range(0, latent_dim, SCALE_GROUP):
+        scale = floats_at(address + latent_dim)[first // SCALE_GROUP]
+        for c in range(first, min(first + SCALE_GROUP, latent_dim), LANES):
+            store(out + c, load_e4m3(address + c) * scale)
+
+
+@step
+def quantise(address: int, latent: Floats, latent_dim: int) -> None:
+    for first in range(0, latent_dim, SCALE_GROUP):
+        end, largest = min(first + SCALE_GROUP, latent_dim), splat(0.0)
+        for c in range(first, end, LANES):
+            largest = at_least(largest, magnitude(load(latent + c)))
+        scale = address + latent_dim + 4 * (first // SCALE_GROUP)
+        floats_at(scale)[0] = lane_max(largest)
+        # The difference of two floats' bits, rounded up to a whole exponent, is ceil(log2(their ratio)).
+        exponent = max(ceil_div(get_int32(scale) - _LARGEST_E4M3_BITS, 1 << 23), -126)
+        put_int32(scale, (127 - exponent) << 23)
+        inverse = floats_at(scale)[0]
+        put_int32(scale, (127 + exponent) << 23)
+        for c in range(first, end, LANES):
+            store_e4m3(address + c, load(latent + c) * inverse)

@@ -1,0 +1,186 @@
+"""The product of keys and queries, for the CPU's attention and indexer.
+
+Queries are transposed once, so that they lie on the vector lanes. Keys are the broadcast operand, which a
+matmul reads from the cache in place. Rows in another format are first *staged*: converted into scratch.
+"""
+
+from hybridattn.backends.cpu.language import Floats, Ints, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, matmul_gathered_left, paired_gathered_left
+from hybridattn.backends.cpu.target import LANES, PANEL
+from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
+from hybridattn.backends.cpu.tensors import (
+    BFLOAT16,
+    FLOAT32,
+    UINT8,
+    Row,
+    Tensor,
+    is_dense,
+    read_row,
+    row_of,
+    write_row,
+)
+from hybridattn.backends.cpu.vectors import address_of, corner, fill, matrix, transpose, whole_vectors
+from hybridattn.ops.cpu_fp8 import dequantise, rope_of
+from hybridattn.ops.cpu_keys import KEY_BLOCK, Group, KeyBlock, KeyedJob, Sequence
+
+# Rows of one head lie a large power of two apart and evict each other. This many queries repay a copy.
+_COPY_FOR_ROWS = 32
+
+
+@record
+class Operands(Record):
+    paired: bool  # Operands are bfloat16 pairs, not float32.
+    main_depth: int  # in 32-bit words
+    rope_depth: int
+    queries: Floats  # a [depth, PANEL] matrix for each PANEL rows
+    mains: Matrix  # staged rows
+    ropes: Matrix
+    values: Matrix
+    square: Matrix  # LANES rows on their way to be transposed
+    spare: Floats
+
+
+@step
+def new_operands(job: KeyedJob, worker: Worker, rows: int, paired: bool) -> Operands:
+    operands, main_dim, rope_dim = Operands(new_record(worker)), job.q.width, job.q_rope.width
+    operands.paired = paired
+    operands.main_depth = (main_dim + 1) // 2 if paired else main_dim
+    operands.rope_depth = (rope_dim + 1) // 2 if paired else rope_dim
+    operands.queries = new_floats(worker, whole_vectors(rows) * packed_depth(operands))
+    operands.mains = new_matrix(worker, KEY_BLOCK, operands.main_depth)
+    operands.ropes = new_matrix(worker, KEY_BLOCK, operands.rope_depth)
+    operands.values = new_matrix(worker, KEY_BLOCK if job.v.present else 0, job.value_dim)
+    widest = max(max(main_dim, rope_dim), job.value_dim)
+    operands.square, operands.spare = new_matrix(worker, LANES, widest), new_floats(worker, widest)
+    return operands
+
+
+@inline
+def packed_depth(operands: Operands) -> int:
+    return whole_vectors(operands.main_depth) + whole_vectors(operands.rope_depth)
+
+
+@inline
+def panel_of(packed: Floats, depth: int, rows: int, row: int) -> Matrix:
+    """Transposed rows from `row` to the end of its panel."""
+    first = row & -PANEL
+    return matrix(packed + (first * depth + row - first), min(PANEL, whole_vectors(rows - first)))
+
+
+@inline
+def _write_pairs(out: Floats, source: Floats, width: int) -> None:
+    write_row(Row(address_of(out), BFLOAT16, 2), source, whole_vectors(width))
+
+
+@inline
+def _stage_row(operands: Operands, out: Floats, row: Row, width: int) -> None:
+    read_row(operands.spare if operands.paired else out, row, width)
+    if operands.paired:
+        _write_pairs(out, operands.spare, width)
+
+
+@step
+def pack_rows(
+    operands: Operands, out: Matrix, tensor: Tensor, sequence: Sequence, group: Group, first: int
+) -> None:
+    """Transposes LANES of the group's rows of `tensor`. Rows and heads that do not exist are zeros."""
+    depth = (tensor.width + 1) // 2 if operands.paired else tensor.width
+    token, head = divmod(first, group.heads)
+    for lane in range(LANES):
+        if first + lane < group.rows and group.first_head + head < tensor.size2:
+            source = row_of(tensor, sequence.row, group.first_token + token, group.first_head + head)
+            _stage_row(operands, operands.square[lane], source, tensor.width)
+        else:
+            fill(operands.square[lane], 0.0, depth)
+        token, head = (token, head + 1) if head + 1 < group.heads else (token + 1, 0)
+    transpose(out, operands.square, LANES, depth)
+
+
+@step
+def pack_queries(job: KeyedJob, operands: Operands, sequence: Sequence, group: Group) -> None:
+    for row in range(0, group.rows, LANES):
+        panel = panel_of(operands.queries, packed_depth(operands), group.rows, row)
+        pack_rows(operands, panel, job.q, sequence, group, row)
+        if job.q_rope.present:
+            pack_rows(
+                operands, corner(panel, whole_vectors(operands.main_depth)), job.q_rope, sequence, group, row
+            )
+
+
+@step
+def _stage(operands: Operands, out: Matrix, tensor: Tensor, addresses: Ints, count: int, copy: bool) -> None:
+    """Makes `addresses` point at whole vectors in the matmul's format."""
+    usable = is_dense(tensor, BFLOAT16 if operands.paired else FLOAT32) and tensor.width % LANES == 0
+    if tensor.present and (copy or not usable):
+        for at in range(count):
+            _stage_row(operands, out[at], Row(addresses[at], tensor.dtype, tensor.step), tensor.width)
+            addresses[at] = address_of(out[at])
+
+
+@step
+def _stage_fp8(job: KeyedJob, operands: Operands, block: KeyBlock) -> None:
+    latent_dim = job.q.width
+    for at in range(block.count):
+        address, main = block.mains[at], operands.mains[at]
+        dequantise(operands.spare if operands.paired else main, address, latent_dim)
+        if operands.paired:
+            _write_pairs(main, operands.spare, latent_dim)
+        _stage_row(operands, operands.ropes[at], rope_of(address, latent_dim), job.q_rope.width)
+        block.mains[at], block.ropes[at] = address_of(main), address_of(operands.ropes[at])
+
+
+@step
+def stage_keys(job: KeyedJob, operands: Operands, group: Group, block: KeyBlock) -> None:
+    if job.k.dtype == UINT8:
+        _stage_fp8(job, operands, block)
+        return
+    copy = job.v.present and group.rows >= _COPY_FOR_ROWS
+    _stage(operands, operands.mains, job.k, block.mains, block.count, copy)
+    _stage(operands, operands.ropes, job.k_rope, block.ropes, block.count, False)
+    _stage(operands, operands.values, job.v, block.values, block.count, copy and not operands.paired)
+
+
+@inline
+def value_rows(job: KeyedJob, block: KeyBlock) -> Ints:
+    return block.values if job.v.present else block.mains
+
+
+@step
+def multiply_keys(
+    worker: Worker,
+    operands: Operands,
+    out: Matrix,
+    keys: Ints,
+    panel: Matrix,
+    shape: tuple[int, int, int],
+    mode: int,
+) -> None:
+    if operands.paired:
+        paired_gathered_left(worker, out, gathered(keys), panel, shape, mode, out[0])
+    else:
+        matmul_gathered_left(worker, out, gathered(keys), panel, shape, mode, out[0])
+
+
+@step
+def score_keys(
+    worker: Worker,
+    operands: Operands,
+    group: Group,
+    block: KeyBlock,
+    out: Matrix,
+    keys: int,
+    first_row: int,
+    rows: int,
+) -> None:
+    """out[key, row - first_row] = key . query, for the block's first `keys` keys."""
+    for row in range(0, rows, PANEL):
+        panel = panel_of(operands.queries, packed_depth(operands), group.rows, first_row + row)
+        scores, columns = corner(out, 0, row), min(PANEL, rows - row)
+        multiply_keys(
+            worker, operands, scores, block.mains, panel, (keys, columns, operands.main_depth), STORE
+        )
+        if operands.rope_depth:
+            panel = corner(panel, whole_vectors(operands.main_depth))
+            multiply_keys(
+                worker, operands, scores, block.ropes, panel, (keys, columns, operands.rope_depth), ADD
+            )

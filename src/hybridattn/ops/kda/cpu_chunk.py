@@ -1,0 +1,315 @@
+"""One chunk of the delta rule for one head, as the CPU's forward and backward kernels compute it.
+
+With `a = exp(g)` and `r_i = a_0 ... a_i`, token `j` writes with the key `beta_j k_j`, which has decayed to
+`c_ij = beta_j k_j a_(j+1) ... a_i` by token `i`. Let `A_ij = k_i . c_ij` for `j < i` and `P_ij = q_i . c_ij`
+for `j <= i`. Then
+
+    Z = (I + A)^-1 (V - (k r) S);    O = (q r) S + P Z;    S' = r_last S + c_last^T Z
+
+Keys are carried forward by multiplying, so no exponential ever grows and any gate is safe.
+"""
+
+import math
+
+from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
+from hybridattn.backends.cpu.maths import exp, exp_with_error
+from hybridattn.backends.cpu.matmul import RESCALE, STORE, matmul
+from hybridattn.backends.cpu.prefetch import queue_row
+from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
+from hybridattn.backends.cpu.tensors import Tensor, float_at, read_row, row_of, view_row, write_row
+from hybridattn.backends.cpu.vectors import (
+    corner,
+    dot,
+    fill,
+    fma,
+    keep_first,
+    load,
+    row_stride,
+    row_sums,
+    scale_row,
+    splat,
+    store,
+    transposed,
+)
+
+CHUNK = 16
+_GROUP = 4  # keys carried side by side
+
+
+@record
+class Inputs(Record):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    initial_state: Tensor
+    cu_seqlens: Tensor
+    scale: float
+    qk_l2norm: bool
+
+
+@record
+class Chunk(Record):
+    # Where it lies. A worker may hold only some of the state's columns, which evolve independently.
+    row: int
+    head: int
+    key_head: int
+    key_dim: int
+    first_column: int
+    columns: int
+    tokens: int
+    # A row for each token.
+    q: Matrix  # normalised and scaled
+    k: Matrix  # normalised
+    decay: Matrix  # a
+    prefix: Matrix  # r, from row 1
+    carried: Matrix  # c_last
+    readers: Matrix  # -k r for each token, and then q r for each
+    reads: Matrix  # readers @ S, which become V - (k r) S and O
+    updates: Matrix  # Z
+    overlaps: Matrix  # A
+    inverse: Matrix  # (I + A)^-1
+    mixing: Matrix  # P
+    # A number for each token.
+    beta: Floats
+    q_factor: Floats
+    k_factor: Floats
+    # A number for each key channel.
+    log_decay: Floats  # the sum of g
+    state_decay: Floats  # r_last
+    decay_error: Floats  # what rounding r_last lost, which the next chunk makes up for
+    lane_sums: Floats
+    spare: Floats
+    # Every c_ij, for the gradient: see `carried_to`.
+    keeps_history: bool
+    history: Matrix
+
+
+@step
+def new_chunk(job: Inputs, worker: Worker, keeps_history: bool) -> Chunk:
+    chunk, key_dim, value_dim = Chunk(new_record(worker)), job.k.width, job.v.width
+    chunk.key_dim, chunk.keeps_history = key_dim, keeps_history
+    chunk.q, chunk.k = new_matrix(worker, CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
+    chunk.decay, chunk.carried = new_matrix(worker, CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
+    chunk.readers, chunk.reads = (
+        new_matrix(worker, 2 * CHUNK, key_dim),
+        new_matrix(worker, 2 * CHUNK, value_dim),
+    )
+    chunk.updates, chunk.overlaps = new_matrix(worker, CHUNK, value_dim), new_matrix(worker, CHUNK, CHUNK)
+    chunk.inverse, chunk.mixing = new_matrix(worker, CHUNK, CHUNK), new_matrix(worker, CHUNK, CHUNK)
+    numbers, channels = new_matrix(worker, 3, CHUNK), new_matrix(worker, 3, key_dim)
+    chunk.beta, chunk.q_factor, chunk.k_factor = numbers[0], numbers[1], numbers[2]
+    chunk.log_decay, chunk.state_decay, chunk.decay_error = channels[0], channels[1], channels[2]
+    chunk.prefix = new_matrix(worker, CHUNK + 1, key_dim)
+    chunk.lane_sums = new_floats(worker, 2 * CHUNK * LANES)
+    chunk.spare = new_floats(worker, max(key_dim, value_dim))
+    chunk.history = new_matrix(worker, CHUNK * CHUNK if keeps_history else 0, key_dim)
+    return chunk
+
+
+@step
+def select_head(job: Inputs, chunk: Chunk, row: int, head: int, first_column: int, columns: int) -> None:
+    chunk.row, chunk.head, chunk.key_head = row, head, head // (job.v.size2 // job.k.size2)
+    chunk.first_column, chunk.columns = first_column, columns
+    fill(chunk.decay_error, 0.0, chunk.key_dim)
+
+
+@step
+def read_state(chunk: Chunk, state: Matrix, states: Tensor, slot: int) -> None:
+    """Copies the chunk's part of `states[slot]`, or zeros for slot -1."""
+    for c in range(chunk.key_dim):
+        if slot < 0:
+            fill(state[c], 0.0, chunk.columns)
+        else:
+            read_row(state[c], row_of(states, slot, chunk.head, c, chunk.first_column), chunk.columns)
+
+
+@step
+def write_state(chunk: Chunk, state: Matrix, states: Tensor, slot: int) -> None:
+    for c in range(chunk.key_dim):
+        write_row(row_of(states, slot, chunk.head, c, chunk.first_column), state[c], chunk.columns)
+
+
+@step
+def read_direction(job: Inputs, chunk: Chunk, out: Floats, tensor: Tensor, token: int, scale: float) -> float:
+    """Reads a token's q or k, normalised if asked and scaled. Returns the factor that it applied."""
+    source = view_row(out, row_of(tensor, chunk.row, token, chunk.key_head), chunk.key_dim)
+    factor = scale / math.sqrt(dot(source, source, chunk.key_dim) + 1e-6) if job.qk_l2norm else scale
+    scale_row(out, source, factor, chunk.key_dim)
+    return factor
+
+
+@inline
+def read_gate(job: Inputs, chunk: Chunk, token: int) -> Floats:
+    if job.g.axes == 4:
+        return view_row(chunk.spare, row_of(job.g, chunk.row, token, chunk.head), chunk.key_dim)
+    fill(chunk.spare, float_at(job.g, chunk.row, token, chunk.head), chunk.key_dim)
+    return chunk.spare
+
+
+@inline
+def read_value(tensor: Tensor, chunk: Chunk, token: int) -> Floats:
+    return view_row(
+        chunk.spare, row_of(tensor, chunk.row, token, chunk.head, chunk.first_column), chunk.columns
+    )
+
+
+@step
+def queue_tokens(job: Inputs, worker: Worker, chunk: Chunk, also: Tensor, first: int, end: int) -> None:
+    """Queues those tokens' inputs for prefetching, and their rows of `also`, which is shaped like v."""
+    for token in range(first, end):
+        queue_row(worker, row_of(job.k, chunk.row, token, chunk.key_head), chunk.key_dim)
+        queue_row(
+            worker, row_of(job.g, chunk.row, token, chunk.head), chunk.key_dim if job.g.axes == 4 else 1
+        )
+        queue_row(worker, row_of(job.beta, chunk.row, token, chunk.head), 1)
+        queue_row(worker, row_of(job.v, chunk.row, token, chunk.head, chunk.first_column), chunk.columns)
+        if job.q.present:
+            queue_row(worker, row_of(job.q, chunk.row, token, chunk.key_head), chunk.key_dim)
+            queue_row(worker, row_of(also, chunk.row, token, chunk.head, chunk.first_column), chunk.columns)
+
+
+@step
+def _read_tokens(job: Inputs, chunk: Chunk, first: int, with_queries: bool) -> None:
+    key_dim, prefix, log_decay = chunk.key_dim, chunk.prefix, chunk.log_decay
+    fill(prefix[0], 1.0, key_dim)
+    scale_row(log_decay, chunk.decay_error, 1.0, key_dim)
+    for i in range(chunk.tokens):
+        q, k, decay = chunk.q[i], chunk.k[i], chunk.decay[i]
+        chunk.beta[i] = float_at(job.beta, chunk.row, first + i, chunk.head)
+        chunk.k_factor[i] = read_direction(job, chunk, k, job.k, first + i, 1.0)
+        if with_queries:
+            chunk.q_factor[i] = read_direction(job, chunk, q, job.q, first + i, job.scale)
+        else:
+            fill(q, 0.0, key_dim)
+        g, k_reader, q_reader = (
+            read_gate(job, chunk, first + i),
+            chunk.readers[i],
+            chunk.readers[chunk.tokens + i],
+        )
+        for c in range(0, key_dim, LANES):
+            store(decay + c, exp(load(g + c)))
+        for c in range(0, key_dim, LANES):
+            r = load(prefix[i] + c) * load(decay + c)
+            store(prefix[i + 1] + c, r)
+            store(log_decay + c, load(log_decay + c) + load(g + c))
+            store(k_reader + c, 0.0 - load(k + c) * r)
+            store(q_reader + c, load(q + c) * r)
+    for c in range(0, key_dim, LANES):
+        # Products of rounded decays would drift over thousands of tokens.
+        rounded, error = exp_with_error(load(log_decay + c))
+        store(chunk.state_decay + c, rounded)
+        store(chunk.decay_error + c, error)
+
+
+@inline
+def _carry(
+    before: Floats, after: Floats, decay: Vec, k: Vec, q: Vec, sums: tuple[Vec, Vec]
+) -> tuple[Vec, Vec]:
+    carried = load(before) * decay
+    store(after, carried)
+    return fma(carried, k, sums[0]), fma(carried, q, sums[1])
+
+
+@inline
+def _store_sums(out: Floats, sums: tuple[Vec, Vec]) -> None:
+    store(out, sums[0])
+    store(out + CHUNK * LANES, sums[1])
+
+
+@inline
+def carried_to(chunk: Chunk, i: int) -> Matrix:
+    """The keys as they have decayed by token `i`, in a chunk that keeps its history."""
+    return chunk.carried if i == chunk.tokens - 1 else corner(chunk.history, i * CHUNK)
+
+
+@step
+def _carry_keys(chunk: Chunk) -> None:
+    """Decays each key token by token, and takes A and P from it on the way."""
+    key_dim, stride, lane_sums = chunk.key_dim, row_stride(chunk.carried), chunk.lane_sums
+    before = after = chunk.carried
+    for i in range(chunk.tokens):
+        if chunk.keeps_history:
+            before, after = after, carried_to(chunk, i)
+        q, k, decay = chunk.q[i], chunk.k[i], chunk.decay[i]
+        # A group may reach past key i - 1. What it computes there is overwritten or masked below.
+        for j in range(0, i, _GROUP):
+            sums0 = sums1 = sums2 = sums3 = (splat(0.0), splat(0.0))
+            for c in range(0, key_dim, LANES):
+                a, k_i, q_i = load(decay + c), load(k + c), load(q + c)
+                source, target = before[j] + c, after[j] + c
+                sums0 = _carry(source, target, a, k_i, q_i, sums0)
+                sums1 = _carry(source + stride, target + stride, a, k_i, q_i, sums1)
+                sums2 = _carry(source + 2 * stride, target + 2 * stride, a, k_i, q_i, sums2)
+                sums3 = _carry(source + 3 * stride, target + 3 * stride, a, k_i, q_i, sums3)
+            _store_sums(lane_sums + j * LANES, sums0)
+            _store_sums(lane_sums + (j + 1) * LANES, sums1)
+            _store_sums(lane_sums + (j + 2) * LANES, sums2)
+            _store_sums(lane_sums + (j + 3) * LANES, sums3)
+        own, beta = splat(0.0), chunk.beta[i]
+        for c in range(0, key_dim, LANES):
+            written = load(k + c) * beta
+            store(after[i] + c, written)
+            own = fma(written, load(q + c), own)
+        store(lane_sums + (CHUNK + i) * LANES, own)
+        fill(chunk.mixing[i], 0.0, CHUNK)
+        for j in range(0, i + 1, LANES):
+            store(chunk.overlaps[i] + j, row_sums(lane_sums + j * LANES))
+            store(chunk.mixing[i] + j, keep_first(row_sums(lane_sums + (CHUNK + j) * LANES), i + 1 - j))
+
+
+@step
+def _invert_overlaps(chunk: Chunk) -> None:
+    """Forward substitution, which unlike a power series stays exact on repeated keys."""
+    identity = chunk.lane_sums
+    fill(identity, 0.0, 2 * CHUNK)
+    identity[CHUNK] = 1.0
+    for i in range(chunk.tokens):
+        for column in range(0, CHUNK, LANES):
+            earlier = splat(0.0)
+            for j in range(column, i):
+                earlier = fma(splat(chunk.overlaps[i][j]), load(chunk.inverse[j] + column), earlier)
+            store(chunk.inverse[i] + column, load(identity + (CHUNK - i + column)) - earlier)
+
+
+@step
+def prepare_chunk(job: Inputs, chunk: Chunk, first: int, tokens: int, with_queries: bool) -> None:
+    """Computes all that does not depend on the state."""
+    chunk.tokens = tokens
+    _read_tokens(job, chunk, first, with_queries)
+    _carry_keys(chunk)
+    _invert_overlaps(chunk)
+
+
+@step
+def solve_updates(
+    job: Inputs, worker: Worker, chunk: Chunk, state: Matrix, first: int, with_queries: bool
+) -> None:
+    tokens, columns, reads = chunk.tokens, chunk.columns, chunk.reads
+    readers = 2 * tokens if with_queries else tokens
+    matmul(worker, reads, chunk.readers, state, (readers, columns, chunk.key_dim), STORE, chunk.spare)
+    for i in range(tokens):
+        v, read = read_value(job.v, chunk, first + i), reads[i]
+        for c in range(0, columns, LANES):
+            store(read + c, load(read + c) + load(v + c))
+    multiply_lower(worker, chunk.updates, chunk.inverse, reads, tokens, columns, STORE)
+
+
+@step
+def multiply_lower(
+    worker: Worker, out: Matrix, lower: Matrix, right: Matrix, tokens: int, columns: int, mode: int
+) -> None:
+    """Multiplies by a lower-triangular matrix, skipping most of its zeros."""
+    for first in range(0, tokens, 6):
+        end = min(first + 6, tokens)
+        matmul(
+            worker, corner(out, first), corner(lower, first), right, (end - first, columns, end), mode, out[0]
+        )
+
+
+@inline
+def advance_state(worker: Worker, chunk: Chunk, state: Matrix) -> None:
+    shape = (chunk.key_dim, chunk.columns, chunk.tokens)
+    matmul(worker, state, transposed(chunk.carried), chunk.updates, shape, RESCALE, chunk.state_decay)

@@ -1,0 +1,142 @@
+"""The delta rule on the CPU. A work item is one head of one sequence, or some columns of its state."""
+
+from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
+from hybridattn.backends.cpu.matmul import ADD
+from hybridattn.backends.cpu.prefetch import start_prefetch
+from hybridattn.backends.cpu.target import LANES, PANEL
+from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
+from hybridattn.backends.cpu.tensors import FLOAT32, Tensor, is_dense, locate, row_of, write_row
+from hybridattn.backends.cpu.vectors import address_of, ceil_div, corner, fill, floats_at, matrix
+from hybridattn.ops.cpu_tokens import Span, longest_sequence, pool_slots, save_slot, sequence_count, span_of
+from hybridattn.ops.kda.cpu_chunk import (
+    CHUNK,
+    Chunk,
+    Inputs,
+    advance_state,
+    multiply_lower,
+    new_chunk,
+    prepare_chunk,
+    queue_tokens,
+    read_state,
+    select_head,
+    solve_updates,
+    write_state,
+)
+from hybridattn.ops.kda.cpu_recurrent import ROWS_AT_ONCE, advance_token
+
+# Sequences of up to this many new tokens take the recurrence, which can work on the pool in place.
+_RECURRENT_TOKENS = 3
+
+
+@record
+class Job(Inputs):
+    out: Tensor
+    final_state: Tensor
+    slots: Tensor
+    fresh: Tensor
+    save_slots: Tensor
+
+
+@inline
+def _write_output(job: Job, chunk: Chunk, token: int, output: Floats) -> None:
+    if job.q.present:
+        write_row(row_of(job.out, chunk.row, token, chunk.head, chunk.first_column), output, chunk.columns)
+
+
+@step
+def _save_if_asked(job: Job, chunk: Chunk, state: Matrix, token: int) -> None:
+    slot = save_slot(job.save_slots, chunk.row, token)
+    if slot >= 0:
+        write_state(chunk, state, job.final_state, slot)
+
+
+@step
+def _run_chunks(
+    job: Job, worker: Worker, chunk: Chunk, state: Matrix, span: Span, start: int, slot: int
+) -> None:
+    read_state(chunk, state, job.initial_state, start)
+    first = span.first
+    while first < span.end:
+        # A token whose state is to be saved ends its chunk.
+        end = first + 1
+        while end < min(first + CHUNK, span.end) and save_slot(job.save_slots, span.row, end - 1) < 0:
+            end += 1
+        tokens = end - first
+        queue_tokens(job, worker, chunk, job.out, end, min(end + CHUNK, span.end))
+        start_prefetch(worker, 2 * tokens * chunk.key_dim * chunk.columns)
+        prepare_chunk(job, chunk, first, tokens, job.q.present)
+        solve_updates(job, worker, chunk, state, first, job.q.present)
+        if job.q.present:
+            outputs = corner(chunk.reads, tokens)
+            multiply_lower(worker, outputs, chunk.mixing, chunk.updates, tokens, chunk.columns, ADD)
+            for i in range(tokens):
+                _write_output(job, chunk, first + i, outputs[i])
+        advance_state(worker, chunk, state)
+        _save_if_asked(job, chunk, state, end - 1)
+        first = end
+    write_state(chunk, state, job.final_state, slot)
+
+
+@inline
+def _fits_in_place(states: Tensor) -> bool:
+    return is_dense(states, FLOAT32) and states.width % LANES == 0 and states.size2 % ROWS_AT_ONCE == 0
+
+
+@inline
+def _in_place(chunk: Chunk, states: Tensor, slot: int) -> Matrix:
+    return matrix(floats_at(locate(states, slot, chunk.head)) + chunk.first_column, states.stride2 // 4)
+
+
+@step
+def _run_tokens(
+    job: Job, chunk: Chunk, scratch: Matrix, span: Span, start: int, slot: int, upcoming: int
+) -> None:
+    if start >= 0 and _fits_in_place(job.initial_state):
+        before = _in_place(chunk, job.initial_state, start)
+    else:
+        before = scratch
+        read_state(chunk, scratch, job.initial_state, start)
+        for padding in range(chunk.key_dim, ceil_div(chunk.key_dim, ROWS_AT_ONCE) * ROWS_AT_ONCE):
+            fill(scratch[padding], 0.0, chunk.columns)
+    after = _in_place(chunk, job.final_state, slot) if _fits_in_place(job.final_state) else scratch
+    for token in range(span.first, span.end):
+        _write_output(job, chunk, token, advance_token(job, chunk, token, before, after, upcoming))
+        _save_if_asked(job, chunk, after, token)
+        before = after
+    if not _fits_in_place(job.final_state):
+        write_state(chunk, scratch, job.final_state, slot)
+
+
+@step
+def _columns_per_item(job: Job, worker: Worker) -> int:
+    """Cuts states by columns where one head of the longest sequence is more than a worker's share."""
+    longest, work = longest_sequence(job.v, job.cu_seqlens), max(job.v.size0 * job.v.size1 * job.v.size2, 1)
+    return ceil_div(job.v.width, PANEL * ceil_div(longest * worker.size, work)) * PANEL
+
+
+@kernel
+def forward(job: Job, worker: Worker) -> None:
+    chunk, state = new_chunk(job, worker, False), new_matrix(worker, job.k.width + ROWS_AT_ONCE, job.v.width)
+    if not has_memory(worker):
+        return
+    sequences, heads = sequence_count(job.v, job.cu_seqlens), job.v.size2
+    columns = _columns_per_item(job, worker)
+    slices = ceil_div(job.v.width, columns)
+    for item in claim(worker, sequences * heads * slices):
+        n, head, first_column = item // (heads * slices), item // slices % heads, item % slices * columns
+        span = span_of(job.v, job.cu_seqlens, n)
+        start, slot = pool_slots(job.initial_state, job.slots, job.fresh, n)
+        select_head(job, chunk, span.row, head, first_column, min(columns, job.v.width - first_column))
+        if slot < 0:
+            fill(chunk.spare, 0.0, chunk.columns)
+            for token in range(span.first, span.end):
+                _write_output(job, chunk, token, chunk.spare)
+        elif 0 < span.end - span.first <= _RECURRENT_TOKENS:
+            later_n, later_head = divmod((item + worker.size) // slices, heads)
+            upcoming = address_of(state[0])
+            if later_n < sequences and job.initial_state.present:
+                later_slot = pool_slots(job.initial_state, job.slots, job.fresh, later_n)[1]
+                upcoming = locate(job.initial_state, max(later_slot, 0), later_head)
+            _run_tokens(job, chunk, state, span, start, slot, upcoming)
+        else:
+            _run_chunks(job, worker, chunk, state, span, start, slot)

@@ -1,0 +1,100 @@
+"""Merging by log-sum-exp, and its gradient, on the CPU."""
+
+import math
+
+from hybridattn.backends.cpu.language import Floats, Record, record, step
+from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
+from hybridattn.backends.cpu.tensors import Tensor, float_at, row_of, set_float, view_row, write_row
+from hybridattn.backends.cpu.vectors import add_scaled, ceil_div, dot, fill, scale_row
+from hybridattn.ops.cpu_softmax import share_of_keys
+
+_ITEM_ROWS = 32
+
+
+@record
+class Job(Record):
+    outputs: Tensor
+    lses: Tensor
+    sinks: Tensor
+
+
+@record
+class ForwardJob(Job):
+    out: Tensor
+    lse: Tensor
+
+
+@record
+class BackwardJob(Job):
+    grad_outputs: Tensor
+    grad_lses: Tensor
+    grad_sinks: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor
+
+
+@step
+def _weigh_parts(job: Job, weights: Floats, row: int, head: int) -> float:
+    """Fills in the softmax of the parts' LSEs, and returns the merged LSE."""
+    parts, highest, total = job.lses.size0, -math.inf, 0.0
+    for part in range(parts):
+        weights[part] = float_at(job.lses, part, row, head)
+        highest = highest if weights[part] <= highest else weights[part]
+    if highest == -math.inf:
+        fill(weights, 0.0, parts)
+        return highest
+    for part in range(parts):
+        weights[part] = math.exp(weights[part] - highest)
+        total += weights[part]
+    scale_row(weights, weights, 1 / total, parts)
+    return highest + math.log(total)
+
+
+@kernel
+def forward(job: ForwardJob, worker: Worker) -> None:
+    parts, heads, width = job.outputs.size0, job.outputs.size2, job.outputs.width
+    weights, spare, merged = new_floats(worker, parts), new_floats(worker, width), new_floats(worker, width)
+    if not has_memory(worker):
+        return
+    count = job.outputs.size1 * heads
+    for item in claim(worker, ceil_div(count, _ITEM_ROWS)):
+        for index in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, count)):
+            row, head = index // heads, index % heads
+            lse = _weigh_parts(job, weights, row, head)
+            share = share_of_keys(job.sinks, head, lse)
+            fill(merged, 0.0, width)
+            for part in range(parts):
+                if weights[part] != 0:
+                    output = view_row(spare, row_of(job.outputs, part, row, head), width)
+                    add_scaled(merged, output, weights[part] * share, width)
+            write_row(row_of(job.out, row, head), merged, width)
+            set_float(job.lse, row, head, 0, lse)
+
+
+@kernel
+def backward(job: BackwardJob, worker: Worker) -> None:
+    parts, heads, width = job.outputs.size0, job.outputs.size2, job.outputs.width
+    weights, agreements = new_floats(worker, parts), new_floats(worker, parts)
+    spare, spare_grad = new_floats(worker, width), new_floats(worker, width)
+    if not has_memory(worker):
+        return
+    count = job.outputs.size1 * heads
+    for item in claim(worker, ceil_div(count, _ITEM_ROWS)):
+        for index in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, count)):
+            row, head = index // heads, index % heads
+            share = share_of_keys(job.sinks, head, _weigh_parts(job, weights, row, head))
+            grad = view_row(spare_grad, row_of(job.grad_out, row, head), width)
+            delta = 0.0  # grad . merged output
+            for part in range(parts):
+                agreements[part] = 0.0
+                if weights[part] != 0:
+                    output = view_row(spare, row_of(job.outputs, part, row, head), width)
+                    agreements[part] = share * dot(grad, output, width)
+                delta += weights[part] * agreements[part]
+                scale_row(spare, grad, weights[part] * share, width)
+                write_row(row_of(job.grad_outputs, part, row, head), spare, width)
+            common = float_at(job.grad_lse, row, head) - share * delta
+            for part in range(parts):
+                grad_lse = weights[part] * (agreements[part] + common) if weights[part] != 0 else 0.0
+                set_float(job.grad_lses, part, row, head, grad_lse)
+            set_float(job.grad_sinks, row, head, 0, (share - 1) * delta)

@@ -1,0 +1,96 @@
+"""The gated RMS norm and its gradient on the CPU."""
+
+import math
+
+from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
+from hybridattn.backends.cpu.maths import sigmoid, sigmoid_slope, silu_slope
+from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
+from hybridattn.backends.cpu.tensors import Tensor, read_row, row_of, view_row, write_row
+from hybridattn.backends.cpu.vectors import add_scaled, ceil_div, dot, fill, fma, load, store
+
+_ITEM_NUMBERS = 1 << 14
+
+
+@record
+class Job(Record):
+    x: Tensor
+    gate: Tensor
+    weight: Tensor
+    eps: float
+    silu: bool
+    out: Tensor  # y, or the gradient of x
+
+
+@record
+class BackwardJob(Job):
+    grad_gate: Tensor
+    grad_weight: Tensor  # [stripes,V]
+    grad: Tensor
+
+
+@step
+def _read_weight(out: Floats, job: Job) -> None:
+    if job.weight.present:
+        read_row(out, row_of(job.weight), job.x.width)
+    else:
+        fill(out, 1.0, job.x.width)
+
+
+@inline
+def _inverse_rms(job: Job, x: Floats) -> float:
+    return 1.0 / math.sqrt(dot(x, x, job.x.width) / job.x.width + job.eps)
+
+
+@kernel
+def forward(job: Job, worker: Worker) -> None:
+    tokens, heads, width = job.x.size0 * job.x.size1, job.x.size2, job.x.width
+    spare = new_matrix(worker, 4, width)
+    if not has_memory(worker):
+        return
+    weight, y = spare[2], spare[3]
+    _read_weight(weight, job)
+    run = _ITEM_NUMBERS // max(heads * width, 1) + 1
+    for item in claim(worker, ceil_div(tokens, run)):
+        for token in range(item * run, min(item * run + run, tokens)):
+            b, t = token // job.x.size1, token % job.x.size1
+            for head in range(heads):
+                x = view_row(spare[0], row_of(job.x, b, t, head), width)
+                gate = view_row(spare[1], row_of(job.gate, b, t, head), width)
+                inverse_rms = _inverse_rms(job, x)
+                for c in range(0, width, LANES):
+                    z = load(gate + c)
+                    opened = sigmoid(z) * z if job.silu else sigmoid(z)
+                    store(y + c, load(x + c) * load(weight + c) * opened * inverse_rms)
+                write_row(row_of(job.out, b, t, head), y, width)
+
+
+@kernel
+def backward(job: BackwardJob, worker: Worker) -> None:
+    tokens, heads, width = job.x.size0 * job.x.size1, job.x.size2, job.x.width
+    spare = new_matrix(worker, 7, width)
+    if not has_memory(worker):
+        return
+    weight, grad_x, grad_gate, grad_weight = spare[3], spare[4], spare[5], spare[6]
+    _read_weight(weight, job)
+    stripes = job.grad_weight.size0
+    for stripe in claim(worker, stripes):
+        fill(grad_weight, 0.0, width)
+        for token in range(stripe * tokens // stripes, (stripe + 1) * tokens // stripes):
+            b, t = token // job.x.size1, token % job.x.size1
+            for head in range(heads):
+                x = view_row(spare[0], row_of(job.x, b, t, head), width)
+                gate = view_row(spare[1], row_of(job.gate, b, t, head), width)
+                grad = view_row(spare[2], row_of(job.grad, b, t, head), width)
+                inverse_rms = _inverse_rms(job, x)
+                for c in range(0, width, LANES):
+                    z, scaled = load(gate + c), load(grad + c) * inverse_rms
+                    opened = sigmoid(z) * z if job.silu else sigmoid(z)
+                    slope = silu_slope(z) if job.silu else sigmoid_slope(z)
+                    store(grad_x + c, scaled * opened * load(weight + c))
+                    store(grad_gate + c, scaled * slope * load(weight + c) * load(x + c))
+                    store(grad_weight + c, fma(scaled * opened, load(x + c), load(grad_weight + c)))
+                add_scaled(grad_x, x, -dot(grad_x, x, width) * inverse_rms * inverse_rms / width, width)
+                write_row(row_of(job.out, b, t, head), grad_x, width)
+                write_row(row_of(job.grad_gate, b, t, head), grad_gate, width)
+        write_row(row_of(job.grad_weight, stripe), grad_weight, width)
