@@ -124,7 +124,7 @@ def gradients(op, inputs, result_gradients):
         for index, leaf in enumerate(tensors_in(value))
         if leaf.requires_grad
     }
-    results, seeds = zip(*[pair for pair in used if pair[0].requires_grad])
+    results, seeds = zip(*used)
     return dict(
         zip(leaves, torch.autograd.grad(results, list(leaves.values()), seeds, materialize_grads=True))
     )

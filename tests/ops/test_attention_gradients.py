@@ -7,7 +7,9 @@ from support import (
     VIEWS,
     as_views,
     assert_close,
+    assert_same_bits,
     attention_inputs,
+    bounds,
     fp8_rows,
     gradients,
     ints,
@@ -125,6 +127,19 @@ def test_rows_that_no_query_sees_get_zero_gradient_and_may_hold_nan(ops, name):
 def test_no_queries_or_no_keys_give_zero_gradients(ops, name, queries, keys):
     inputs = {**ATTENTION_MAKERS[name](queries, keys, heads=2), "sinks": torch.tensor([0, -torch.inf])}
     assert not any(gradient.any() for gradient in ops.check_gradients(name, inputs).values())
+
+
+@pytest.mark.parametrize("queries", [[], [2, 1]], ids=str)
+def test_packed_keys_may_be_an_empty_tensor(ops, queries):
+    q, k = torch.randn(1, sum(queries), 2, 16), torch.empty(1, 0, 2, 16)
+    inputs = {
+        "q": q,
+        "k": k,
+        "v": k,
+        "cu_seqlens": bounds(queries),
+        "cu_seqlens_k": bounds([0] * len(queries)),
+    }
+    assert_same_bits(gradients(ops.attention, inputs, [q]), (torch.zeros_like(q), k, k))
 
 
 @each_op

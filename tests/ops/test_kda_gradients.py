@@ -96,7 +96,7 @@ def test_no_gradient_crosses_a_packed_boundary(ops):
         assert not gradient[:, :5].any() and not gradient[:, 12:].any(), name
 
 
-@pytest.mark.parametrize("lengths", [(2, 0), (0, 3)], ids=str)
+@pytest.mark.parametrize("lengths", [(2, 0), (0, 3), []], ids=str)
 def test_no_tokens_pass_the_state_gradient_through(ops, lengths):
     inputs = kda_inputs(lengths, state=True)
     seed = torch.randn_like(inputs["initial_state"])

@@ -1,7 +1,7 @@
 """Seeded random shapes, strides, dtypes, options and cuts, against float64."""
 
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from op_cases import outcome
 from support import (
@@ -40,7 +40,8 @@ GRADIENT_FLOOR = 0.5
 def for_random_cases(ops, check, *, examples=60):
     """Calls `check(Draws)` on the same sequence of cases in every run."""
 
-    @settings(max_examples=examples // ops.size(1, 6 if ops.interpreted else 3))
+    # Cases are small already, and shrinking one takes minutes.
+    @settings(phases=[Phase.generate], max_examples=examples // ops.size(1, 6 if ops.interpreted else 3))
     @given(st.data(), st.integers(0, 2**31))
     def run(data, seed):
         torch.manual_seed(seed)

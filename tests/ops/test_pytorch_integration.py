@@ -67,7 +67,9 @@ def test_inductor_writes_pools_in_place(native_kernels, compiled):
     check_compiled(native_kernels, "kda_update", op, sample("kda_update", [1, 3]))
 
 
-def test_compiled_attention_reads_fp8_rows(native_kernels, compiled):
+def test_compiled_ops_write_and_read_fp8_rows(native_kernels, compiled):
+    write = {**sample("write_cache"), "cache": torch.zeros(4, 4, 36, dtype=torch.uint8)}
+    check_compiled(native_kernels, "write_cache", compiled(native_kernels, "write_cache"), write)
     kv, layout = lay_out([fp8_rows(20, 32, 16)[0]], 8)
     inputs = {**sample("mla", (1, 2)), **layout, "kv": kv}
     assert_same_bits(compiled(native_kernels, "mla")(**inputs), native_kernels.mla(**inputs))
@@ -179,6 +181,14 @@ def test_a_plain_sum_has_the_right_gradient(kernels, name):
     seeds = [torch.ones(()).expand_as(result) for result in outcome(kernels, name, inputs)]
     found = gradients(getattr(kernels, name), inputs, seeds)
     assert_close(found.values(), gradients(getattr(hybridattn, name), widen(inputs), seeds).values(), 1e-4)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_batch_without_tokens_gives_every_input_a_gradient(ops, name):
+    # A process whose shard is empty must still take part in the others' gradient reductions.
+    inputs = differentiable(sample(name, (2, 0)))
+    tensors_in(getattr(ops, name)(**inputs))[0].sum().backward()
+    assert all(x.grad is not None and not x.grad.any() for x in tensors_in(inputs) if x.requires_grad)
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

@@ -18,7 +18,9 @@ from support import (
 
 
 @pytest.mark.parametrize("lower_bound", [None, -5.0])
-@pytest.mark.parametrize("shape", [(2, 9, 3, 128), (1, 70, 5), (1, 3, 2, 37), (2, 0, 3, 4)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 9, 3, 128), (1, 70, 5), (1, 3, 2, 37), (2, 0, 3, 4), (1, 2, 3, 0)], ids=str
+)
 def test_gate(ops, dtype, shape, lower_bound):
     inputs = {**gate_inputs(shape, dtype=dtype), "lower_bound": lower_bound}
     assert ops.check("kda_gate", inputs, tolerance=1e-5).dtype is torch.float32
@@ -32,14 +34,14 @@ def test_each_gate_is_accurate_far_into_the_tails(kernels, lower_bound):
 
 
 @pytest.mark.parametrize("activation", ["silu", None])
-@pytest.mark.parametrize("lengths", [(2, 1), (1, 70), [1, 0, 2, 3, 35]], ids=str)
+@pytest.mark.parametrize("lengths", [(2, 1), (1, 70), [1, 0, 2, 3, 35], (2, 0), []], ids=str)
 def test_convolution(ops, dtype, lengths, activation):
     inputs = conv_inputs(lengths, channels=75, dtype=dtype, history=True)
     out, history = ops.check("causal_conv1d", {**inputs, "activation": activation})
     assert out.dtype is history.dtype is dtype
 
 
-@pytest.mark.parametrize(("channels", "taps"), [(1, 1), (5, 2), (1030, 4), (20, 9)])
+@pytest.mark.parametrize(("channels", "taps"), [(0, 4), (1, 1), (5, 2), (1030, 4), (20, 9)])
 def test_convolution_of_any_size(kernels, channels, taps):
     kernels.check(
         "causal_conv1d", conv_inputs([3, kernels.size(300, 20)], channels=channels, taps=taps, bias=False)
@@ -47,7 +49,9 @@ def test_convolution_of_any_size(kernels, channels, taps):
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "silu"])
-@pytest.mark.parametrize("shape", [(2, 9, 3, 128), (7, 37), (1,), (2, 3, 4100), (2, 0, 3, 4)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 9, 3, 128), (7, 37), (1,), (2, 3, 4100), (2, 0, 3, 4), (3, 0)], ids=str
+)
 def test_norm(ops, dtype, shape, activation):
     inputs = {**norm_inputs(shape, dtype=dtype), "activation": activation, "eps": 1e-2}
     assert ops.check("gated_rms_norm", inputs).dtype is dtype

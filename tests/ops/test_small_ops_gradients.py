@@ -27,7 +27,7 @@ def test_gate_without_bias_at_zero_and_far_out(kernels, lower_bound):
 
 
 @pytest.mark.parametrize("activation", ["silu", None])
-@pytest.mark.parametrize("lengths", [(2, 1), (1, 70), [1, 0, 2, 3, 35], (2, 0)], ids=str)
+@pytest.mark.parametrize("lengths", [(2, 1), (1, 70), [1, 0, 2, 3, 35], (2, 0), []], ids=str)
 def test_convolution(kernels, dtype, lengths, activation):
     inputs = conv_inputs(lengths, channels=75, dtype=dtype, history=True)
     kernels.check_gradients("causal_conv1d", {**inputs, "activation": activation})

@@ -149,3 +149,8 @@ def sequence_spans(tokens: Tensor, cu_seqlens: Tensor | None) -> list[tuple[int,
     if cu_seqlens is None:
         return [(row, slice(0, tokens.shape[1])) for row in range(tokens.shape[0])]
     return [(0, slice(start, end)) for start, end in pairwise(cu_seqlens.tolist())]
+
+
+def zero_from(*tensors: Tensor | None) -> Tensor | int:
+    """A zero that depends on `tensors`. Added to a result, it gives them gradients even in an empty batch."""
+    return sum(x[:0].double().sum() for x in tensors if x is not None)

@@ -63,7 +63,11 @@ def attention(
         # These keys hold a rotary part for each head, so they have no shared half to match q's.
         q, q_rope = torch.cat([q, q_rope], -1), None
     q, q_rope, k, k_rope = _split_alike(q, q_rope, "k", k, k_rope)
-    if cu_seqlens_k is None and sequences == 1 and checks.count_sequences(q.shape[0], cu_seqlens, q.device) != 1:
+    if (
+        cu_seqlens_k is None
+        and sequences == 1
+        and checks.count_sequences(q.shape[0], cu_seqlens, q.device) != 1
+    ):
         if cu_seqlens is not None and keys != q.shape[1]:
             raise ValueError(f"cu_seqlens_k is required: k packs {keys} tokens, but q packs {q.shape[1]}")
         cu_seqlens_k = cu_seqlens

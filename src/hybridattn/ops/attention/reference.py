@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.checks import accumulator_dtype, sequence_spans
+from hybridattn.ops.checks import accumulator_dtype, sequence_spans, zero_from
 from hybridattn.ops.fp8 import decode_rows
 from hybridattn.ops.key_layout import sequence_keys, visible_keys
 from hybridattn.ops.merge.reference import softmax_with_sink
@@ -30,8 +30,8 @@ def attend(
     causal: bool,
 ) -> tuple[Tensor, Tensor]:
     queries = (q if q_rope is None else torch.cat([q, q_rope], -1)).double()
-    out = queries.new_zeros(*q.shape[:3], value_dim)
-    lse = queries.new_zeros(q.shape[:3])
+    zero = zero_from(queries, k, k_rope, v, sinks)
+    out, lse = queries.new_zeros(*q.shape[:3], value_dim) + zero, queries.new_zeros(q.shape[:3]) + zero
     for n, span in enumerate(sequence_spans(q, cu_seqlens)):
         pages, rows = sequence_keys(n, k, page_table, seq_lens, cu_seqlens_k)
         counts = visible_keys(n, span, rows, seq_starts, positions, window, causal).long()

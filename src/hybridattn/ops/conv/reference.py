@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.checks import sequence_spans
+from hybridattn.ops.checks import sequence_spans, zero_from
 from hybridattn.ops.pool import advance_pool
 
 
@@ -34,7 +34,8 @@ def causal_conv1d(
         y, after = _convolve(x[span], weight, bias, before, silu)
         outputs.append(y)
         finals.append(after[None])
-    return torch.cat(outputs).view(x.shape).to(x.dtype), torch.cat(finals).to(x.dtype)
+    zero = zero_from(x, weight, bias, history)
+    return (torch.cat(outputs).view(x.shape) + zero).to(x.dtype), (torch.cat(finals) + zero).to(x.dtype)
 
 
 def causal_conv1d_update(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.checks import accumulator_dtype, sequence_spans
+from hybridattn.ops.checks import accumulator_dtype, sequence_spans, zero_from
 from hybridattn.ops.pool import advance_pool
 
 
@@ -48,7 +48,9 @@ def kda(
             output, state = _step(state, *token)
             outputs.append(output[None])
         final_states.append(state[None])
-    return torch.cat(outputs).view(v.shape).to(v.dtype), torch.cat(final_states).to(accumulator_dtype(v))
+    zero = zero_from(*inputs, initial_state)
+    out, final_state = torch.cat(outputs).view(v.shape) + zero, torch.cat(final_states) + zero
+    return out.to(v.dtype), final_state.to(accumulator_dtype(v))
 
 
 def kda_update(
