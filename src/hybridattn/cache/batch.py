@@ -1,0 +1,151 @@
+"""The description of one step, which every layer reads."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybridattn.cache.storage import Store
+
+
+class Lease:
+    """The layers' tensors, lent to a batch until its step ends."""
+
+    def __init__(self, stores: tuple[Store, ...]) -> None:
+        self.stores: tuple[Store, ...] | None = stores
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Batch:
+    """T new tokens of N sequences, packed in the order given to `HybridCache.step`.
+
+    The tensors are int32, on the cache's device, and named after the ops' arguments that take them.
+    """
+
+    tokens: Tensor  # [1,T]
+    positions: Tensor  # [1,T]: each token's row in its sequence
+    row_slots: Tensor  # [T]: where `write_cache` puts it
+    cu_seqlens: Tensor  # [N+1]
+    seq_lens: Tensor  # [N]: cached and new tokens together
+    last_tokens: Tensor  # [N]: where in T each sequence ends
+    state_slots: Tensor  # [N]
+    fresh: Tensor  # [N]
+    page_table: Tensor  # [N,max_pages]
+    save_slots: Tensor | None  # [1,T]: None if the step takes no checkpoint
+    draft_slots: Tensor | None  # [T]: None if the step has no drafts
+    # Each sequence's new tokens, and its seq_lens. None with buffers, where a graph must not depend on them.
+    host_lengths: tuple[tuple[int, ...], tuple[int, ...]] | None
+    _lease: Lease
+
+    def layer(self, index: int) -> "LayerCache":
+        """The `cache` argument of the layer that was `layers[index]` when the cache was made."""
+        stores = self._lease.stores
+        if stores is None:
+            raise RuntimeError("this batch's step has ended; run the model inside `with cache.step(...)`")
+        if not 0 <= index < len(stores):
+            raise IndexError(f"index is {index}, but the cache has {len(stores)} layers")
+        return LayerCache(self, stores[index])
+
+
+class LayerCache(NamedTuple):
+    """What one layer needs for one step."""
+
+    batch: Batch
+    store: Store
+
+
+class BatchShape(NamedTuple):
+    tokens: int
+    sequences: int
+    pages: int
+    saves: bool
+    drafts: bool
+
+    def sizes(self) -> list[int]:
+        """The length of each of `Batch`'s tensors."""
+        tokens, sequences, pages, saves, drafts = self
+        per_sequence = [sequences + 1, *[sequences] * 4, sequences * pages]
+        return [tokens, tokens, tokens, *per_sequence, tokens * saves, tokens * drafts]
+
+
+class HostBatch:
+    """A batch being written. Its arrays are parts of one, so that a single copy takes them to a GPU."""
+
+    def __init__(self, shape: BatchShape) -> None:
+        self.shape = shape
+        sizes = shape.sizes()
+        # Each part starts on a 16-byte boundary, because Triton compiles anew for other alignments.
+        *starts, total = accumulate((size + -size % 4 for size in sizes), initial=0)
+        self._spans = [slice(start, start + size) for start, size in zip(starts, sizes)]
+        self._flat = np.zeros(total, np.int32)
+        self._arrays = [self._flat[span] for span in self._spans]
+        self._arrays[8] = self._arrays[8].reshape(shape.sequences, shape.pages)
+        self.tokens, self.positions, self.row_slots, self.cu_seqlens, self.seq_lens = self._arrays[:5]
+        self.last_tokens, self.state_slots, self.fresh, self.page_table = self._arrays[5:9]
+        self.save_slots, self.draft_slots = self._arrays[9:]
+        # What the cache does not overwrite is padding: sequences without keys or a slot own the spare tokens.
+        self._flat[starts[9] :] = self.row_slots[:] = self.state_slots[:] = -1
+        self.cu_seqlens[1:] = shape.tokens
+
+    def finish(self, device: torch.device, buffers: "BatchBuffers | None", lease: Lease) -> Batch:
+        if buffers is not None:
+            buffers.flat.copy_(torch.from_numpy(self._flat), non_blocking=True)
+            tensors = buffers.tensors
+        elif device.type == "cpu":
+            rows = (0, 1, 9)
+            tensors = [torch.from_numpy(x[None] if i in rows else x) for i, x in enumerate(self._arrays)]
+        else:
+            tensors = self.split(torch.from_numpy(self._flat).to(device, non_blocking=True))
+        tokens, positions, row_slots, cu_seqlens, seq_lens, last, slots, fresh, table, saves, drafts = tensors
+        return Batch(
+            tokens,
+            positions,
+            row_slots,
+            cu_seqlens,
+            seq_lens,
+            last,
+            slots,
+            fresh,
+            table,
+            saves if self.shape.saves else None,
+            drafts if self.shape.drafts else None,
+            self._lengths() if buffers is None else None,
+            lease,
+        )
+
+    def _lengths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        counts = self.cu_seqlens[1:] - self.cu_seqlens[:-1]
+        return tuple(counts.tolist()), tuple(self.seq_lens.tolist())
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        tensors = [flat[span] for span in self._spans]
+        tensors[0], tensors[1], tensors[9] = tensors[0][None], tensors[1][None], tensors[9][None]
+        tensors[8] = tensors[8].view(self.page_table.shape)
+        return tensors
+
+    def allocate(self, device: torch.device) -> Tensor:
+        return torch.tensor(self._flat, device=device)
+
+
+class BatchBuffers:
+    """Tensors of fixed shapes and addresses, refilled for graph replay. See `HybridCache.buffers`."""
+
+    @torch.inference_mode(False)
+    def __init__(self, owner: object, shape: BatchShape, device: torch.device) -> None:
+        padding = HostBatch(shape)
+        self.owner = owner
+        self.shape = shape
+        self.flat = padding.allocate(device)
+        self.tensors = padding.split(self.flat)
+
+    def check_room(self, owner: object, tokens: int, sequences: int, pages: int) -> None:
+        if owner is not self.owner:
+            raise ValueError("buffers were made by another cache")
+        # The last sequence is always padding.
+        room = self.shape.tokens, self.shape.sequences - 1, self.shape.pages
+        for name, needed, limit in zip(("tokens", "sequences", "pages"), (tokens, sequences, pages), room):
+            if needed > limit:
+                raise ValueError(f"the step needs room for {needed} {name}, but buffers have it for {limit}")

@@ -1,0 +1,17 @@
+"""Layers for hybrid models. They train on padded or packed batches, and serve through `hybridattn.cache`."""
+
+from hybridattn.nn.convert import from_transformers
+from hybridattn.nn.delta import KimiDeltaAttention
+from hybridattn.nn.indexer import IndexerConfig, Selection
+from hybridattn.nn.latent import MultiHeadLatentAttention
+from hybridattn.nn.rotary import Rope, Yarn
+
+__all__ = [
+    "IndexerConfig",
+    "KimiDeltaAttention",
+    "MultiHeadLatentAttention",
+    "Rope",
+    "Selection",
+    "Yarn",
+    "from_transformers",
+]

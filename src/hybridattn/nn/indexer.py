@@ -1,0 +1,75 @@
+"""The indexer of sparse MLA: a few narrow heads that choose the keys for the main attention."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hybridattn.nn.inputs import check_sizes
+from hybridattn.nn.rotary import Pairing, Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    """The defaults are DeepSeek-V3.2's.
+
+    Attributes:
+        topk: how many units of `block_size` consecutive tokens each query keeps.
+        block_size: 1 to select tokens, or the page size to select pages.
+        pairing: that of the indexer's own RoPE, which need not be the layer's.
+    """
+
+    heads: int = 64
+    head_dim: int = 128
+    topk: int = 2048
+    block_size: int = 1
+    pairing: Pairing = "halves"
+
+    def __post_init__(self) -> None:
+        check_sizes(heads=self.heads, head_dim=self.head_dim, topk=self.topk, block_size=self.block_size)
+
+
+class Selection(NamedTuple):
+    """The keys that each query attends to, as one layer hands them to later ones."""
+
+    indices: Tensor  # [B,T,topk] units, as `sparse_mla` takes them
+    block_size: int = 1
+    dense_below: int = 0  # Queries at lower positions select all that they see.
+
+
+class Indexer(nn.Module):
+    """Makes the inputs of `index_topk`. No gradient passes from them to the rest of the model."""
+
+    def __init__(
+        self, config: IndexerConfig, hidden_size: int, query_width: int, rope: Rope | None, rope_dim: int
+    ) -> None:
+        super().__init__()
+        if rope is not None and rope_dim > config.head_dim:
+            raise ValueError(
+                f"the indexer's head_dim of {config.head_dim} is below the rope_dim of {rope_dim}"
+            )
+        self.config, self.rope_dim = config, rope_dim
+        self.rope = rope and replace(rope, pairing=config.pairing)
+        self.wq_b = nn.Linear(query_width, config.heads * config.head_dim, bias=False)
+        self.wk = nn.Linear(hidden_size, config.head_dim, bias=False)
+        self.k_norm = nn.LayerNorm(config.head_dim, eps=1e-6)
+        self.weights_proj = nn.Linear(hidden_size, config.heads, bias=False)
+
+    def forward(
+        self, x: Tensor, query_input: Tensor, positions: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns q [B,T,H,K], k [B,T,K] and weights [B,T,H]."""
+        x, heads, head_dim = x.detach(), self.config.heads, self.config.head_dim
+        q = self.wq_b(query_input.detach()).unflatten(2, (heads, head_dim))
+        k = self.k_norm(self.wk(x)).to(q.dtype).unsqueeze(2)
+        if self.rope is not None and positions is not None:
+            rotation, cut = self.rope.at(positions, self.rope_dim, q.dtype), self.rope_dim
+            q, k = (torch.cat([rotation.apply(y[..., :cut]), y[..., cut:]], -1) for y in (q, k))
+        # Checkpoints keep this projection in float32 beside 16-bit weights.
+        weights = self.weights_proj(x.to(self.weights_proj.weight.dtype))
+        weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
+        return q, k.squeeze(2), weights * (heads * head_dim) ** -0.5
+
+    def extra_repr(self) -> str:
+        return str(self.config)

@@ -1,0 +1,33 @@
+"""The checks that both layers make before they write anything."""
+
+from torch import Tensor
+
+from hybridattn.cache import DeltaSpec, LatentSpec, LayerCache
+from hybridattn.ops import checks
+
+
+def check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None:
+            checks.positive(name, size)
+
+
+def check_inputs(
+    x: Tensor,
+    hidden_size: int,
+    spec: DeltaSpec | LatentSpec,
+    cache: LayerCache | None,
+    cu_seqlens: Tensor | None,
+) -> None:
+    batch, tokens, _ = checks.leading("x", x, "B,T,hidden_size")
+    if cache is not None:
+        if not isinstance(cache, LayerCache):
+            raise TypeError(f"cache must be batch.layer(index), not a {type(cache).__name__}")
+        if cu_seqlens is not None:
+            raise ValueError("cu_seqlens cannot go with a cache, whose batch has its own")
+        if cache.store.spec != spec:
+            raise ValueError(f"cache holds a {cache.store.spec}, but this layer needs a {spec}")
+        batch, tokens = cache.batch.tokens.shape
+    device = x.device if cache is None else cache.batch.tokens.device
+    checks.expect("x", x, (batch, tokens, hidden_size), checks.FLOATS, device)
+    checks.count_sequences(batch, cu_seqlens, device)

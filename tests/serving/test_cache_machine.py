@@ -1,0 +1,190 @@
+"""Random lives of a small, often full cache, against recomputing every sequence from scratch."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from serving.tiny_hybrid import TinyHybrid, tensors_of
+
+from hybridattn.cache import DeltaStore, OutOfPagesError, OutOfSlotsError
+
+PAGES, SEQUENCES, CHECKPOINTS, MAX_DRAFTS = 10, 3, 3, 3
+
+# Two token ids make equal pages common.
+runs = st.lists(st.integers(0, 1), min_size=1, max_size=7)
+alive = precondition(lambda self: self.tokens)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, model, seen):
+        super().__init__()
+        self.model, self.seen = model, seen
+        self.tokens, self.drafts, self.history = {}, {}, [[]]
+
+    @initialize(page_size=st.integers(1, 3))
+    def start(self, page_size):
+        self.cache = self.model.cache(
+            pages=PAGES,
+            page_size=page_size,
+            max_sequences=SEQUENCES,
+            checkpoints=CHECKPOINTS,
+            checkpoint_interval=2 * page_size,
+            max_drafts=MAX_DRAFTS,
+        )
+        self.buffers = self.cache.buffers(tokens=7 * SEQUENCES, sequences=SEQUENCES, max_length=100)
+        self.recurrent = any(isinstance(store, DeltaStore) for store in self.cache.layers)
+
+    def pick(self, data):
+        return data.draw(st.sampled_from(sorted(self.tokens)))
+
+    def snapshot(self):
+        lengths = {sequence: self.cache.length(sequence) for sequence in self.tokens}
+        contents = [x.numpy().tobytes() for x in tensors_of(self.cache)]
+        return self.cache.usage, lengths, contents, list(self.cache._pool.idle)
+
+    def expect_full(self, error, call):
+        before = self.snapshot()
+        with pytest.raises(error):
+            call()
+        assert self.snapshot() == before
+        self.seen[error.__name__] += 1
+
+    def run(self, new, drafts=None, buffers=None):
+        before = self.snapshot()
+        try:
+            outputs = self.model.feed(self.cache, new, drafts=drafts, buffers=buffers)
+        except OutOfPagesError:
+            assert self.snapshot() == before
+            self.seen["OutOfPagesError"] += 1
+            return
+        for sequence, run in new.items():
+            self.tokens[sequence] = self.tokens[sequence] + run
+            self.drafts[sequence] = drafts[sequence] if drafts else 0
+            self.history.append(self.tokens[sequence])
+            self.model.expect_fresh(outputs[sequence], self.tokens[sequence])
+
+    @rule(data=st.data(), tail=runs)
+    def add(self, data, tail):
+        earlier = data.draw(st.sampled_from(self.history[::-1]))
+        prompt = earlier[: len(earlier) - data.draw(st.integers(0, 3))] + tail[:3]
+        if len(self.tokens) == SEQUENCES:
+            return self.expect_full(OutOfSlotsError, lambda: self.cache.add(prompt))
+        sequence = self.cache.add(prompt)
+        reused = self.cache.length(sequence)
+        assert reused < len(prompt)
+        self.seen["hit"] += reused > 0
+        self.tokens[sequence], self.drafts[sequence] = prompt[:reused], 0
+        if data.draw(st.booleans()):
+            self.run({sequence: prompt[reused:]})
+
+    @alive
+    @rule(data=st.data(), fixed=st.booleans(), reject=st.booleans())
+    def extend(self, data, fixed, reject):
+        new = data.draw(st.dictionaries(st.sampled_from(sorted(self.tokens)), runs, min_size=1))
+        drafts = {key: data.draw(st.integers(0, min(len(run), MAX_DRAFTS))) for key, run in new.items()}
+        self.run(new, drafts, self.buffers if fixed else None)
+        if reject:
+            self.roll_back(data)
+
+    @alive
+    @rule(data=st.data())
+    def roll_back(self, data):
+        rejected = {}
+        for sequence, tokens in self.tokens.items():
+            limit = self.drafts[sequence] if self.recurrent else len(tokens)
+            rejected[sequence] = count = data.draw(st.integers(0, limit))
+            self.seen["partial rollback"] += 0 < count < limit
+            self.tokens[sequence], self.drafts[sequence] = tokens[: len(tokens) - count], 0
+        self.cache.rollback(rejected)
+
+    @alive
+    @rule(data=st.data())
+    def fork(self, data):
+        source = self.pick(data)
+        if len(self.tokens) == SEQUENCES:
+            return self.expect_full(OutOfSlotsError, lambda: self.cache.fork(source))
+        fork = self.cache.fork(source)
+        self.tokens[fork], self.drafts[fork] = self.tokens[source], self.drafts[source]
+        self.seen["fork"] += len(self.tokens[source]) > 0
+
+    @alive
+    @rule(data=st.data())
+    def free(self, data):
+        sequence = self.pick(data)
+        self.cache.free(sequence)
+        del self.tokens[sequence]
+
+    @rule(pages=st.integers(1, 3))
+    def evict(self, pages):
+        expected = min(pages, self.cache.usage.evictable_pages)
+        assert self.cache.evict(pages) == expected
+        self.seen["eviction"] += expected > 0
+
+    @alive
+    @rule(data=st.data())
+    def exhaust(self, data):
+        usage, sequence = self.cache.usage, self.pick(data)
+        too_many = [0] * (usage.free_pages + usage.evictable_pages + 1) * self.cache.page_size
+        self.expect_full(OutOfPagesError, lambda: self.model.feed(self.cache, {sequence: too_many}))
+
+    @alive
+    @rule(data=st.data(), run=runs)
+    def abandon_a_step(self, data, run):
+        with pytest.raises((InterruptedError, OutOfPagesError)), self.cache.step({self.pick(data): run}):
+            raise InterruptedError
+
+    @invariant()
+    def nothing_leaks(self):
+        cache, pool = self.cache, self.cache._pool
+        assert {sequence: cache.length(sequence) for sequence in self.tokens} == {
+            sequence: len(tokens) for sequence, tokens in self.tokens.items()
+        }
+        held = [page for row in cache._sequences.rows.values() for page in cache._sequences.pages(row)]
+        assert pool.holders.tolist() == np.bincount(held, minlength=PAGES).tolist()
+        assert sorted([*set(held), *pool.idle, *pool.free]) == list(range(PAGES))
+        assert cache.usage.checkpoints + cache.usage.free_checkpoints == CHECKPOINTS * self.recurrent
+
+    @invariant()
+    def poison_what_is_free(self):
+        sequences = self.cache._sequences
+        rows = sequences.free_rows
+        slots = [*sequences.slots[rows], *sequences.spare_slots[rows], *self.cache._checkpoints.free]
+        for store in self.cache.layers:
+            if isinstance(store, DeltaStore):
+                store.states[slots] = store.histories[slots] = store.draft_inputs[rows] = torch.nan
+                continue
+            for pages in store.rows, store.index_keys:
+                if pages is not None:
+                    pages[self.cache._pool.free] = torch.nan
+
+    def teardown(self):
+        if not hasattr(self, "cache"):
+            return
+        for sequence in self.tokens:
+            self.cache.free(sequence)
+        self.cache.evict()
+        assert self.cache.usage == (0, 0, 0, PAGES, 0, CHECKPOINTS * self.recurrent)
+
+
+@pytest.mark.parametrize(
+    ("layers", "dtype"),
+    [(("kda", "sparse"), torch.float64), (("mla", "kda", "kda"), torch.float32), (("mla",), torch.float32)],
+    ids=["sparse hybrid in float64", "hybrid", "pages only"],
+)
+def test_any_life_of_the_cache_equals_recomputing(layers, dtype):
+    model, seen = TinyHybrid(*layers, dtype=dtype), Counter()
+    options = settings(max_examples=30, stateful_step_count=40)
+    run_state_machine_as_test(lambda: Machine(model, seen), settings=options)
+    events = {"hit", "fork", "partial rollback", "eviction", "OutOfPagesError", "OutOfSlotsError"}
+    assert set(+seen) == events
