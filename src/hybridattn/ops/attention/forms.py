@@ -220,6 +220,10 @@ def _expanded(
         step = heads
     keywords = {**layout._asdict(), **options, "cu_seqlens_k": cu_seqlens_k}
     del keywords["page_table"]
+    if layout.seq_starts is not None:
+        keywords["seq_starts"] = layout.seq_starts.clamp(
+            max=keys
+        )  # Padding may outlast the rows that are kept.
     for start in range(0, heads, step):
         group = slice(start, start + step)
         expanded = F.linear(latent, up[group].flatten(0, 1)).unflatten(2, (-1, up.shape[1]))

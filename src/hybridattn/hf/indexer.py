@@ -1,0 +1,204 @@
+"""DSA indexers on `index_topk`. They fill the stock cache and return the stock selection: rows of the cache."""
+
+import sys
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybridattn.hf.layer import PatchedLayer, family_of, tensor_obstacle
+from hybridattn.hf.step import step_of
+from hybridattn.ops.indexer.api import index_topk
+
+# Queries are projected this many at a time, because they are far wider than the hidden states.
+_QUERY_TILE = 2048
+
+
+class _Variant(NamedTuple):
+    interleaved: bool = False  # RoPE pairs neighbouring channels, not the two halves
+    rope_last: bool = False  # RoPE turns the last channels, not the first
+    pooled: bool = False  # runs of keys are pooled, and selected together; there is no RoPE
+
+
+# Nothing in an indexer's structure shows these.
+_VARIANTS = {
+    "axk2": _Variant(),
+    "deepseek_v32": _Variant(),
+    "dots3_note": _Variant(interleaved=True),
+    "glm5_next": _Variant(pooled=True),
+    "glm_moe_dsa": _Variant(interleaved=True),
+    "hy_v4": _Variant(interleaved=True, rope_last=True),
+    "hy_v4_vl": _Variant(interleaved=True, rope_last=True),
+    "mistral_large4": _Variant(interleaved=True),
+}
+
+
+class _Tokens(NamedTuple):
+    """An indexer's inputs, each [B or 1,T,...] or None."""
+
+    hidden: Tensor
+    q_resid: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    position_ids: Tensor | None
+
+    def cut(self, span: slice, row: int | None = None) -> "_Tokens":
+        rows = slice(None) if row is None else slice(row, row + 1)
+        return _Tokens._make(x if x is None else x[rows if len(x) > 1 else slice(None), span] for x in self)
+
+
+class Indexer(PatchedLayer):
+    @staticmethod
+    def kind_of(module: Any) -> str | None:
+        return "indexer" if hasattr(module, "wq_b") and hasattr(module, "weights_proj") else None
+
+    @staticmethod
+    def unrecognised(module: Any) -> str | None:
+        return (
+            None
+            if family_of(type(module).forward) in _VARIANTS
+            else "it is an unknown variant of the indexer"
+        )
+
+    def obstacle(self: Any) -> str | None:
+        weight = self.k_norm.weight
+        return None if weight.is_meta else tensor_obstacle(weight)
+
+    def on_patch(self: Any) -> None:
+        self.variant = _VARIANTS[family_of(self.stock_class.forward) or ""]
+
+    def on_unpatch(self: Any) -> None:
+        del self.variant
+
+    def dense_below(self: Any) -> int:
+        """Queries before this position select everything that they see."""
+        if self._forward_hooks or self._forward_pre_hooks:  # These may change the selection.
+            return 0
+        if not self.variant.pooled:
+            return self.index_topk
+        return (
+            self.index_topk - self.index_topk % self.index_kpool if self.index_kpool_always_select_tail else 0
+        )
+
+    @torch.no_grad()
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if args or "past_key_values" in kwargs or tensor_obstacle(kwargs["hidden_states"]):
+            return self.stock_class.forward(self, *args, **kwargs)
+        hidden, cache = kwargs["hidden_states"], kwargs.get("cache")
+        rotary = getattr(self, "use_rope", not self.variant.pooled)
+        cos, sin = kwargs["position_embeddings"] if rotary else (None, None)
+        tokens = _Tokens(hidden, kwargs.get("q_resid"), cos, sin, kwargs.get("position_ids"))
+        step, counts = step_of(kwargs, *hidden.shape[:2]), kwargs["attention_mask"]
+        if step.bounds is not None and cache is None:
+            return _select_packed(self, tokens, step.spans())
+        if counts.ndim == 1:
+            return self.stock_class.forward(self, **kwargs)
+        return _select(self, tokens, counts, cache, unpadded=step.keys is not None and step.real is None)
+
+
+def _select_packed(indexer: Any, tokens: _Tokens, spans: list[tuple[int, int, int]]) -> Tensor:
+    selections = []
+    for row, start, end in spans:
+        counts = torch.arange(end - start + 1, device=tokens.hidden.device)[None]
+        chosen = _select(indexer, tokens.cut(slice(start, end), row), counts, None, unpadded=True)
+        selections.append(torch.where(chosen < 0, chosen, chosen + start))
+    return torch.cat(selections, 1).view(*tokens.hidden.shape[:2], -1)
+
+
+def _select(indexer: Any, tokens: _Tokens, counts: Tensor, cache: Any, *, unpadded: bool) -> Tensor:
+    """`counts` [B,S+1] is transformers' running count of real tokens. Keys are stored without the padding."""
+    length = tokens.hidden.shape[1]
+    keys = _stored_keys(indexer, tokens, counts, cache, unpadded)
+    group = indexer.index_kpool if indexer.variant.pooled else 1
+    budget, cached = indexer.index_topk // group, counts.shape[1] - 1 - length
+    if unpadded and group == 1 and length == 1:
+        return _top_units(indexer, tokens, keys, budget, scored=cached >= budget)
+
+    seen = counts[:, -length:]
+    rows = None
+    if not unpadded:
+        seen = seen * (seen > counts[:, -length - 1 : -1])  # Padding sees nothing.
+        ranks = torch.arange(-1, counts.shape[1], device=counts.device).repeat(len(counts), 1)
+        rows = (torch.searchsorted(counts, ranks, right=True) - 1 + counts[:1, :1]).int()
+    units, stored = seen // group, counts[:, -1] // group
+    unscored = min(max(budget * group - cached, 0), length)  # These queries see no more than they may keep.
+    cuts = [*([0] if unscored else []), *range(unscored, length, _QUERY_TILE), length]
+    selections = []
+    for start, end in pairwise(cuts):
+        span = slice(start, end)
+        layout = {"seq_lens": stored, "positions": (units[:, span] - 1).clamp(min=0)}
+        chosen = _top_units(indexer, tokens.cut(span), keys, budget, scored=end > unscored, **layout)
+        if group > 1 or not unpadded:
+            chosen = chosen.masked_fill_(units[:, span, None] == 0, -1)
+        if group > 1:
+            chosen = _tokens_of_groups(indexer, chosen, seen[:, span, None].int())
+        if rows is not None:
+            chosen = rows.gather(1, chosen.flatten(1).long() + 1).view(chosen.shape)
+        selections.append(chosen)
+    return selections[0] if len(selections) == 1 else torch.cat(selections, 1)
+
+
+def _stored_keys(indexer: Any, tokens: _Tokens, counts: Tensor, cache: Any, unpadded: bool) -> Tensor:
+    hidden, modeling = tokens.hidden, sys.modules[indexer.stock_class.forward.__module__]
+    keys = indexer.wk(hidden)
+    keys = indexer.k_norm(keys.to(indexer.k_norm.weight.dtype)).to(keys.dtype)
+    pooling = {}
+    if indexer.variant.pooled:
+        tail = None if cache is None else cache.get_compression_tail(indexer.layer_idx)
+        gated = torch.cat([keys, F.linear(hidden, indexer.index_kpool_compress_gate)], -1)
+        groups, tail = modeling.prepare_compression_groups(gated, counts, indexer.index_kpool, tail)
+        members, gates = groups.chunk(2, -1)
+        shares = (gates.float() + indexer.index_kpool_compress_ape).softmax(2)
+        keys = (shares * members).sum(2).to(members.dtype)
+        pooling = {"group_size": indexer.index_kpool, "tail": tail, "groups": groups}
+    else:
+        keys = _rotated(indexer, keys[:, :, None], tokens)[:, :, 0]
+        keys = keys if unpadded else modeling.prepare_indexer_keys(keys, counts)
+    if cache is None:
+        return keys
+    return cache.update_compressed_states(keys, indexer.layer_idx, counts, hidden.shape[1], **pooling)
+
+
+def _top_units(
+    indexer: Any, tokens: _Tokens, keys: Tensor, budget: int, *, scored: bool, **layout: Any
+) -> Tensor:
+    hidden = tokens.hidden
+    if not scored:
+        # Every visible key is chosen whatever the queries are, so they are not even projected.
+        blank = keys.new_zeros(*hidden.shape[:2], 1, keys.shape[2])
+        return index_topk(blank, keys, blank[..., 0], budget, **layout)
+    source = indexer.q_input_norm(hidden) if hasattr(indexer, "q_input_norm") else tokens.q_resid
+    q = indexer.wq_b(source).unflatten(2, (indexer.n_heads, -1))
+    if hasattr(indexer, "softmax_scaling"):
+        q = indexer.softmax_scaling(q, tokens.position_ids, head_dim_first=False)
+    # Stock also scales every score by positive constants, which changes no ranking.
+    weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
+    return index_topk(_rotated(indexer, q, tokens).to(keys.dtype), keys, weights, budget, **layout)
+
+
+def _rotated(indexer: Any, x: Tensor, tokens: _Tokens) -> Tensor:
+    """RoPE on some channels of [B,T,H,K]. As in stock, the two members of a pair end up half the width apart."""
+    if tokens.cos is None or tokens.sin is None:
+        return x
+    width, variant = indexer.qk_rope_head_dim, indexer.variant
+    cos, sin = (angles[:, :, None, : width // 2] for angles in (tokens.cos, tokens.sin))
+    if variant.rope_last:
+        rest, rope = x.split_with_sizes([x.shape[3] - width, width], 3)
+    else:
+        rope, rest = x.split_with_sizes([width, x.shape[3] - width], 3)
+    real, imaginary = rope.unflatten(3, (-1, 2)).unbind(4) if variant.interleaved else rope.chunk(2, 3)
+    turned = [real * cos - imaginary * sin, imaginary * cos + real * sin]
+    return torch.cat([rest, *turned] if variant.rope_last else [*turned, rest], 3)
+
+
+def _tokens_of_groups(indexer: Any, groups: Tensor, seen: Tensor) -> Tensor:
+    """The members of the chosen groups, then the tokens of the group that is not yet complete."""
+    size = indexer.index_kpool
+    member = torch.arange(size, dtype=torch.int32, device=groups.device)
+    chosen = (groups[..., None] * size + member).flatten(2).clamp_(min=-1)
+    if not indexer.index_kpool_always_select_tail:
+        return chosen
+    tail = seen - seen % size + member[:-1]
+    return torch.cat([chosen, tail.masked_fill_(tail >= seen, -1)], 2)
