@@ -26,8 +26,10 @@ import hybridattn
 
 
 @pytest.fixture
-def compiled():
+def compiled(monkeypatch):
     """Compiles a public op into one graph, with nothing left over from other tests."""
+    # Otherwise sizes that happen to be equal in the first call are taken to be equal in all.
+    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
 
     def compile_op(ops, name, *, backend="aot_eager", dynamic=False):
         op, chosen = getattr(hybridattn, name), ops.backend

@@ -101,7 +101,7 @@ def _check_pages(table: np.ndarray, lengths: list[int], pages: int, page_size: i
 def sequence_keys(
     n: int, keys: Tensor, page_table: Tensor | None, seq_lens: Tensor | None, cu_seqlens_k: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The page and the row in it of each of sequence `n`'s keys, for code that walks sequences on the host."""
+    """The page and row of each of sequence `n`'s keys, for code that walks sequences on the host."""
     page_size = keys.shape[1]
     first, end = (0, page_size) if cu_seqlens_k is None else cu_seqlens_k[n : n + 2].tolist()
     rows = torch.arange(end - first if seq_lens is None else int(seq_lens[n]), device=keys.device)

@@ -184,7 +184,7 @@ def _attend(
 def latent_operands(
     q: Rows, kv: Rows, value_dim: int | None
 ) -> tuple[tuple[Tensor, Tensor | None, Tensor, Tensor | None], int]:
-    """Checks the absorbed form's q and kv. Returns (q, q_rope, kv, kv_rope), split alike, and the value width."""
+    """Checks the absorbed form's inputs. Returns (q, q_rope, kv, kv_rope), split alike, and value_dim."""
     paired = not (isinstance(q, Tensor) and isinstance(kv, Tensor))
     q, q_rope = split_queries(q)
     kv, kv_rope = halves("kv", kv)

@@ -119,7 +119,7 @@ def kda_summary(
 ) -> Summary:
     """Summarises each sequence as an affine map of its start state. Arguments are those of `kda`."""
     g, beta, (sequences, heads, key_dim, value_dim) = _check_tokens(k, v, g, beta, cu_seqlens)
-    # A state's columns evolve independently: those that start as I and are never written become the transition.
+    # A state's columns evolve independently: those that start as I, with zero values, become the transition.
     start = torch.eye(key_dim, key_dim + value_dim, dtype=checks.accumulator_dtype(v), device=v.device)
     start = start.expand(sequences, heads, -1, -1)
     values = torch.nn.functional.pad(v, (key_dim, 0))
