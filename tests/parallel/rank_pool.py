@@ -18,7 +18,8 @@ class RankPool:
 
     def __init__(self, size, folder):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["hybridattn.distributed"])
+        # Checkpointing imports Dynamo, which takes seconds.
+        context.set_forkserver_preload(["hybridattn.distributed", "torch._dynamo"])
         self.size, self.pipes, self.processes = size, [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

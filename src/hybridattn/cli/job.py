@@ -1,0 +1,26 @@
+"""What the command and its worker processes pass to each other. Nothing here needs PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Progress = Callable[[str], None]
+
+
+class CommandError(Exception):
+    """Something that the user can put right. It is shown as one line."""
+
+
+class OutOfMemory(CommandError):
+    pass
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    tokens: int = 1024
+    batch: int = 1
+    steps: int = 16
+    dtype: str | None = None
+    device: str = "cpu"
+    allocator: str = "fair"
+    max_memory_gb: float | None = None

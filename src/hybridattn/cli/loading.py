@@ -1,0 +1,105 @@
+"""Builds a preset, or loads a checkpoint from a folder or the hub."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from hybridattn.cli.job import CommandError
+from hybridattn.cli.presets import PRESETS, Preset
+from hybridattn.hf import patch_report
+
+# Weights repeat these random numbers. A prime count keeps the rows of a matrix different.
+_RANDOM_NUMBERS = 1_000_003
+_TINY_VISION_TOWER = {
+    "depth": 1,
+    "hidden_size": 16,
+    "num_heads": 2,
+    "intermediate_size": 16,
+    "projection_intermediate_size": 16,
+    "out_hidden_size": 16,
+}
+
+
+def choose_device(name: str) -> torch.device:
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    full_name = "cuda:0" if name == "cuda" else name
+    if full_name not in available:
+        raise CommandError(f"device {name!r} is not available; this machine has {', '.join(available)}")
+    return torch.device(full_name)
+
+
+def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    if name is not None:
+        return getattr(torch, name)
+    # Without these instructions PyTorch's bfloat16 matmul is many times slower, and would hide all else.
+    fast = device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if fast else torch.float32
+
+
+def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
+    model = build_preset(PRESETS[name], dtype) if name in PRESETS else _load_checkpoint(name, dtype)
+    return model.to(device).eval()
+
+
+def build_preset(preset: Preset, dtype: torch.dtype) -> Any:
+    fields = preset.config
+    if preset.model_type == "glm5_next":  # It has no text-only class with a language-model head.
+        fields = {"text_config": fields, "vision_config": _TINY_VISION_TOWER}
+    model = _skeleton(transformers.AutoConfig.for_model(preset.model_type, **fields), dtype)
+    model.to_empty(device="cpu")
+    torch.manual_seed(0)
+    numbers = (0.02 * torch.randn(_RANDOM_NUMBERS)).to(dtype)
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            # Drawing every weight would take longer than the measurement.
+            shuffled = numbers.roll(int(torch.randint(_RANDOM_NUMBERS, ())))
+            for part in module.weight.detach().view(-1).split(_RANDOM_NUMBERS):
+                part.copy_(shuffled[: len(part)])
+            module.weight._is_hf_initialized = True  # type: ignore[attr-defined]
+    model.init_weights()
+    return model
+
+
+def _skeleton(config: Any, dtype: torch.dtype) -> Any:
+    """The model with a language-model head, without memory for its weights."""
+    mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    # A checkpoint's own class comes first: a text-only class may not fit a multimodal config.
+    classes = [getattr(transformers, name, None) for name in config.architectures or ()]
+    classes += [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    for model_class in classes:
+        if model_class is not None and model_class.can_generate():
+            with torch.device("meta"):
+                return model_class._from_config(config, dtype=dtype)
+    raise CommandError(f"a {config.model_type} model is not supported: it is no causal language model")
+
+
+def _load_checkpoint(name: str, dtype: torch.dtype) -> Any:
+    source = str(Path(name).expanduser()) if name.startswith("~/") else name
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:
+        if Path(source).exists():
+            raise CommandError(f"cannot read a model's config from {name}: {_first_line(error)}") from error
+        raise CommandError(
+            f"{name} is no folder and no preset ({', '.join(PRESETS)}), and the hub did not supply it: "
+            f"{_first_line(error)}"
+        ) from error
+    # This refuses a model before its weights are downloaded.
+    skeleton = _skeleton(config, dtype)
+    if not patch_report(skeleton):
+        raise CommandError(
+            f"{name} is not supported: this {config.model_type} model has no "
+            "KDA, Gated DeltaNet, MLA or DSA layer"
+        )
+    torch.manual_seed(0)  # Weights that the checkpoint lacks must be the same in both runs.
+    try:
+        return type(skeleton).from_pretrained(source, dtype=dtype)
+    except OSError as error:
+        raise CommandError(f"cannot load the weights of {name}: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
