@@ -33,10 +33,10 @@ def batch_of(tokens: Tensor, cu_seqlens: Tensor | None) -> Batch:
 
 
 def count_tiles(tokens: Tensor, cu_seqlens: Tensor | None, tile: int) -> int:
-    """How many tile numbers there are, idle ones included."""
+    """How many tile numbers there are, idle ones included. Even an empty sequence has one."""
     sequences = count_sequences(tokens, cu_seqlens)
     if cu_seqlens is None:
-        return sequences * cdiv(tokens.shape[1], tile)
+        return sequences * max(cdiv(tokens.shape[1], tile), 1)
     return tokens.shape[1] // tile + sequences if sequences else 0
 
 
@@ -63,7 +63,7 @@ def sequence_span(batch: Batch, sequence: tl.tensor) -> tl.tuple:
 def first_tile(batch: Batch, sequence: tl.tensor, tile: tl.constexpr) -> tl.tensor:
     """The number of a sequence's first tile."""
     if batch.bounds is None:
-        number = sequence * ((unseal(batch.tokens) + tile - 1) // tile)
+        number = sequence * tl.maximum((unseal(batch.tokens) + tile - 1) // tile, 1)
     else:
         number = _bound(batch, sequence) // tile + sequence
     return number
@@ -76,7 +76,7 @@ def find_tile(batch: Batch, number: tl.tensor, tile: tl.constexpr) -> tl.tuple:
     The number is idle if that token is not below the sequence's length.
     """
     if batch.bounds is None:
-        sequence = number // ((unseal(batch.tokens) + tile - 1) // tile)
+        sequence = number // tl.maximum((unseal(batch.tokens) + tile - 1) // tile, 1)
     else:
         sequence = _search(batch, number, tile, 1)
     return sequence, tl.maximum(number - first_tile(batch, sequence, tile), 0) * tile

@@ -68,3 +68,9 @@ def at(tensor: View, index: tl.tuple) -> tl.tensor:
             # `unseal`, spelled out because calls are slow in the interpreter.
             pointer += index[axis] * (((tensor.strides[axis] >> 4) - (1 << 32)) * tensor.alignment)
     return pointer
+
+
+@triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`mask & condition`, which the interpreter gives the wrong type where `condition` is a scalar."""
+    return tl.where(condition, mask, False)

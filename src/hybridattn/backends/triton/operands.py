@@ -1,0 +1,74 @@
+"""Tensor-core products of float32 tiles that keep more bits than bfloat16 or TF32 would.
+
+An operand is a tuple of planes whose sum is the tile. Two bfloat16 planes hold 16 significant bits over
+float32's whole range, and multiply in three passes. One float32 plane multiplies in three TF32 passes.
+"""
+
+import triton
+import triton.language as tl
+
+# The interpreter multiplies the bit patterns of bfloat16 numbers, so there they are widened first.
+_WIDEN = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def operand(tile: tl.tensor, planes: tl.constexpr) -> tl.tuple:
+    if planes == 1:
+        result = (tile.to(tl.float32),)
+    elif tile.dtype == tl.bfloat16:
+        result = (tile,)
+    elif tile.dtype == tl.int1:
+        result = (tl.where(tile, 1.0, 0.0).to(tl.bfloat16),)
+    else:
+        high = tile.to(tl.float32).to(tl.bfloat16)
+        result = (high, (tile.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16))
+    return result
+
+
+@triton.jit
+def transposed(tile: tl.tuple) -> tl.tuple:
+    result = ()
+    for plane in tl.static_range(len(tile)):
+        result += (tl.trans(tile[plane]),)
+    return result
+
+
+@triton.jit
+def product(left: tl.tuple, right: tl.tuple, total: tl.tensor | None = None) -> tl.tensor:
+    """`total + left @ right`."""
+    if left[0].dtype == tl.float32:
+        # Tensor cores round their sums toward zero, which would wear down a long-lived `total`.
+        result = tl.dot(left[0], right[0], input_precision="tf32x3")
+        if total is not None:
+            result += total
+    else:
+        result = total
+        for i in tl.static_range(len(left)):
+            for j in tl.static_range(len(right)):
+                if i + j < 2:
+                    if _WIDEN:
+                        result = tl.dot(left[i].to(tl.float32), right[j].to(tl.float32), result)
+                    else:
+                        result = tl.dot(left[i], right[j], result)
+    return result
+
+
+@triton.jit
+def load_operand(pointers: tl.tensor, plane_stride: tl.constexpr, mask: tl.tensor | None = None) -> tl.tuple:
+    result = ()
+    for plane in tl.static_range(32 // pointers.dtype.element_ty.primitive_bitwidth):
+        if mask is None:
+            result += (tl.load(pointers + plane * plane_stride),)
+        else:
+            result += (tl.load(pointers + plane * plane_stride, mask, 0.0),)
+    return result
+
+
+@triton.jit
+def store_operand(
+    pointers: tl.tensor, plane_stride: tl.constexpr, tile: tl.tensor, mask: tl.tensor | None = None
+) -> None:
+    """Stores a float32 tile in four bytes a number, as planes of the pointers' type."""
+    planes = operand(tile, 32 // pointers.dtype.element_ty.primitive_bitwidth)
+    for plane in tl.static_range(len(planes)):
+        tl.store(pointers + plane * plane_stride, planes[plane], mask)

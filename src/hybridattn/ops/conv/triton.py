@@ -1,0 +1,190 @@
+"""The causal convolution in Triton.
+
+A program slides a window of registers over a run of tokens, so it reads each input once, and a run of one
+token costs one token. Only a sequence's first run reaches back into the history, and it alone writes the new
+one, which makes updating a pool in place safe.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybridattn.backends.triton.activations import silu_and_slope
+from hybridattn.backends.triton.batches import Batch, batch_of, count_tiles, find_tile, sequence_span
+from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
+from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot, slots_of
+from hybridattn.backends.triton.views import View, at, only_if, view
+
+MOST_TAPS = 64
+
+
+def choose_tile(weight: Tensor, *, run: int, lanes: int) -> tuple[int, int, int, int]:
+    """Channels, taps, and a program's tokens and channels: `run` and `lanes`, unless the filter is long."""
+    channels, taps = weight.shape
+    if taps > MOST_TAPS:
+        raise ValueError(f"weight has {taps} taps, but the Triton kernels take at most {MOST_TAPS}")
+    return channels, taps, max(run, taps), min(tile_width(channels), lanes if taps <= 4 else 128)
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    history: Tensor | None,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+    y: Tensor,
+    final_history: Tensor,
+) -> None:
+    _run(x, weight, bias, history, final_history, slots_of(final_history), cu_seqlens, silu, y)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    histories: Tensor,
+    slots: Tensor,
+    fresh: Tensor | None,
+    cu_seqlens: Tensor | None,
+    save_slots: Tensor | None,
+    silu: bool,
+    y: Tensor,
+) -> None:
+    _run(
+        x,
+        weight,
+        bias,
+        histories,
+        histories,
+        slots_of(histories, slots, fresh, save_slots),
+        cu_seqlens,
+        silu,
+        y,
+    )
+
+
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    before: Tensor | None,
+    after: Tensor,
+    slots: Slots,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+    y: Tensor,
+) -> None:
+    channels, _, run, lanes = sizes = choose_tile(weight, run=32, lanes=512)
+    programs = count_tiles(x, cu_seqlens, run) * cdiv(channels, lanes)
+    views = map(view, (x, weight, bias, before, after, y))
+    launch(_convolve, programs, x.device, *views, batch_of(x, cu_seqlens), slots, silu, *sizes)
+
+
+@triton.jit
+def locate_run(batch: Batch, channels: tl.constexpr, run: tl.constexpr, lanes: tl.constexpr) -> tl.tuple:
+    """This program's run number, its sequence, its first token in that sequence, and its channels."""
+    tiles: tl.constexpr = (channels + lanes - 1) // lanes
+    program = program_index()
+    sequence, begin = find_tile(batch, program // tiles, run)
+    return program // tiles, sequence, begin, (program % tiles).to(tl.int32) * lanes + tl.arange(0, lanes)
+
+
+@triton.jit
+def load_filter(
+    weight: View, bias: View | None, channel: tl.tensor, present: tl.tensor, taps: tl.constexpr
+) -> tl.tuple:
+    weights = ()
+    for tap in tl.static_range(taps):
+        weights += (tl.load(at(weight, (channel, tap)), present, 0.0).to(tl.float32),)
+    biases = tl.full(channel.shape, 0, tl.float32)
+    if bias is not None:
+        biases = tl.load(at(bias, (channel,)), present, 0.0).to(tl.float32)
+    return weights, biases
+
+
+@triton.jit
+def load_window(
+    x: View, history: View | None, source: tl.tuple, position: tl.tensor, taps: tl.constexpr
+) -> tl.tuple:
+    """The window as the token before `position` left it, oldest first. Its oldest input is never needed."""
+    row, start, slot, resumes, channel, present = source
+    window = (tl.full(channel.shape, 0, tl.float32),)
+    for age in tl.static_range(taps - 1, 0, -1):
+        offset = position - age
+        value = tl.load(at(x, (row, start + offset, channel)), only_if(offset >= 0, present), 0.0).to(
+            tl.float32
+        )
+        if history is not None:
+            pointers = at(history, (slot, taps - 1 + offset, channel))
+            older = tl.load(pointers, only_if(resumes & (offset < 0), present), 0.0).to(tl.float32)
+            value = tl.where(offset < 0, older, value)
+        window += (value,)
+    return window
+
+
+@triton.jit
+def slide(window: tl.tuple, newest: tl.tensor) -> tl.tuple:
+    moved = ()
+    for tap in tl.static_range(1, len(window)):
+        moved += (window[tap],)
+    moved += (newest.to(tl.float32),)
+    return moved
+
+
+@triton.jit
+def weigh(window: tl.tuple, weights: tl.tuple, biases: tl.tensor) -> tl.tensor:
+    total = biases
+    for tap in tl.static_range(len(window)):
+        total = tl.fma(window[tap], weights[tap], total)
+    return total
+
+
+@triton.jit
+def _store_window(
+    history: View, slot: tl.tensor, channel: tl.tensor, window: tl.tuple, mask: tl.tensor
+) -> None:
+    for tap in tl.static_range(1, len(window)):
+        tl.store(at(history, (slot, tap - 1, channel)), window[tap], mask)
+
+
+@kernel
+def _convolve(
+    x: View,
+    weight: View,
+    bias: View | None,
+    before: View | None,
+    after: View,
+    y: View,
+    batch: Batch,
+    slots: Slots,
+    silu: tl.constexpr,
+    channels: tl.constexpr,
+    taps: tl.constexpr,
+    run: tl.constexpr,
+    lanes: tl.constexpr,
+) -> None:
+    _number, sequence, begin, channel = locate_run(batch, channels, run, lanes)
+    row, start, length = sequence_span(batch, sequence)
+    if (begin > 0) & (begin >= length):
+        return
+    slot, live, resumes = find_slot(slots, sequence)
+    present = channel < channels
+    source = (row, start, slot, resumes, channel, present)
+    weights, biases = load_filter(weight, bias, channel, present, taps)
+    window = load_window(x, before, source, begin, taps)
+    for step in tl.range(tl.minimum(length - begin, run).to(tl.int32), num_stages=4):
+        token = start + begin + step
+        window = slide(window, tl.load(at(x, (row, token, channel)), present, 0.0))
+        result = weigh(window, weights, biases)
+        if silu:
+            result = silu_and_slope(result)[0]
+        tl.store(at(y, (row, token, channel)), tl.where(live, result, 0.0), present)
+        if slots.saved is not None:
+            saved = saved_slot(slots, row, token, live)
+            _store_window(after, saved, channel, window, only_if(saved >= 0, present))
+    if (begin == 0) & live:
+        if length > run:
+            window = load_window(x, None, source, length, taps)
+        tl.debug_barrier()  # Every warp has read the slot before any writes it.
+        _store_window(after, slot, channel, window, present)

@@ -1,0 +1,99 @@
+"""Tile sizes of the Triton delta rule: a pure function of widths, head count, dtype and GPU."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from hybridattn.backends.triton.device import Device, describe
+from hybridattn.backends.triton.launch import cdiv, tile_width
+
+WIDEST_KEY = 512
+SHORTEST_CHUNKED = 9  # Shorter sequences go token by token.
+SEGMENT = 1024
+# Summaries more than double the work, so they pay only where a sequence leaves most of a GPU idle.
+MOST_PROGRAMS_TO_SPLIT = 32
+FEWEST_SEGMENTS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is compiled into the kernels. Nothing here depends on a length or on the batch."""
+
+    heads: int  # value heads
+    group: int  # value heads for each key head
+    key_dim: int
+    value_dim: int
+    planes: int  # of an operand: 2 in bfloat16, or 1 in float32
+    chunk: int  # tokens
+    levels: int  # log2(chunk)
+    key_tile: int  # covers the whole key
+    slab: int  # key channels that the kernels on single chunks handle at once
+    value_tile: int  # state columns that one program scans
+    value_tiles: int
+    step_tile: int  # state columns that one program advances token by token
+    segment: int  # tokens; 0 if no sequence is split
+    shortest_split: int
+    scan_warps: int
+    scan_stages: int
+
+    @property
+    def plane_dtype(self) -> torch.dtype:
+        return torch.float32 if self.planes == 1 else torch.bfloat16
+
+    @property
+    def padded_values(self) -> int:
+        return self.value_tiles * self.value_tile
+
+    @property
+    def value_slab(self) -> int:
+        return min(self.value_tile, self.chunk)
+
+    @property
+    def prepared_width(self) -> int:
+        """A prepared token's numbers: three vectors over key channels and two over its chunk's tokens."""
+        return 3 * self.key_tile + 2 * self.chunk
+
+    @property
+    def summary_tiles(self) -> int:
+        return self.value_tiles + cdiv(self.key_tile, self.value_tile)
+
+
+def plan_for(k: Tensor, v: Tensor) -> Plan:
+    return choose_plan(*k.shape[2:], *v.shape[2:], k.dtype, describe(k.device))
+
+
+@cache
+def choose_plan(
+    key_heads: int, key_dim: int, heads: int, value_dim: int, dtype: torch.dtype, device: Device
+) -> Plan:
+    if key_dim > WIDEST_KEY:
+        raise ValueError(f"k has {key_dim} channels, but the Triton kernels take at most {WIDEST_KEY}")
+    planes = 1 if dtype is torch.float32 else 2
+    key_tile = tile_width(key_dim)
+    chunk = 32 if key_tile <= 128 else 16
+    # A program's part of the state stays in registers, 16 columns to a warp.
+    value_tile = min(tile_width(value_dim), 64 if key_tile <= 128 else 16)
+    value_tiles = cdiv(value_dim, value_tile)
+    stage_bytes = 4 * chunk * (3 * key_tile + 2 * chunk + value_tile)
+    # Warp-group products read a stage while later ones load; the older instructions copy it to registers.
+    stages = device.shared_memory // stage_bytes + (device.architecture not in range(90, 120))
+    return Plan(
+        heads=heads,
+        group=heads // key_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        planes=planes,
+        chunk=chunk,
+        levels=chunk.bit_length() - 1,
+        key_tile=key_tile,
+        slab=min(key_tile, chunk),
+        value_tile=value_tile,
+        value_tiles=value_tiles,
+        step_tile=min(tile_width(value_dim, least=1), 4096 // key_tile),
+        segment=SEGMENT if heads * value_tiles <= MOST_PROGRAMS_TO_SPLIT else 0,
+        shortest_split=FEWEST_SEGMENTS * SEGMENT,
+        scan_warps=value_tile // 16 if key_tile <= 128 else 4,
+        scan_stages=min(stages, 3) if planes == 2 and key_tile <= 128 else 1,
+    )

@@ -1,0 +1,76 @@
+"""Reads the delta rule's per-token inputs, for all its Triton kernels."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybridattn.backends.triton.batches import Batch, batch_of
+from hybridattn.backends.triton.views import View, aligned, at, unseal, view
+
+NORM_EPSILON = tl.constexpr(1e-6)
+
+
+class Tokens(NamedTuple):
+    """The arguments with which kernels that read keys and gates begin."""
+
+    q: View | None
+    k: View
+    g: View  # [B,T,HV,K], also where a head has one gate
+    beta: View
+    batch: Batch
+    scale: float
+    l2norm: bool
+    per_head: bool
+
+
+def tokens_of(
+    q: Tensor | None, k: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, scale: float, norm: bool
+) -> Tokens:
+    per_head = g.ndim == 3
+    gates = view(g[..., None].expand(*g.shape, 2), vectorize=False) if per_head else view(aligned(g))
+    queries = None if q is None else view(aligned(q))
+    batch = batch_of(k, cu_seqlens)
+    return Tokens(queries, view(aligned(k)), gates, view(beta, vectorize=False), batch, scale, norm, per_head)
+
+
+@triton.jit
+def load_rows(tensor: View, rows: tl.tuple, channel: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    """A float32 [token, channel] tile, zero past either end. `rows` is (batch row, tokens, head, mask)."""
+    row, token, head, present = rows
+    pointers = at(tensor, (row, token[:, None], head, channel[None, :]))
+    return tl.load(pointers, present[:, None] & (channel < width)[None, :], 0.0).to(tl.float32)
+
+
+@triton.jit
+def load_gates(g: View, rows: tl.tuple, channel: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    gates = load_rows(g, rows, channel, width)
+    # A decay of exp(-128) is zero already, and -inf would not survive being multiplied by a mask.
+    return tl.where(gates < -128, -128.0, gates)
+
+
+@triton.jit
+def inverse_norms(tensor: View, rows: tl.tuple, l2norm: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
+    """The factor that normalises each token of a chunk, or ones."""
+    factors = tl.full([plan.chunk], 1, tl.float32)
+    if l2norm:
+        whole = load_rows(tensor, rows, tl.arange(0, plan.key_tile), plan.key_dim)
+        factors = tl.rsqrt(tl.sum(whole * whole, 1) + NORM_EPSILON)
+    return factors
+
+
+@triton.jit
+def decay_of(log_decay: tl.tensor) -> tl.tensor:
+    """`exp`, correctly rounded near zero, where the GPU's own error would build up in a long-lived state."""
+    x = tl.maximum(log_decay, -1.0)
+    series = 1 + (x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24))))
+    return tl.where(log_decay > -1 / 32, series, tl.exp(log_decay))
+
+
+@triton.jit
+def scratch_rows(
+    batch: Batch, row: tl.tensor, token: tl.tensor, head: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    """The index of the first plane of each token in a contiguous [B,T,HV,planes,...] tensor."""
+    return ((row * unseal(batch.tokens) + token) * plan.heads + head) * plan.planes
