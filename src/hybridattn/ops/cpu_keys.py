@@ -55,7 +55,7 @@ class Sequence(Record):
 
 @record
 class Group(Record):
-    """Queries that walk the same keys. Row `r` is head `r % heads` of the token `r // heads`, from the first."""
+    """Queries that walk the same keys. Row `r` is the group's head `r % heads` of its token `r // heads`."""
 
     first_token: int
     tokens: int

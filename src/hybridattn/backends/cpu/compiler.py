@@ -12,6 +12,7 @@ import uuid
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import llvmlite
@@ -20,7 +21,6 @@ from platformdirs import user_cache_path
 
 from hybridattn.backends.cpu import target
 
-_PACKAGE = Path(__file__).parents[2]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _engines: dict[str, llvm.ExecutionEngine] = {}
@@ -29,7 +29,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def entry_address(name: str) -> int:
-    """The address of the C function for `name`, a step given as "module:function" below `hybridattn`."""
+    """The address of the C function for `name`, a step given as "module:function"."""
     with _lock:
         if name not in _engines:
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
@@ -47,7 +47,7 @@ def loaded_kernels() -> int:
 def lower(name: str) -> llvm.ModuleRef:
     """The optimised LLVM module for `name`."""
     module, function = name.split(":")
-    step = getattr(import_module(f"hybridattn.{module}"), function)
+    step = getattr(import_module(module), function)
     return import_module("hybridattn.backends.cpu.codegen").build_module(step)
 
 
@@ -70,7 +70,8 @@ def _object_code(name: str) -> bytes:
 
 
 def _fingerprint(name: str) -> str:
-    own_folder = _PACKAGE.joinpath(*name.split(":")[0].split(".")[:-1])
+    """Covers the machine, this back end's sources, and `cpu_*.py` beside and above the kernel."""
+    own_folder = Path(find_spec(name.split(":")[0]).origin).parent  # type: ignore[union-attr,arg-type]
     sources = {*Path(__file__).parent.glob("*.py"), *own_folder.glob("cpu_*.py")}
     sources.update(own_folder.parent.glob("cpu_*.py"))
     machine = (llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES, target.SHAPE)

@@ -2,7 +2,7 @@
 
 - A `@step` is Python that Numba compiles once, for the types in its annotations (`float` is float32).
 - A `@primitive` emits LLVM instructions where it is called.
-- A `@record` class is a pointer to its fields. `Record(address)` makes one, and `record[i]` is the i-th after it.
+- A `@record` class is a pointer to its fields. `Record(address)` makes one; `record[i]` indexes an array.
 - `Vec` is one vector register of float32. `Floats` and `Ints` are pointers, with `p + i` and `p[i]`.
 - A `Matrix` is a pointer with two strides, and `matrix[i]` is its row `i`.
 """
@@ -61,7 +61,7 @@ Floats: Any = _Native("Floats", POINTER, types.float32)
 Ints: Any = _Native("Ints", POINTER, types.int64)
 Matrix: Any = _Native("Matrix", ir.LiteralStructType([POINTER, I64, I64]))
 
-_TYPES = {int: types.int64, float: types.float32, bool: types.boolean, None: types.none}
+_TYPES: dict[Any, Any] = {int: types.int64, float: types.float32, bool: types.boolean, None: types.none}
 
 
 def _numba_type(annotation: Any) -> Any:

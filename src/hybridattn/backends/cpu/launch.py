@@ -75,11 +75,11 @@ def _bridge() -> Any:
     for symbol in ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"):
         llvm.add_symbol(symbol, ctypes.cast(getattr(openmp, symbol), ctypes.c_void_p).value)
     signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, *[ctypes.c_void_p] * 3)
-    return signature(entry_address("backends.cpu.bridge:launch"))
+    return signature(entry_address("hybridattn.backends.cpu.bridge:launch"))
 
 
 class Kernel:
-    """A kernel named "module:function" below `hybridattn`, compiled on first use.
+    """A kernel named "module:function", compiled on first use.
 
     Its arguments are tensors, None, ints, bools and floats, in the order of its job record's fields.
     """

@@ -61,7 +61,7 @@ def exp(x: Vec) -> Vec:
 
 @inline
 def exp_with_error(x: Vec) -> tuple[Vec, Vec]:
-    """exp(x) rounded, and what the rounding lost. Without it, a decay near 1 drifts when applied many times."""
+    """exp(x) rounded, and what the rounding lost. Without it, a repeated decay near 1 drifts."""
     power, excess = _reduce(x)
     rounded = excess + 1.0
     return rounded * power, (excess - (rounded - 1.0)) * power

@@ -39,7 +39,7 @@ STORE = 0  # out = product
 ADD = 1  # out += product, continuing the same chain of sums
 RESCALE = 2  # out[i] = out[i] * factors[i] + product[i]
 
-# Tile heights for each tile width in vectors, widest first. Narrow tiles are taller, to keep the FMA units fed.
+# Tile heights for each tile width in vectors, widest first. Narrow tiles are taller, to hide latency.
 _TILES = {
     vectors: (6, 4, 2, 1) if vectors == PANEL_VECTORS else (8, 4, 1)
     for vectors in (4, 2, 1)
@@ -59,7 +59,7 @@ class _BFloat(ir.Type):
 
 
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value, paired: bool) -> ir.Value:
-    """total + a * b. If `paired`, each lane of `a` and `b` holds two bfloat16, and both products are added."""
+    """total + a * b. If `paired`, each lane holds two bfloat16, and both products are added."""
     if not paired:
         return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, total)
     if target.has("avx512bf16"):

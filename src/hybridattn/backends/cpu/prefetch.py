@@ -1,4 +1,4 @@
-"""Prefetching behind arithmetic. A kernel queues what it reads next, and its matmuls fetch that as they run."""
+"""Prefetching behind arithmetic. A kernel queues what it reads next, which its matmuls then fetch."""
 
 from llvmlite import ir
 

@@ -220,7 +220,7 @@ def whole_vectors(count: int) -> int:
 
 @step
 def transpose(out: Matrix, source: Matrix, rows: int, columns: int) -> None:
-    """Copies `source` [rows, columns] to `out` [columns, rows], with both sizes rounded up to whole vectors."""
+    """Copies `source` [rows, columns] to `out` [columns, rows], both rounded up to whole vectors."""
     for row in range(0, rows, LANES):
         for column in range(0, columns, LANES):
             _transpose_square(out[column] + row, row_stride(out), source[row] + column, row_stride(source))

@@ -4,7 +4,7 @@ from typing import Any
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_FORWARD = Kernel("ops.attention.cpu_kernel:forward")
+_FORWARD = Kernel("hybridattn.ops.attention.cpu_kernel:forward")
 
 
 def attend(*args: Any) -> None:

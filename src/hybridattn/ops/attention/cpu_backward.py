@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel, thread_count
 
-_BACKWARD = Kernel("ops.attention.cpu_gradient:backward")
+_BACKWARD = Kernel("hybridattn.ops.attention.cpu_gradient:backward")
 _STRIPE_BYTES = 1 << 30
 
 

@@ -1,4 +1,4 @@
-"""Attention's gradient on the CPU. It walks the forward kernel's tiles and blocks, and recomputes the weights.
+"""Attention's gradient on the CPU. It walks the forward kernel's tiles, and recomputes the weights.
 
 With P the weights and dS = scale P (grad_out . v - delta):  dq = dS k,  dk = dS^T q,  dv = P^T grad_out.
 """
@@ -61,7 +61,7 @@ class Job(KeyedJob):
     lse: Tensor
     grad_q: Tensor
     grad_q_rope: Tensor
-    # Each holds a copy for every stripe along its first axis, and the rope's one for every head with keys too.
+    # The first axis holds a copy for every stripe, and in the rope's for every head with its own keys too.
     grad_k: Tensor
     grad_k_rope: Tensor
     grad_v: Tensor

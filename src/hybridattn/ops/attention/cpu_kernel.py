@@ -176,7 +176,7 @@ def _attend_strip(job: Job, worker: Worker, work: Work, partial: Partial, first_
 def _attend_blocks(
     job: Job, worker: Worker, work: Work, partial: Partial, first: int, end: int, last: int
 ) -> None:
-    """Attends over blocks `first` to `end`. The first is already listed, and those up to `last` are prefetched."""
+    """Attends over blocks `first` to `end`. The first is already listed, and prefetching runs up to `last`."""
     group, paired = work.group, work.operands.paired
     clear(partial, group.rows)
     fill(work.started, 0.0, ceil_div(group.rows, STRIP))

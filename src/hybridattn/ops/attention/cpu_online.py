@@ -99,7 +99,7 @@ def scale_and_mask(
 
 @step
 def exponentiate(scores: Matrix, keys: int, maxima: Vec, paired: bool) -> Vec:
-    """Turns one vector of rows into weights, in bfloat16 pairs of keys if `paired`, and returns their sums."""
+    """Turns one vector of rows into weights, in bfloat16 pairs if `paired`, and returns their sums."""
     if keys & 1:
         store(scores[keys], splat(-math.inf))
     total = splat(0.0)

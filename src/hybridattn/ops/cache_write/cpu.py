@@ -4,7 +4,7 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_WRITE = Kernel("ops.cache_write.cpu_kernel:write")
+_WRITE = Kernel("hybridattn.ops.cache_write.cpu_kernel:write")
 
 
 def write_cache(cache: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:

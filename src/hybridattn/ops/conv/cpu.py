@@ -4,7 +4,7 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_FORWARD = Kernel("ops.conv.cpu_kernel:forward")
+_FORWARD = Kernel("hybridattn.ops.conv.cpu_kernel:forward")
 
 
 def causal_conv1d(

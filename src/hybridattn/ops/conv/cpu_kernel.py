@@ -1,4 +1,4 @@
-"""The causal convolution and its gradient on the CPU. A worker takes a band of channels through all tokens."""
+"""The causal convolution and its gradient on the CPU. A work item is a band of channels."""
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.maths import sigmoid, silu_slope

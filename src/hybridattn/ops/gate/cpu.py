@@ -5,8 +5,8 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_FORWARD = Kernel("ops.gate.cpu_kernel:forward")
-_BACKWARD = Kernel("ops.gate.cpu_kernel:backward")
+_FORWARD = Kernel("hybridattn.ops.gate.cpu_kernel:forward")
+_BACKWARD = Kernel("hybridattn.ops.gate.cpu_kernel:backward")
 # Tokens are summed in this many fixed stripes, so that a gradient's bits do not depend on the threads.
 _STRIPES = 64
 

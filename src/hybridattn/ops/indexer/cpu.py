@@ -4,7 +4,7 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_SELECT = Kernel("ops.indexer.cpu_kernel:select")
+_SELECT = Kernel("hybridattn.ops.indexer.cpu_kernel:select")
 
 
 def index_topk(

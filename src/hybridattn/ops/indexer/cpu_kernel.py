@@ -1,4 +1,4 @@
-"""The indexer on the CPU. It scores a few tokens at a time, with attention's own product of keys and queries."""
+"""The indexer on the CPU. It scores a few tokens at a time, with attention's own matmul."""
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.prefetch import start_prefetch

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_FORWARD = Kernel("ops.kda.cpu_kernel:forward")
+_FORWARD = Kernel("hybridattn.ops.kda.cpu_kernel:forward")
 
 
 def kda(

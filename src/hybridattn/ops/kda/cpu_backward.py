@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_BACKWARD = Kernel("ops.kda.cpu_gradient:backward")
+_BACKWARD = Kernel("hybridattn.ops.kda.cpu_gradient:backward")
 
 
 def kda_backward(grad_out: Tensor, grad_state: Tensor, *rest: Any) -> None:

@@ -114,7 +114,7 @@ def _queue_checkpoint(worker: Worker, chunk: Chunk, checkpoint: Matrix) -> None:
 def _replay(
     job: Job, worker: Worker, chunk: Chunk, checkpoints: Matrix, first: int, end: int, keeps: bool
 ) -> None:
-    """Advances the state in checkpoint 0 over those tokens: in place, or leaving a checkpoint for each chunk."""
+    """Advances checkpoint 0 over those tokens: in place, or leaving a checkpoint for each chunk."""
     chunk.keeps_history, state = False, checkpoints
     for token in range(first, end, CHUNK):
         following = _checkpoint(chunk, state, 1) if keeps else state
@@ -179,7 +179,7 @@ def _through_products(
 
 @step
 def _through_decay(chunk: Chunk, grad: Gradients, i: int) -> float:
-    """Takes `grad.carried` back past token `i`. Leaves its q, k and g gradients in `grad`, and returns beta's."""
+    """Takes `grad.carried` back past token `i`. Fills in its q, k and g gradients, and returns beta's."""
     carried, tokens, beta = carried_to(chunk, i), chunk.tokens, splat(chunk.beta[i])
     grad_overlaps, grad_mixing, grad_beta = grad.pairs[i], grad.pairs[tokens + i], splat(0.0)
     for c in range(0, chunk.key_dim, LANES):

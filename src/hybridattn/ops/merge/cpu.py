@@ -6,8 +6,8 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_FORWARD = Kernel("ops.merge.cpu_kernel:forward")
-_BACKWARD = Kernel("ops.merge.cpu_kernel:backward")
+_FORWARD = Kernel("hybridattn.ops.merge.cpu_kernel:forward")
+_BACKWARD = Kernel("hybridattn.ops.merge.cpu_kernel:backward")
 
 
 def merge_attention(outputs: Tensor, *rest: Any) -> None:

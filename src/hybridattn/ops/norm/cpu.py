@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_FORWARD = Kernel("ops.norm.cpu_kernel:forward")
-_BACKWARD = Kernel("ops.norm.cpu_kernel:backward")
+_FORWARD = Kernel("hybridattn.ops.norm.cpu_kernel:forward")
+_BACKWARD = Kernel("hybridattn.ops.norm.cpu_kernel:backward")
 # Tokens are summed in this many fixed stripes, so that a gradient's bits do not depend on the threads.
 _STRIPES = 128
 

@@ -1,0 +1,274 @@
+"""Benchmark problems on random data: how to run each, how to check it, and its useful work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn.functional import normalize, softplus
+
+import hybridattn as ha
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "fp8": torch.bfloat16}
+SCALE = 192**-0.5
+
+
+@dataclass
+class Problem:
+    run: Callable  # -> the result that `error` takes
+    error: Callable  # against float64, on a sample of the result
+    flops: float = 0
+    traffic: float = 0  # bytes that must be read or written once
+    inputs: dict = field(default_factory=dict)
+    uses_bf16_dot: bool = False
+
+
+def relative_error(got, expected):
+    return float((got.detach().double() - expected).norm() / expected.norm())
+
+
+def randn(*shape, dtype):
+    """Drawing a billion numbers would take longer than the benchmark, so large tensors repeat a prime few."""
+    count = torch.Size(shape).numel()
+    drawn = torch.randn(min(count, 4_000_037)).to(DTYPES[dtype])
+    return drawn.repeat(-(-count // len(drawn)))[:count].view(shape)
+
+
+def uneven(total, sequences):
+    """Lengths of at least 1 whose logarithms are spread widely."""
+    shares = torch.randn(sequences, generator=torch.Generator().manual_seed(1)).mul(1.5).softmax(0)
+    lengths = (shares * (total - sequences)).long() + 1
+    lengths[0] += total - lengths.sum()
+    return lengths
+
+
+def bounds(lengths):
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def head_major(x):
+    """The same numbers as a transposed view of [B,H,T,...]."""
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def nbytes(*tensors):
+    return sum(x.nbytes for x in tensors)
+
+
+def _delta_inputs(batch, tokens, heads, width, dtype, gate, per_head=False):
+    q, k = (
+        normalize(randn(batch, tokens, heads, width, dtype="f32"), dim=-1).to(DTYPES[dtype]) for _ in "qk"
+    )
+    g = -gate * softplus(randn(batch, tokens, heads, *([] if per_head else [width]), dtype="f32"))
+    v, beta = randn(batch, tokens, heads, width, dtype=dtype), torch.rand(batch, tokens, heads)
+    return {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+
+
+def kda(tokens=2048, heads=32, width=128, sequences=1, dtype="f32", gate=0.1, per_head=False, view=False):
+    inputs = _delta_inputs(1, tokens, heads, width, dtype, gate, per_head)
+    if view:
+        inputs = {name: head_major(x) for name, x in inputs.items()}
+    lengths = uneven(tokens, sequences)
+    cu_seqlens, checked = bounds(lengths), min(int(lengths[0]), 1024)
+
+    def error(out):
+        expected = ha.kda(*(x.detach()[:, :checked, -1:].double() for x in inputs.values()))[0]
+        return relative_error(out[:, :checked, -1:], expected)
+
+    traffic = nbytes(*inputs.values(), inputs["v"]) + 4 * sequences * heads * width**2
+    flops = 6 * tokens * heads * width**2
+    return Problem(lambda: ha.kda(**inputs, cu_seqlens=cu_seqlens)[0], error, flops, traffic, inputs)
+
+
+def kda_decode(batch=1, tokens=1, heads=32, width=128, dtype="f32"):
+    inputs = _delta_inputs(batch, tokens, heads, width, dtype, 0.1)
+    states, slots = randn(batch, heads, width, width, dtype="f32") / 10, torch.arange(batch)
+    sample = [x[-1:].double() for x in inputs.values()]
+    expected = ha.kda(*sample, initial_state=states[-1:].double())[0]
+    q, k, v, g, beta = inputs.values()
+    return Problem(
+        lambda: ha.kda_update(q, k, v, g, beta, states, slots),
+        lambda out: relative_error(out[-1:], expected),
+        6 * batch * tokens * heads * width**2,
+        2 * states.nbytes,
+        inputs | {"states": states},
+    )
+
+
+def attention(tokens=4096, heads=16, width=192, value=128, sequences=1, cached=0, dtype="f32", view=False):
+    lengths = uneven(tokens, sequences)
+    keys = tokens + sequences * cached
+    q, k = randn(1, tokens, heads, width, dtype=dtype), randn(1, keys, heads, width, dtype=dtype)
+    inputs = {"q": q, "k": k, "v": randn(1, keys, heads, value, dtype=dtype)}
+    if view:
+        inputs = {name: head_major(x) for name, x in inputs.items()}
+    layout = {"cu_seqlens": bounds(lengths), "cu_seqlens_k": bounds(lengths + cached)}
+    end = int(lengths[0])
+    checked = slice(max(end - 4, 0), end)
+
+    def error(out):
+        q, k, v = (x.detach()[:, :, -1:].double() for x in inputs.values())
+        expected = ha.attention(q[:, checked], k[:, : end + cached], v[:, : end + cached])
+        return relative_error(out[:, checked, -1:], expected)
+
+    flops = 2 * heads * (width + value) * float((lengths * (cached + (lengths + 1) / 2)).sum())
+    traffic = nbytes(*inputs.values()) + q.nbytes * value // width
+    return Problem(lambda: ha.attention(**inputs, **layout), error, flops, traffic, inputs, dtype == "bf16")
+
+
+def _cache(keys, sequences, width, page, dtype):
+    """A cache of `keys` tokens in all, in shuffled pages if `page` is given, and its layout keywords."""
+    if page is None:
+        cache, lengths, layout = randn(1, keys, width, dtype=dtype), torch.tensor([keys]), {}
+    else:
+        lengths = uneven(keys, sequences)
+        counts = -(-lengths // page)
+        order = torch.randperm(int(counts.sum()), dtype=torch.int32).split(counts.tolist())
+        table = torch.nn.utils.rnn.pad_sequence(order, batch_first=True)
+        cache, layout = randn(int(counts.sum()), page, width, dtype=dtype), {"page_table": table}
+    if dtype == "fp8":
+        rows, cache = cache.flatten(0, 1), cache.new_empty(*cache.shape[:2], 656, dtype=torch.uint8)
+        ha.write_cache(cache, rows, torch.arange(len(rows)))
+    return cache, lengths, layout | {"seq_lens": lengths}
+
+
+def _last_query(layout, *tensors):
+    """The layout keywords and the float64 or integer inputs of the batch's very last query."""
+    sample = [x.detach()[-1:, -1:] for x in tensors]
+    return {name: x[-1:] for name, x in layout.items()}, [
+        x.double() if x.is_floating_point() else x for x in sample
+    ]
+
+
+def _wide(cache):
+    return cache if cache.dtype == torch.uint8 else cache.detach()
+
+
+def mla(tokens=1, heads=16, keys=8192, sequences=1, latent=512, page=None, dtype="f32", topk=None, unit=1):
+    """`tokens` queries for each sequence; sparse with `topk`."""
+    cache, lengths, layout = _cache(keys, sequences, latent + 64, page, dtype)
+    q = randn(sequences, tokens, heads, latent + 64, dtype=dtype)
+    inputs = {"q": q, "kv": cache}
+    visible = (lengths[:, None] - torch.arange(tokens - 1, -1, -1)).clamp(min=1)
+    layout["positions"] = visible - 1
+    options, op = {"scale": SCALE, "value_dim": latent}, ha.mla
+    if topk is not None:
+        units = [torch.randperm(-(-int(n) // unit))[: topk // unit].sort().values for n in visible.flatten()]
+        indices = torch.nn.utils.rnn.pad_sequence(units, batch_first=True, padding_value=-1)
+        inputs["indices"] = indices.view(sequences, tokens, -1).int()
+        options["block_size"], op, visible = unit, ha.sparse_mla, visible.clamp(max=topk)
+
+    def error(out):
+        own, (query, *indices) = _last_query(layout, q, *list(inputs.values())[2:])
+        own["positions"] = own["positions"][:, -1:]
+        expected = op(query.to(q.dtype), _wide(cache), *indices, **options, **own, backend="reference")
+        return relative_error(out[-1:, -1:], expected.double())
+
+    pairs = float(visible.sum())
+    traffic = min(pairs, keys) * cache[0, 0].nbytes + 2 * q.nbytes
+    flops = 2 * heads * (2 * latent + 64) * pairs
+    return Problem(
+        lambda: op(**inputs, **options, **layout), error, flops, traffic, inputs, q.dtype == torch.bfloat16
+    )
+
+
+def indexer(
+    tokens=128, heads=64, width=128, keys=16384, sequences=1, topk=2048, unit=1, page=None, dtype="f32"
+):
+    k, lengths, layout = _cache(keys, sequences, width, page, dtype)
+    q, weights = randn(sequences, tokens, heads, width, dtype=dtype), torch.randn(sequences, tokens, heads)
+    visible = (lengths[:, None] - torch.arange(tokens - 1, -1, -1)).clamp(min=1)
+    options = {"topk": topk // unit, "block_size": unit}
+
+    def error(out):
+        """The share of the selection that differs."""
+        own, (query, weight) = _last_query(layout, q, weights)
+        expected = ha.index_topk(query, k.double(), weight, **options, **own)
+        return 1 - float(torch.isin(expected, out[-1, -1]).double().mean())
+
+    scored = float(visible[visible > topk].sum())
+    traffic = (
+        float(lengths[lengths > topk].sum()) * k[0, 0].nbytes + q.nbytes + 4 * visible.numel() * topk // unit
+    )
+    inputs = {"q": q, "k": k, "weights": weights}
+    placed = layout | {"positions": visible - 1}
+    flops = 2 * heads * width * scored
+    return Problem(
+        lambda: ha.index_topk(**inputs, **options, **placed), error, flops, traffic, inputs, dtype == "bf16"
+    )
+
+
+def _streaming(op, inputs, per_token, written):
+    """An op that only moves memory. `per_token` names the inputs with a token axis."""
+
+    def error(out):
+        sample = {
+            name: (x[:, :64] if name in per_token else x).detach().double() for name, x in inputs.items()
+        }
+        return relative_error(out[:, :64], op(**sample))
+
+    return Problem(lambda: op(**inputs), error, 0, nbytes(*inputs.values()) + written, inputs)
+
+
+def conv(tokens=2048, channels=4096, dtype="f32"):
+    inputs = {"x": randn(1, tokens, channels, dtype=dtype), "weight": randn(channels, 4, dtype=dtype)}
+    return _streaming(lambda **x: ha.causal_conv1d(**x)[0], inputs, ["x"], inputs["x"].nbytes)
+
+
+def gate(tokens=2048, heads=32, width=128, dtype="f32"):
+    raw = randn(1, tokens, heads, width, dtype=dtype)
+    inputs = {"raw": raw, "a_log": torch.randn(heads), "dt_bias": torch.randn(heads, width)}
+    return _streaming(ha.kda_gate, inputs, ["raw"], 4 * raw.numel())
+
+
+def norm(tokens=2048, heads=32, width=128, dtype="f32"):
+    inputs = {name: randn(1, tokens, heads, width, dtype=dtype) for name in ("x", "gate")}
+    return _streaming(
+        ha.gated_rms_norm, inputs | {"weight": torch.randn(width)}, list(inputs), inputs["x"].nbytes
+    )
+
+
+def write(tokens=8192, page=64, dtype="f32"):
+    cache, _, _ = _cache(4 * tokens, 1, 576, page, dtype)
+    rows, slots = randn(tokens, 576, dtype=dtype), torch.randperm(4 * tokens)[:tokens]
+
+    def error(_):
+        expected = cache.clone()
+        ha.write_cache(expected, rows, slots, backend="reference")
+        return float((cache != expected).double().mean())
+
+    return Problem(
+        lambda: ha.write_cache(cache, rows, slots), error, 0, rows.nbytes + tokens * cache[0, 0].nbytes
+    )
+
+
+def merge(tokens=512, heads=32, width=512, parts=4, dtype="f32"):
+    outputs, lses = randn(parts, tokens, heads, width, dtype=dtype), torch.randn(parts, tokens, heads)
+    expected = ha.merge_attention(outputs[:, :8].double(), lses[:, :8])[0]
+    return Problem(
+        lambda: ha.merge_attention(outputs, lses)[0],
+        lambda out: relative_error(out[:8], expected),
+        0,
+        outputs.nbytes + outputs[0].nbytes,
+    )
+
+
+def with_backward(problem):
+    """Forward and backward together. The work counts as three forwards."""
+    leaves = [x.requires_grad_() for x in problem.inputs.values() if x.is_floating_point()]
+    grad = torch.randn_like(problem.run())
+
+    def run():
+        with torch.enable_grad():
+            out = problem.run()
+            torch.autograd.grad(out, leaves, grad)
+        return out
+
+    return Problem(
+        run, problem.error, 3 * problem.flops, 3 * problem.traffic, problem.inputs, problem.uses_bf16_dot
+    )
+
+
+def build(family, backward=False, **shape):
+    torch.manual_seed(0)
+    problem = globals()[family](**shape)
+    return with_backward(problem) if backward else problem

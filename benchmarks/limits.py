@@ -1,0 +1,47 @@
+"""Timing, and this machine's limits."""
+
+import statistics
+import time
+
+import torch
+
+from hybridattn.backends.cpu.launch import Kernel
+from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL_VECTORS
+
+_ARITHMETIC, _MEMORY = Kernel("cpu_limits:arithmetic"), Kernel("cpu_limits:memory")
+_STEPS = 20_000
+
+
+def median_seconds(run, budget=0.4):
+    """The median time of a call, after a warm-up, over at least three calls (one if it takes seconds)."""
+    start = time.perf_counter()
+    run()
+    least = 1 if time.perf_counter() - start > 2 else 3
+    while time.perf_counter() - start < budget / 8:
+        run()
+    times, start = [], time.perf_counter()
+    while len(times) < least or time.perf_counter() - start < budget:
+        before = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - before)
+    return statistics.median(times)
+
+
+def peak_flops(bfloat16=False, budget=0.06):
+    """Without bfloat16 dot products, bfloat16 has the float32 limit."""
+    numbers = torch.randn(1024)
+    seconds = median_seconds(lambda: _ARITHMETIC(numbers, _STEPS, bfloat16), budget)
+    multiply_adds = 16 * torch.get_num_threads() * _STEPS * 6 * PANEL_VECTORS * LANES
+    return 2 * multiply_adds * (2 if bfloat16 and BF16_DOT else 1) / seconds
+
+
+def pass_seconds(numbers, rewrite=False):
+    """The time to read a float32 tensor, or to rewrite it in place."""
+    flat = numbers.view(-1)
+    return median_seconds(lambda: _MEMORY(flat, 0, rewrite))
+
+
+def bandwidth():
+    """Bytes read in a second, from a tensor far larger than the caches."""
+    numbers = torch.ones(1 << 28)
+    return numbers.nbytes / pass_seconds(numbers)

@@ -1,0 +1,104 @@
+"""The shapes that are benchmarked: (name, family in `cases.py`, its keywords)."""
+
+# Shapes of real models, timed beside the peers.
+_HEADLINE = [
+    ("KDA prefill, Kimi Linear (T=2048, H=32)", "kda", {}),
+    ("KDA prefill, strong gates", "kda", {"gate": 50.0}),
+    ("KDA decode, Kimi Linear (B=1)", "kda_decode", {}),
+    ("KDA decode, Kimi Linear (B=16)", "kda_decode", {"batch": 16}),
+    ("MLA decode, DeepSeek-V2-Lite (H=16, S=8192)", "mla", {}),
+    ("MLA decode, DeepSeek-V3 (H=128, S=8192)", "mla", {"heads": 128}),
+    ("Expanded prefill, DeepSeek-V2-Lite (H=16, T=4096)", "attention", {}),
+    (
+        "Sparse MLA, GLM-5 (128 queries, H=64, 2048 of 16384)",
+        "mla",
+        {"tokens": 128, "heads": 64, "keys": 16384, "topk": 2048},
+    ),
+    ("Indexer, DeepSeek-V3.2 (128 x 16384, H=64)", "indexer", {}),
+]
+HEADLINE = [
+    (name, family, shape | {"dtype": dtype}) for name, family, shape in _HEADLINE for dtype in ("f32", "bf16")
+]
+
+TRAINING = [
+    (name, family, shape | {"backward": backward})
+    for name, family, shape in [
+        ("KDA (T=4096, H=32)", "kda", {"tokens": 4096}),
+        ("KDA (T=1024, H=32)", "kda", {"tokens": 1024}),
+        ("Expanded attention (T=4096, H=16)", "attention", {}),
+        (
+            "Sparse MLA (128 queries, H=64, 2048 of 16384)",
+            "mla",
+            {"tokens": 128, "heads": 64, "keys": 16384, "topk": 2048},
+        ),
+        ("Convolution (T=2048, C=4096)", "conv", {}),
+        ("Gate (T=2048, H=32)", "gate", {}),
+        ("Gated norm (T=2048, H=32)", "norm", {}),
+    ]
+    for backward in (False, True)
+]
+
+
+def _vary(family, base, **axes):
+    shapes = [base | {axis: value} for axis, values in axes.items() for value in values]
+    return [
+        (" ".join([family, *(f"{key}={value}" for key, value in shape.items())]), family, shape)
+        for shape in shapes
+    ]
+
+
+_HEADS, _WIDTHS, _HALVES = (4, 20, 40, 128), (64, 96, 128, 192), ("bf16", "f16")
+_SPARSE = {"tokens": 24, "heads": 40, "keys": 30_000, "topk": 2048}
+# One axis at a time, around shapes that no kernel was tuned to.
+SWEEP = [
+    *_vary(
+        "kda", {"tokens": 1500, "heads": 20}, tokens=(100, 5000, 50_000), heads=_HEADS, width=(64, 96, 192)
+    ),
+    *_vary("kda", {"tokens": 3000, "heads": 20}, sequences=(7, 256), dtype=_HALVES, gate=(300.0,)),
+    *_vary("kda", {"tokens": 1500, "heads": 20}, per_head=(True,), view=(True,)),
+    *_vary("kda", {"tokens": 50_000, "heads": 1}, width=(128,)),
+    *_vary("kda_decode", {"batch": 40, "heads": 20}, batch=(256,), tokens=(2, 3, 4, 8), width=_WIDTHS),
+    *_vary(
+        "attention",
+        {"tokens": 1500, "heads": 20},
+        tokens=(100, 5000),
+        heads=(4, 40, 128),
+        width=(64, 96, 128),
+    ),
+    *_vary("attention", {"tokens": 5000, "heads": 20}, sequences=(7, 256)),
+    *_vary("attention", {"tokens": 1500, "heads": 20}, dtype=_HALVES, view=(True,)),
+    *_vary("attention", {"heads": 20, "cached": 5000}, tokens=(1, 4, 8, 100)),
+    *_vary("attention", {"heads": 1, "width": 64, "value": 64}, tokens=(50_000,)),
+    *_vary("mla", {"heads": 20, "keys": 50_000}, tokens=(2, 8, 100), heads=_HEADS, latent=(128, 256)),
+    *_vary(
+        "mla", {"heads": 20, "keys": 50_000}, page=(1, 16, 256), dtype=(*_HALVES, "fp8"), keys=(5000, 500_000)
+    ),
+    *_vary("mla", {"heads": 4, "keys": 50_000}, dtype=("bf16", "fp8")),
+    *_vary("mla", {"heads": 20, "keys": 200_000, "page": 64}, sequences=(7, 256)),
+    *_vary("mla", _SPARSE, tokens=(1, 8, 100), heads=(4, 20, 128), unit=(16, 64), topk=(100,)),
+    *_vary("mla", _SPARSE, page=(1, 256), dtype=(*_HALVES, "fp8")),
+    *_vary("mla", _SPARSE | {"tokens": 1, "keys": 400_000, "page": 64}, sequences=(7, 256)),
+    *_vary("indexer", {"tokens": 24, "heads": 40, "keys": 30_000}, tokens=(1, 8, 100), heads=(4, 20, 128)),
+    *_vary(
+        "indexer", {"tokens": 24, "heads": 40, "keys": 30_000}, width=(64, 96, 192), unit=(64,), page=(1, 256)
+    ),
+    *_vary("indexer", {"tokens": 1, "heads": 32, "keys": 500_000}, dtype=("f32", *_HALVES)),
+    *_vary("indexer", {"tokens": 1, "heads": 32, "keys": 900_000, "page": 64}, sequences=(7, 256)),
+    *_vary("conv", {"tokens": 5000, "channels": 7680}, dtype=("f32", *_HALVES), channels=(768,)),
+    *_vary("gate", {"tokens": 5000, "heads": 40}, dtype=("f32", "bf16"), width=(96,)),
+    *_vary("norm", {"tokens": 5000, "heads": 40}, dtype=("f32", "bf16"), width=(64, 192)),
+    *_vary("write", {"tokens": 50_000}, dtype=("f32", "bf16", "fp8"), page=(1,)),
+    *_vary("merge", {}, dtype=("f32", "bf16")),
+]
+
+# The usual length, and ten times or more.
+GROWTH = [
+    *_vary("kda", {}, tokens=(2048, 20_480)),
+    *_vary("mla", {"heads": 128}, keys=(8192, 81_920)),
+    *_vary("attention", {"heads": 2}, tokens=(4096, 40_960)),
+    *_vary("mla", {"tokens": 128, "heads": 64, "topk": 2048}, keys=(16_384, 65_536, 262_144)),
+    *_vary("indexer", {}, keys=(16_384, 163_840)),
+    *_vary("indexer", {"heads": 8, "keys": 131_072}, tokens=(4096,)),
+]
+
+SUITES = {"headline": HEADLINE, "training": TRAINING, "sweep": SWEEP, "growth": GROWTH}
