@@ -160,13 +160,15 @@ def test_an_overlong_length_does_not_reach_the_next_request():
     assert_array_equal(run(arguments)[0][0], 0)
 
 
-@pytest.mark.parametrize("call", [prefill_write_and_attend, prefill_write_and_attend_ragged])
-def test_a_donated_cache_is_updated_in_place(call):
+@pytest.mark.parametrize(
+    ("call", "packing"), [(prefill_write_and_attend, 2), (prefill_write_and_attend_ragged, 1)]
+)
+def test_a_donated_cache_is_updated_in_place(call, packing):
     request = Request.random(5, seed=13)
     arguments = pack([request], bucket=1)
     if call is prefill_write_and_attend:
         arguments = without_tables(arguments)
-    cache = unused_cache()
+    cache = unused_cache(packing)
     step = (
         jax.jit(partial(call, **KEYWORDS), donate_argnames="cache").lower(**arguments, cache=cache).compile()
     )

@@ -95,7 +95,7 @@ def test_buffers_fit_the_smallest_tpu_memories(heads, units):
 
 @pytest.fixture
 def on_simulated_tpu():
-    """Runs 18 queries on two cores. Reads outside a buffer raise, and memory starts as NaN."""
+    """Runs two blocks of queries. Reads outside a buffer raise, and memory starts as NaN."""
     rng = np.random.default_rng(0)
     q, kv = normal(rng, 1, 18, 2, 128), normal(rng, 1, 250, 128)
     indices, positions = np.full((1, 18, 5), -1), np.full((1, 18), 249)
@@ -107,8 +107,9 @@ def on_simulated_tpu():
     expected[:, 3] = reference(q[:, 3:4], kv, [[[1]]], [[255]], read_block=128, rank=64)[:, 0]
 
     def run(dma_execution_mode):
+        # One simulated core: with two, the interpreter deadlocks on a host that has a single CPU.
         params = pltpu.InterpretParams(
-            detect_races=True, dma_execution_mode=dma_execution_mode, num_cores_or_threads=2, random_seed=0
+            detect_races=True, dma_execution_mode=dma_execution_mode, random_seed=0
         )
         out = sparse_mla_attention(
             q,

@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from hybridattn.jax.plan import ReadPlan
+from hybridattn.jax.plan import ReadPlan, split_address
 from hybridattn.jax.tiling import LANES, TILE_ROWS, Tiling, round_up
 
 Ref = Any
@@ -29,7 +29,7 @@ class KeyReader:
 
     tiling: Tiling
     plan: ReadPlan  # in scalar memory, each with a middle axis of 1
-    pool: Ref  # [groups,packing,D_pad] in HBM
+    pool: Ref  # [pages,groups,packing,D_pad] in HBM
     buffers: Ref  # [2,tiles_per_step,groups of a tile,packing,D_pad]
     arrivals: Ref  # a DMA semaphore for each buffer
 
@@ -37,13 +37,15 @@ class KeyReader:
         per_step = self.tiling.reads_per_step
         return jnp.minimum(self.plan.counts[query, 0, 0] - step * per_step, per_step)
 
-    def copy(self, group: jax.Array, buffer: jax.Array, tile: jax.Array, place: jax.Array) -> Any:
+    def copy(self, address: jax.Array, buffer: jax.Array, tile: jax.Array, place: jax.Array) -> Any:
         groups = self.tiling.groups_per_read
+        page, group, _ = split_address(address, self.pool.shape)
+        source = self.pool.at[page, pl.ds(group, groups)]
         target = self.buffers.at[buffer, tile, pl.ds(place * groups, groups)]
-        return pltpu.make_async_copy(self.pool.at[pl.ds(group, groups)], target, self.arrivals.at[buffer])
+        return pltpu.make_async_copy(source, target, self.arrivals.at[buffer])
 
     def start(self, query: jax.Array, step: jax.Array, buffer: jax.Array, reads: jax.Array) -> None:
-        per_tile, packing = self.tiling.reads_per_tile, self.pool.shape[1]
+        per_tile = self.tiling.reads_per_tile
 
         @pl.loop(jnp.int32(0), ceil_divide(reads, per_tile))
         def _(tile: jax.Array) -> None:
@@ -51,8 +53,7 @@ class KeyReader:
 
             @pl.loop(jnp.int32(0), jnp.minimum(reads - tile * per_tile, per_tile))
             def _(place: jax.Array) -> None:
-                row = self.plan.first_rows[query, 0, first_read + place]
-                self.copy(row >> (packing - 1), buffer, tile, place).start()  # packing is 1 or 2
+                self.copy(self.plan.addresses[query, 0, first_read + place], buffer, tile, place).start()
 
     def wait(self, buffer: jax.Array, reads: jax.Array) -> None:
         # A wait takes only its size from the copy, and all reads have one size.
@@ -61,11 +62,13 @@ class KeyReader:
 
     def visible_keys(self, query: jax.Array, first_read: jax.Array, reads: jax.Array) -> jax.Array:
         """int32 `[1,TILE_ROWS]`: 1 where a tile's row is a key that counts."""
-        packing = self.pool.shape[1]
+        packing = self.pool.shape[2]
         rows = lax.broadcasted_iota(jnp.int32, (1, TILE_ROWS), 1)
 
         def mark(place: jax.Array, visible: jax.Array) -> jax.Array:
-            row_in_group = self.plan.first_rows[query, 0, first_read + place] & (packing - 1)
+            *_, row_in_group = split_address(
+                self.plan.addresses[query, 0, first_read + place], self.pool.shape
+            )
             start = place * (self.tiling.groups_per_read * packing) + row_in_group
             end = start + self.plan.visible_rows[query, 0, first_read + place]
             return jnp.where((rows >= start) & (rows < end), jnp.int32(1), visible)
@@ -230,11 +233,5 @@ def run_kernel(
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
         interpret=interpret,
         name="sparse_mla_prefill",
-    )(
-        scale.reshape(1, 1),
-        plan,
-        q if interpret else require_tpu.bind(q),
-        # Only the last two axes are tiled in memory, so merging the others moves no data.
-        pool.reshape(-1, packing, padded_width),
-    )
+    )(scale.reshape(1, 1), plan, q if interpret else require_tpu.bind(q), pool)
     return out[:tokens, :heads, :value_width]

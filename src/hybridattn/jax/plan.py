@@ -33,8 +33,19 @@ class ReadPlan(NamedTuple):
     """Each query's reads that hold a visible key, in the order of its selection."""
 
     counts: jax.Array  # [T]; entries past a query's count mean nothing
-    first_rows: jax.Array  # [T,reads], rows of the pool
+    addresses: jax.Array  # [T,reads], where each read starts; see `split_address`
     visible_rows: jax.Array  # [T,reads], how many rows count, from the first
+
+
+def offset_bits(pool_shape: tuple[int, ...]) -> int:
+    return (pool_shape[1] * pool_shape[2] - 1).bit_length()
+
+
+def split_address(address: jax.Array, pool_shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The page, the group and the row in that group. They are bit fields, so that a DMA costs no division."""
+    bits, row_bits = offset_bits(pool_shape), pool_shape[2].bit_length() - 1
+    offset = address & ((1 << bits) - 1)
+    return address >> bits, offset >> row_bits, offset & ((1 << row_bits) - 1)
 
 
 def look_up(table: jax.Array, index: jax.Array, missing: int) -> jax.Array:
@@ -51,7 +62,6 @@ def plan_reads(
     read_block: int,
 ) -> ReadPlan:
     """Plans `units [T,U]` for queries at `positions [T]`. The pool's pages may be padded past `page_size`."""
-    pool_pages, groups, packing, _ = pool.shape
     read_rows = rows_per_read(read_block)
     length = jnp.maximum(look_up(sequences.lengths, sequences.of_query, 0), 0)
     table_start = look_up(sequences.table_starts[:-1], sequences.of_query, 0)[:, None]
@@ -69,10 +79,10 @@ def plan_reads(
     visible = (first_key >= 0) & (first_key <= last_key)
     # A length that outruns its table must not reach the next sequence's pages.
     owned = (table_start >= 0) & (logical_page < table_end - table_start)
-    wanted = visible & owned & (page >= 0) & (page < pool_pages)
+    wanted = visible & owned & (page >= 0) & (page < len(pool))
 
-    first_rows = page * (groups * packing) + first_key % page_size
+    addresses = (page << offset_bits(pool.shape)) + first_key % page_size
     visible_rows = jnp.minimum(last_key - first_key, read_rows - 1) + 1
     # Moving the wanted reads to the front keeps branches out of the kernel's DMA loops.
-    _, first_rows, visible_rows = lax.sort((~wanted, first_rows, visible_rows), num_keys=1, is_stable=True)
-    return ReadPlan(wanted.sum(axis=1, dtype=jnp.int32), first_rows, visible_rows)
+    _, addresses, visible_rows = lax.sort((~wanted, addresses, visible_rows), num_keys=1, is_stable=True)
+    return ReadPlan(wanted.sum(axis=1, dtype=jnp.int32), addresses, visible_rows)
