@@ -30,7 +30,7 @@ from hybridattn.backends.cpu.language import (
     step,
     write,
 )
-from hybridattn.backends.cpu.prefetch import FRACTION_BITS, UNROLL
+from hybridattn.backends.cpu.prefetch import FRACTION_BITS, STEPS_PER_FETCH
 from hybridattn.backends.cpu.target import LANES, PANEL_VECTORS
 from hybridattn.backends.cpu.team import Worker
 from hybridattn.backends.cpu.vectors import WORDS, broadcast, constant, emit_prefetch, matrix
@@ -155,12 +155,12 @@ class _Product:
             for _, pointer, variable in outputs():
                 builder.store(read(builder, pointer, VECTOR), variable)
         left_rows = [self.left.row(row) for row in rows]
-        next_step = cgutils.alloca_once_value(builder, I64(0))
-        for unroll in (UNROLL, 1):
-            with _while_fits(builder, next_step, unroll, depth) as first:
-                if unroll > 1:
-                    self._prefetch()
-                self._accumulate(sums, left_rows, column, [builder.add(first, I64(i)) for i in range(unroll)])
+        # The steps stay a loop. Unrolled, LLVM hoists their loads and spills the sums.
+        with cgutils.for_range_slice(builder, I64(0), depth, I64(STEPS_PER_FETCH)) as (first, _):
+            self._prefetch()
+            end = call(builder, "llvm.smin.i64", I64, builder.add(first, I64(STEPS_PER_FETCH)), depth)
+            with cgutils.for_range_slice(builder, first, end, I64(1)) as (index, _):
+                self._accumulate(sums, left_rows, column, index)
         with builder.if_then(builder.icmp_signed("==", mode, I64(RESCALE))):
             for row, pointer, variable in outputs():
                 factor = broadcast(builder, read(builder, offset(builder, factors, row), F32))
@@ -170,21 +170,15 @@ class _Product:
             write(builder, pointer, builder.load(variable))
 
     def _accumulate(
-        self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, steps: list[ir.Value]
+        self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, index: ir.Value
     ) -> None:
         builder = self.builder
-        totals = [[builder.load(variable) for variable in variables] for variables in sums]
-        for index in steps:
-            first = offset(builder, self.right.row(index), column)
-            rights = [read(builder, offset(builder, first, j * LANES), VECTOR) for j in range(len(sums[0]))]
-            for i, row in enumerate(left_rows):
-                left = broadcast(builder, read(builder, self.left.element(row, index), F32))
-                totals[i] = [
-                    multiply_add(builder, left, *pair, self.paired) for pair in zip(rights, totals[i])
-                ]
-        for variables, values in zip(sums, totals):
-            for variable, value in zip(variables, values):
-                builder.store(value, variable)
+        first = offset(builder, self.right.row(index), column)
+        rights = [read(builder, offset(builder, first, j * LANES), VECTOR) for j in range(len(sums[0]))]
+        for row, totals in zip(left_rows, sums):
+            left = broadcast(builder, read(builder, self.left.element(row, index), F32))
+            for right, total in zip(rights, totals):
+                builder.store(multiply_add(builder, left, right, builder.load(total), self.paired), total)
 
     def _prefetch(self) -> None:
         builder = self.builder
@@ -210,6 +204,7 @@ def _define(gathered: str | None, paired: bool) -> Any:
         mode: int,
         factors: Floats,
     ) -> None:
+        builder.function.attributes.add("noinline")  # A tile needs every register to itself.
         named = {"out": out, "left": left, "right": right}
         operands = [_Operand(builder, value, name == gathered) for name, value in named.items()]
         rows, columns, depth = (builder.extract_value(shape, i) for i in range(3))

@@ -9,7 +9,7 @@ from hybridattn.backends.cpu.tensors import Row, item_bytes
 from hybridattn.backends.cpu.vectors import broadcast
 
 ENTRY_BYTES = 128  # Each entry of the queue stands for two cache lines.
-UNROLL = 4  # A matmul fetches one entry for this many steps of a register tile.
+STEPS_PER_FETCH = 4  # of a register tile
 FRACTION_BITS = 16  # of the cursor, which may advance by less than an entry
 _AT_ONCE = 4
 
@@ -39,7 +39,7 @@ def queue_row(worker: Worker, row: Row, count: int) -> None:
 @inline
 def start_prefetch(worker: Worker, multiply_adds: int) -> None:
     """Spreads what was queued over that much matmul work, and starts a new queue."""
-    fetches = multiply_adds // (6 * PANEL * UNROLL) + 1
+    fetches = multiply_adds // (6 * PANEL * STEPS_PER_FETCH) + 1
     worker.pace = min((worker.queued << FRACTION_BITS) // fetches + 1, 1 << FRACTION_BITS)
     worker.cursor, worker.last = 0, max(worker.queued - 1, 0) << FRACTION_BITS
     worker.queued = 0
