@@ -1,0 +1,137 @@
+"""Chooses the attention kernels' tiles: a pure function of widths, heads and the GPU, and never of a length."""
+
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from hybridattn.backends.triton.device import Device
+from hybridattn.backends.triton.launch import cdiv, tile_width
+
+Job = Literal["decode", "prefill", "query gradients", "key gradients"]
+
+_SMALLEST = 16
+_SCRATCH = 3 * 1024  # shared memory for reductions and for prefetched indices
+
+
+class Shape(NamedTuple):
+    heads: int
+    key_dim: int
+    rope_dim: int
+    value_dim: int
+    itemsize: int
+    shared: bool  # All heads read one row for each token, which is their key and their value.
+    fp8: bool
+    paged: bool
+    block_size: int  # 0 for dense attention
+    window: int
+    causal: bool
+
+
+class Form(NamedTuple):
+    """What is compiled into a kernel. A tile of queries has a row for each of `tokens` x `tile_heads`."""
+
+    heads: Any
+    shared: Any
+    block_size: Any
+    window: Any
+    causal: Any
+    tokens: Any
+    tile_heads: Any
+    head_blocks: Any
+    keys: Any  # in a tile
+    key_tile: Any  # channels, like the next two
+    rope_tile: Any
+    value_tile: Any
+    chunks: Any  # programs that share a result too wide for one tile
+    few_rows: Any  # whether a product has under 16 rows for each warp
+    warps: Any
+    stages: Any
+
+
+@cache
+def choose_form(shape: Shape, job: Job, device: Device) -> Form:
+    widest = (1024 if shape.shared else 512) // shape.itemsize
+    key_tile, rope_tile = _channels(shape.key_dim, widest), min(tile_width(shape.rope_dim), 64)
+    value_tile = key_tile if shape.shared else _channels(shape.value_dim, widest)
+    chunks = cdiv(shape.value_dim, value_tile)
+    if job.endswith("gradients"):
+        chunks = max(chunks, cdiv(shape.key_dim, key_tile), cdiv(shape.rope_dim, rope_tile))
+    query_width = key_tile + (rope_tile if shape.rope_dim else 0)
+    rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile)
+
+    tile_heads = min(rows, tile_width(shape.heads, least=1)) if shape.shared else 1
+    if shape.block_size:
+        tile_heads = rows  # Each token has keys of its own.
+    # Triton spreads its stages evenly over a chain of loads: unit, page, row.
+    chain = 1 if job == "key gradients" else 1 + shape.paged + bool(shape.block_size)
+    return Form(
+        shape.heads,
+        shape.shared,
+        shape.block_size,
+        shape.window,
+        shape.causal,
+        tokens=rows // tile_heads,
+        tile_heads=tile_heads,
+        head_blocks=cdiv(shape.heads, tile_heads),
+        keys=keys,
+        key_tile=key_tile,
+        rope_tile=rope_tile,
+        value_tile=value_tile,
+        chunks=chunks,
+        few_rows=32 <= (keys if job == "key gradients" else rows) < 16 * warps,
+        warps=warps,
+        stages=1 + prefetched * chain,
+    )
+
+
+def _channels(width: int, widest: int) -> int:
+    return tile_width(width) if width <= widest else 256 * widest // 1024
+
+
+def _fit(
+    shape: Shape, job: Job, device: Device, query_width: int, value_tile: int
+) -> tuple[int, int, int, int]:
+    """Query rows and keys of a tile, warps, and how many steps ahead to load.
+
+    A program keeps one side of the scores, and sums for it, while tiles of the other side stream past.
+    """
+    key_width = query_width + (0 if shape.shared else value_tile)
+    if job.endswith("gradients"):
+        summed = key_width if job == "key gradients" else query_width
+        query_width += value_tile
+    else:
+        summed = value_tile
+    most_rows = 128
+    if shape.block_size or job == "decode":
+        most_rows = tile_width(shape.heads) if shape.shared else _SMALLEST
+    if job == "key gradients":
+        most_kept, most_streamed, kept_width, streamed_width = 128, min(most_rows, 32), key_width, query_width
+    else:
+        most_kept, most_streamed, kept_width, streamed_width = most_rows, 64, query_width, key_width
+
+    # Sums live in registers. Hopper's warp-group products read both operands from shared memory, which leaves
+    # room for twice as many.
+    hopper = device.architecture == 90 and shape.itemsize == 2
+    most_sums = 40960 if hopper else 20480 if shape.itemsize == 2 else 8192
+    kept = max(_SMALLEST, min(most_kept, 128, _floor_power(most_sums // summed)))
+    if shape.fp8 or shape.itemsize == 4 or (kept_width > 256 and not (hopper and kept >= 64)):
+        most_streamed = min(most_streamed, 32)
+
+    def needed(kept: int, streamed: int, buffers: int) -> int:
+        numbers = kept * kept_width + buffers * streamed * streamed_width + kept * streamed
+        return numbers * shape.itemsize * (2 if shape.itemsize == 4 else 1) + _SCRATCH
+
+    while kept > _SMALLEST and needed(kept, _SMALLEST, 2) > device.shared_memory:
+        kept //= 2
+    streamed = most_streamed
+    while streamed > _SMALLEST and needed(kept, streamed, 2) > device.shared_memory:
+        streamed //= 2
+    buffers = 2 if needed(kept, streamed, 2) <= device.shared_memory else 1
+    if hopper and kept >= 64:  # A warp-group product holds on to one buffer.
+        buffers = 2 if needed(kept, streamed, 3) <= device.shared_memory else 1
+    warps = 8 if kept * summed > 10240 else 4
+    rows, keys = (streamed, kept) if job == "key gradients" else (kept, streamed)
+    return rows, keys, warps, buffers
+
+
+def _floor_power(number: int) -> int:
+    return 1 << number.bit_length() - 1
