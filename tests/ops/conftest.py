@@ -44,6 +44,12 @@ def dtype(request):
     return request.param
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "interpret(**values): Triton's slow interpreter runs only these parameters"
+    )
+
+
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not item.path.is_relative_to(_FOLDER) or _applies(item)]
 
@@ -53,5 +59,8 @@ def _applies(item):
         return True
     params = item.callspec.params
     backend = params["backend"]
+    for marker in item.iter_markers("interpret") if interpreted(backend) else ():
+        if any(name in params and params[name] not in values for name, values in marker.kwargs.items()):
+            return False
     served = all(serves(backend) for fixture, serves in _SERVES.items() if fixture in item.fixturenames)
     return served and params.get("dtype", torch.float32) in dtypes_of(backend)

@@ -21,6 +21,7 @@ from support import (
     without,
 )
 
+pytestmark = pytest.mark.interpret(style=["padded"])
 each_op = pytest.mark.parametrize("name", ATTENTION_MAKERS)
 
 

@@ -17,6 +17,8 @@ from support import (
     tensors_in,
 )
 
+pytestmark = pytest.mark.interpret(dtype=[torch.float16])
+
 PER_TOKEN = {*TOKEN_INPUTS, "indices", "weights", "save_slots"}
 PER_SEQUENCE = {"initial_state", "history", "fresh"}
 CACHES = {"mla": "kv", "sparse_mla": "kv", "index_topk": "k"}
@@ -191,10 +193,11 @@ def test_later_tokens_never_change_earlier_recurrent_outputs(kernels, name, dtyp
     assert_same_bits(outcome(kernels, name, inputs)[0][:, :cut], expected)
 
 
+@pytest.mark.interpret(cut=[5])
 @pytest.mark.parametrize("cut", [5, 37])
 @pytest.mark.parametrize("name", ["attention", *CACHES])
 def test_later_tokens_never_change_earlier_attention(kernels, name, dtype, cut):
-    tokens, cached = cut + 11, kernels.size(1000, 20)
+    tokens, cached = cut + kernels.size(11, 4), kernels.size(1000, 20)
     inputs = sample(name, (1, tokens), cached=cached, dtype=dtype)
     if name == "sparse_mla":
         # All queries start with one selection, so that a kernel may share their loads.

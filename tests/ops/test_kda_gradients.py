@@ -13,17 +13,21 @@ from support import (
 )
 from torch.nn.functional import normalize
 
+pytestmark = pytest.mark.interpret(style=["padded"], tokens=[1, 17, 64, 130])
+
 
 @pytest.mark.parametrize("tokens", [1, 2, 16, 17, 63, 64, 65, 130])
 def test_lengths_around_tile_edges(kernels, tokens):
-    kernels.check_gradients("kda", kda_inputs((1, tokens), heads=1, state=True))
+    kernels.check_gradients("kda", kda_inputs((1, tokens), heads=4 if tokens < 3 else 1, state=True))
 
 
+@pytest.mark.interpret(dtype=[torch.float16])
 def test_kimi_linear_head(kernels, dtype):
     inputs = kda_inputs((1, 70), heads=kernels.size(2, 1), key_dim=128, value_dim=128, dtype=dtype)
     kernels.check_gradients("kda", {**inputs, "k": 3 * inputs["k"], "qk_l2norm": True})
 
 
+@pytest.mark.interpret(dtype=[torch.float32])
 @pytest.mark.parametrize("per_head", [False, True])
 def test_packed_sequences_with_grouped_value_heads(kernels, dtype, per_head):
     heads = kernels.size(2, 1)

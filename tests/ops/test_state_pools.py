@@ -35,6 +35,7 @@ def run_without_pool(name, inputs, start):
 
 
 @each_op
+@pytest.mark.interpret(lengths=[(3, 1), [1, 70, 2], [0, 5, 0]])
 @pytest.mark.parametrize("lengths", [(3, 1), (3, 4), [1, 70, 2], [0, 5, 0]], ids=str)
 def test_each_sequence_advances_its_own_slot_and_nothing_else(ops, name, dtype, lengths):
     inputs = pool_inputs(name, lengths, [4, 0, 2], dtype=dtype)
