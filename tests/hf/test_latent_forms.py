@@ -82,6 +82,24 @@ def test_dense_first_tokens_equal_their_selection(cached):
     torch.testing.assert_close(folded, latents)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (3, 2), (2, 13)])
+def test_sixteen_bit_weights(batch, tokens, dtype):
+    q_nope, q_rope, up = (x.to(dtype) for x in inputs(batch, tokens))
+    rows = normal(batch, 30, LATENT + ROPE).to(dtype)
+    expected = definition(*(x.double() for x in (q_nope, q_rope, rows, up)))
+    actual = attend(q_nope, q_rope, rows, up, form="absorbed")
+    assert actual.dtype is dtype
+    assert (actual - expected).norm() < 6e-3 * expected.norm()
+
+
+def test_no_queries():
+    q_nope, q_rope, up = inputs(2, 0)
+    units = torch.zeros(2, 0, 8, dtype=torch.int32)
+    out = attend(q_nope, q_rope, normal(2, 4, LATENT + ROPE), up, indices=units, dense_below=8)
+    assert out.shape == (2, 0, HEADS, VALUE)
+
+
 def test_prompts_expand_and_decoding_absorbs():
     sizes = {"latent_dim": 512, "nope_dim": 128, "value_dim": 128}
     assert forms.choose_form(4096, 4096, **sizes) == "expanded"

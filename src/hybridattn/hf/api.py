@@ -28,7 +28,8 @@ class PatchReport(tuple[LayerStatus, ...]):
     """One `LayerStatus` for each layer. It prints as a table."""
 
     def __str__(self) -> str:
-        names, kinds = (max((len(layer[column]) for layer in self), default=0) for column in (0, 1))
+        names = max((len(layer.name) for layer in self), default=0)
+        kinds = max((len(layer.kind) for layer in self), default=0)
         return "\n".join(
             f"{name:{names}}  {kind:{kinds}}  {'patched' if patched else f'stock: {reason}'}"
             for name, kind, patched, reason in self
@@ -36,7 +37,7 @@ class PatchReport(tuple[LayerStatus, ...]):
 
 
 def patch(model: Model) -> Model:
-    """Runs `model`'s KDA, Gated DeltaNet, MLA and DSA layers on hybridattn's kernels, in place, and returns it.
+    """Moves `model`'s KDA, Gated DeltaNet, MLA and DSA layers to hybridattn's kernels, and returns it.
 
     Weights, the config and other instances are untouched. A layer or a call that the kernels cannot
     serve exactly keeps the stock path; `patch_report` says which and why.
@@ -52,20 +53,19 @@ def patch(model: Model) -> Model:
             why = f"{layers[0][0] or 'the layer'} is left alone because {refusals[layers[0][0]]}"
         raise ValueError(f"{type(model).__name__} has nothing to patch: {why}")
     _remove_hooks(model)
-    stacks = {}
+    stacks = set()
     for name, module, mixin in layers:
         if refusals[name] is None:
             if not isinstance(module, PatchedLayer):
                 install(module, mixin)
-            stacks[_stack_around(model, name)] = None
-    for stack in stacks:
-        if stack is not None:
-            stack.register_forward_pre_hook(StackHook(stack), with_kwargs=True)
+            stacks.add(_stack_around(model, name))
+    for stack in stacks - {None}:
+        stack.register_forward_pre_hook(StackHook(stack), with_kwargs=True)
     return model
 
 
 def unpatch(model: Model) -> Model:
-    """Undoes `patch` and returns the model. Caches stay usable. A model that is not patched is left as it is."""
+    """Undoes `patch`, if it was called, and returns the model. Caches stay usable."""
     for _, module, _ in _layers(model):
         if isinstance(module, PatchedLayer):
             uninstall(module)

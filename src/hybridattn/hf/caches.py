@@ -1,4 +1,4 @@
-"""Dynamic cache layers that grow in place. They hold the same tensors as stock ones, as views of roomier buffers."""
+"""Dynamic cache layers that grow in place. They hold the stock tensors, as views of roomier buffers."""
 
 import weakref
 from typing import Any
@@ -18,20 +18,24 @@ class _Buffer:
         self.rows = rows.new_empty(*rows.shape[:-2], capacity, rows.shape[-1])
         self.rows[..., :kept, :] = rows
         self.rows[..., kept:, :] = 0
-        self.latest: Any = None
+        self.views: list[weakref.ref[Tensor]] = []
 
     def can_extend(self, rows: Tensor, length: int) -> bool:
-        own, latest = self.rows, self.latest()
+        own = self.rows
         if length > own.shape[-2] or (own.is_inference() and not torch.is_inference_mode_enabled()):
             return False
-        if latest is not None:
-            # After a crop, whoever still holds the longer view must not see it overwritten.
-            return latest is rows
-        return rows.data_ptr() == own.data_ptr() and rows.stride() == own.stride() and len(rows) == len(own)
+        if (
+            rows.data_ptr() != own.data_ptr()
+            or rows.stride() != own.stride()
+            or rows.shape[0] != own.shape[0]
+        ):
+            return False
+        # After a crop, whoever still holds a longer view must not see it overwritten.
+        return all((view := held()) is None or view.shape[-2] <= rows.shape[-2] for held in self.views)
 
     def first(self, length: int) -> Tensor:
         view = self.rows.narrow(-2, 0, length)
-        self.latest = weakref.ref(view)
+        self.views = [held for held in self.views if held() is not None] + [weakref.ref(view)]
         return view
 
 
@@ -69,8 +73,9 @@ class GrowingLayer(DynamicLayer):
         super().reset()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy must not append to the same buffers.
-        return {name: value for name, value in vars(self).items() if name != "_buffers"}
+        # A shallow copy shares the rows, so from now on neither layer may write to their buffers.
+        self.__dict__.pop("_buffers", None)
+        return self.__dict__.copy()
 
 
 class GrowingCompressedLayer(GrowingLayer, DynamicCompressedLayer):

@@ -73,10 +73,10 @@ _WIRINGS = {
         _project_interleaved, "norm", "out_proj"
     ),
 }
-# The settings that the stock layer, its forget gate and its norm may read. Any other means an unknown variant.
+# What the stock layer, its forget gate and its norm may read. Any other setting means an unknown variant.
 _SETTINGS = _names(
-    "activation allow_neg_eigval head_dim head_k_dim head_v_dim key_dim layer_idx lower_bound num_heads qkv_dim "
-    "safe_gate safe_gate_lower_bound value_dim variance_epsilon"
+    "activation allow_neg_eigval head_dim head_k_dim head_v_dim key_dim layer_idx lower_bound num_heads "
+    "qkv_dim safe_gate safe_gate_lower_bound value_dim variance_epsilon"
 )
 _FORGET_GATES = (_names("A_log dt_bias f_a_proj f_b_proj"), _names("A_log dt_bias f_proj"))
 
@@ -111,7 +111,7 @@ class DeltaLayer(PatchedLayer):
 
     def on_patch(self: Any) -> None:
         self.wiring = _WIRINGS[_parts(self)]
-        # Children of these classes are replaced by kernels. Any other, such as an adapter's wrapper, is called.
+        # Kernels replace children of these classes. Any other, such as an adapter's wrapper, is called.
         norm, forget_gate = getattr(self, self.wiring.norm), getattr(self, "forget_gate", None)
         known = [norm] if _parts(norm) == {"weight"} and hasattr(norm, "activation") else []
         known += [forget_gate] if forget_gate is not None and _parts(forget_gate) in _FORGET_GATES else []
@@ -249,7 +249,7 @@ def _prefill(
 
 
 def _convolve(layer: Any, streams: list[Tensor], cache: Any, bounds: Tensor | None) -> None:
-    """Replaces each stream by its convolution, one at a time, so that they are never joined or all held twice."""
+    """Replaces each stream in turn by its convolution, so that they are never joined or all held twice."""
     conv, history = layer.conv1d, None
     weight = conv.weight.squeeze(1)
     taps = weight.shape[1]

@@ -1,4 +1,4 @@
-"""DSA indexers on `index_topk`. They fill the stock cache and return the stock selection: rows of the cache."""
+"""DSA indexers on `index_topk`. They fill the stock cache and, like stock, select its rows."""
 
 import sys
 from itertools import pairwise
@@ -179,7 +179,7 @@ def _top_units(
 
 
 def _rotated(indexer: Any, x: Tensor, tokens: _Tokens) -> Tensor:
-    """RoPE on some channels of [B,T,H,K]. As in stock, the two members of a pair end up half the width apart."""
+    """RoPE on some channels of [B,T,H,K]. As in stock, a pair's members end up half the width apart."""
     if tokens.cos is None or tokens.sin is None:
         return x
     width, variant = indexer.qk_rope_head_dim, indexer.variant

@@ -1,6 +1,6 @@
 """MLA and DSA layers. The stock forward runs, with its RoPE, scales and gates; only the attention is ours.
 
-`expand_kv` hands the cached latents through unexpanded, to an attention function registered with transformers.
+`expand_kv` hands the cached latents, unexpanded, to an attention function registered with transformers.
 """
 
 import inspect
@@ -69,7 +69,7 @@ class LatentAttention(PatchedLayer):
         return None
 
     def obstacle(self) -> str | None:
-        if self.training and getattr(self, "attention_dropout", 0):
+        if self.training and getattr(self, "attention_dropout", 0) > 0:
             return "it is training with attention dropout"
         projection = self.kv_b_proj
         return weight_obstacle("kv_b_proj", projection, nn.Linear) or (

@@ -44,18 +44,18 @@ class PatchedLayer:
 
 
 @cache
-def _subclass(mixin: type[PatchedLayer], stock: type) -> Any:
+def _subclass(mixin: Any, stock: Any) -> Any:
     # The name stays, because transformers and accelerate look layers up by it.
     members = {"stock_class": stock, "mixin": mixin, "__module__": mixin.__module__}
     return type(stock.__name__, (mixin, stock), members)
 
 
-def _blank(mixin: type[PatchedLayer], stock: type) -> Any:
+def _blank(mixin: Any, stock: Any) -> Any:
     return object.__new__(_subclass(mixin, stock))
 
 
-def install(module: Any, mixin: type[PatchedLayer]) -> None:
-    _set_class(module, _subclass(mixin, type(module)))
+def install(module: Any, mixin: Any) -> None:
+    _set_class(module, _subclass(mixin, module.__class__))
     module.on_patch()
 
 
@@ -91,8 +91,9 @@ def is_bypassable(module: nn.Module, weight: Tensor) -> bool:
 
 def weight_obstacle(name: str, module: Any, plain_class: type) -> str | None:
     """Why the kernels cannot work from this child's weight."""
-    if type(module) is not plain_class:
-        return f"{name} is a {type(module).__module__}.{type(module).__name__}, not a plain {plain_class.__name__}"
+    actual = type(module)
+    if actual is not plain_class:
+        return f"{name} is a {actual.__module__}.{actual.__name__}, not a plain {plain_class.__name__}"
     weight = module.weight
     if not is_bypassable(module, weight):
         return f"{name} is offloaded, quantised, sharded or hooked"

@@ -51,7 +51,7 @@ def from_mask(mask: Any, batch: int, tokens: int, keys: int, window: int | None)
 
 
 def _as_spans(seen: Tensor, window: int | None) -> Visibility | None:
-    """Succeeds where each query sees one run of keys, from its sequence's start or as far back as the window."""
+    """Succeeds where each query sees one run of keys, back to its sequence's start or the window's."""
     keys = seen.shape[2]
     counts = seen.sum(2, dtype=torch.int32)
     first = seen.view(torch.uint8).argmax(2)

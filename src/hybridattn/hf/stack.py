@@ -1,4 +1,4 @@
-"""The hook in front of a stack of decoder layers, which makes the `Step` and spares the stack its T x S mask."""
+"""The hook in front of a stack of decoder layers. It makes the `Step`, and saves building a T x S mask."""
 
 import inspect
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from hybridattn.hf.delta import DeltaLayer
 from hybridattn.hf.indexer import Indexer
 from hybridattn.hf.latent import LatentAttention, wants_stock_attention
-from hybridattn.hf.layer import family_of, names_in
+from hybridattn.hf.layer import family_of, has_own_forward, names_in
 from hybridattn.hf.step import STEP, Step, is_continuous_batch, position_bounds, stated_bounds
 
 # A stack that mentions any other mask may lay something over the causal one, so its masks are read.
@@ -32,6 +33,8 @@ class StackHook:
         self.is_causal = family_of(forward) is not None and mask_names <= _CAUSAL_MASK_NAMES
         self.softmax_layers = [module for module in stack.modules() if hasattr(module, "is_causal")]
         self.indexers = [x.indexer for x in self.softmax_layers if getattr(x, "indexer", None) is not None]
+        self.delta_layers = [module for module in stack.modules() if DeltaLayer.kind_of(module)]
+        self.is_hybrid = "create_recurrent_attention_mask" in mask_names
         self.can_skip_mask = bool(self.softmax_layers) and not (
             mask_names & {"create_compression_mask", "create_sliding_window_causal_mask"}
         )
@@ -51,22 +54,32 @@ class StackHook:
         step = kwargs[STEP] = Step(*inputs.shape[:2])
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         self._find_packing(stack, step, cache, kwargs, inputs.device)
+        if step.bounds is not None and not self._recurrent_layers_follow_step(stack):
+            raise ValueError("packed sequences would leak through a recurrent layer that is not patched")
         if self.is_causal and getattr(stack.config, "is_causal", True):
             _find_padding(step, cache, kwargs.get("attention_mask"))
         if self.indexers:
             step.dense_below = min(x.dense_below() if isinstance(x, Indexer) else 0 for x in self.indexers)
-        if step.keys is not None and self.can_skip_mask and self._all_use_kernels(stack, kwargs):
-            # transformers passes a 4-D mask on untouched. This one has no columns, so nothing can use it by mistake.
+        if step.keys is not None and self.can_skip_mask and self._needs_no_mask(stack, kwargs):
+            # transformers passes a 4-D mask on untouched. With no columns, it cannot be used by mistake.
             kwargs["attention_mask"] = inputs.new_empty(step.batch, 1, step.tokens, 0, dtype=torch.bool)
             step.mask_skipped = True
         elif step.bounds is not None:
             self._separate_stock_layers(step, kwargs, inputs.device)
         return args[:1], kwargs
 
-    def _all_use_kernels(self, stack: Any, kwargs: dict[str, Any]) -> bool:
-        return not wants_stock_attention(stack.config, kwargs) and all(
-            isinstance(layer, LatentAttention) and layer.obstacle() is None for layer in self.softmax_layers
+    def _needs_no_mask(self, stack: Any, kwargs: dict[str, Any]) -> bool:
+        return (
+            not wants_stock_attention(stack.config, kwargs)
+            and all(isinstance(x, LatentAttention) and x.obstacle() is None for x in self.softmax_layers)
+            and self._recurrent_layers_follow_step(stack)
         )
+
+    def _recurrent_layers_follow_step(self, stack: Any) -> bool:
+        if not self.is_hybrid:
+            return True
+        patched = [x for x in self.delta_layers if isinstance(x, DeltaLayer) and not has_own_forward(x)]
+        return len(patched) >= stack.config.layer_types.count("linear_attention")
 
     def _find_packing(
         self, stack: Any, step: Step, cache: Any, kwargs: dict[str, Any], device: torch.device

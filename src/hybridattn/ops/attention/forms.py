@@ -20,6 +20,8 @@ GPU_TILE = 2**27
 # Fewer tokens or heads than this in a tile would cost more in matmul speed than they save in memory.
 _FEWEST_TOKENS = 128
 _FEWEST_HEADS = 4
+# Up to this many tokens, the up-projections cost what it costs to read their weights.
+_FEW_TOKENS = 16
 
 
 class _Layout(NamedTuple):
@@ -84,7 +86,7 @@ def latent_attention(
         q_rope: [B,T,H,P], already rotated, or None.
         kv: rows as `mla` takes them.
         key_up: [H,Kn,R].
-        value_up: [H,V,R]. With None the result is each head's weighted latent, for a folded output projection.
+        value_up: [H,V,R]. With None the result is each head's weighted latent, for a folded projection.
         form: overrides the choice. Selections and weighted latents exist in the absorbed form only.
         indices: [B,T,topk] makes it `sparse_mla`.
         dense_below: promises that a query whose position is below it selects all that it sees, once.
@@ -105,21 +107,23 @@ def latent_attention(
         raise ValueError(f"form must be 'absorbed', 'expanded' or None, not {form!r}")
     if form == "expanded" and (indices is not None or value_up is None):
         raise ValueError("form 'expanded' needs value_up and takes no indices")
+    rows = halves("kv", kv)[0].shape[1]
     if max_seq_len is None:
-        max_seq_len = halves("kv", kv)[0].shape[1] * (1 if page_table is None else page_table.shape[1])
+        max_seq_len = rows * (1 if page_table is None else page_table.shape[1])
     layout = _Layout(seq_lens, page_table, cu_seqlens, positions, seq_starts)
     options = {"scale": scale, "causal": causal, "window": window, "return_lse": True, "backend": backend}
 
     def attend(queries: slice | None, layout: _Layout, keys: int, selection: Tensor | None) -> Iterator[Any]:
         """Yields (tokens, heads, output, lse) for each tile of `queries`, which see at most `keys` rows."""
         q = _Queries(q_nope, q_rope, key_up, value_up, sinks, queries or slice(0, tokens))
-        if selection is None and (form or q.cheaper_form(layout, keys, window)) == "expanded":
+        typical = keys if cu_seqlens_k is None else rows // max(len(cu_seqlens_k) - 1, 1)
+        if selection is None and (form or q.cheaper_form(layout, typical, window)) == "expanded":
             return _expanded(q, kv, layout, cu_seqlens_k, keys, options)
         return _absorbed(q, kv, layout, cu_seqlens_k, keys, selection, block_size, options)
 
     dense = tokens if indices is None or max_seq_len <= dense_below else 0
     if not dense and causal and positions is None and cu_seqlens is None and cu_seqlens_k is None:
-        dense = max(dense_below - (max_seq_len - tokens), 0)
+        dense = min(max(dense_below - (max_seq_len - tokens), 0), tokens)
     if dense in (0, tokens):
         tiles: Iterable[Any] = attend(None, layout, max_seq_len, None if dense else indices)
     else:
@@ -150,10 +154,7 @@ class _Queries(NamedTuple):
             return "absorbed"
         queries = self.span.stop - self.span.start
         if layout.cu_seqlens is not None:
-            sequences = max(len(layout.cu_seqlens) - 1, 1)
-            if layout.seq_lens is None and layout.page_table is None:
-                keys = min(keys, max(queries // sequences, keys // sequences))
-            queries //= sequences
+            queries //= max(len(layout.cu_seqlens) - 1, 1)
         _, nope_dim, latent_dim = self.key_up.shape
         sizes = {"latent_dim": latent_dim, "nope_dim": nope_dim, "value_dim": self.value_up.shape[1]}
         return choose_form(queries, keys, window=window, **sizes)
@@ -189,21 +190,14 @@ def _absorbed(
         if span.stop - start < tokens:
             nope, rope, units = (None if x is None else x[:, span] for x in (nope, rope, units))  # type: ignore[assignment]
         part = _cut(layout, start - first, span.stop - first) if tiled else layout
-        absorbed = _per_head(nope, q.key_up)
+        absorbed = _absorb_keys(nope, q.key_up, q.value_up)
         queries = absorbed if rope is None else (absorbed, rope)
         keywords = {**part._asdict(), **options, "sinks": q.sinks, "value_dim": latent_dim}
         if units is None:
             out, lse = mla(queries, kv, **keywords)
         else:
             out, lse = sparse_mla(queries, kv, units, block_size=block_size, **keywords)
-        yield span, slice(None), out if q.value_up is None else _per_head(out, q.value_up.mT), lse
-
-
-def _per_head(x: Tensor, weight: Tensor) -> Tensor:
-    """[B,T,H,I] times [H,I,O], as a view of a head-major result."""
-    batch, tokens, heads, width = x.shape
-    product = torch.bmm(x.reshape(batch * tokens, heads, width).transpose(0, 1), weight)
-    return product.view(heads, batch, tokens, weight.shape[2]).permute(1, 2, 0, 3)
+        yield span, slice(None), out if q.value_up is None else _apply_values(out, q.key_up, q.value_up), lse
 
 
 def _expanded(
@@ -214,7 +208,9 @@ def _expanded(
     latent, k_rope = _flat_rows(
         kv, layout, None if cu_seqlens_k is not None else keys, latent_dim, q.nope.dtype
     )
-    up = _joined(q.key_up, q.value_up)
+    latent, up = latent.contiguous(), _whole_weight(q.key_up, q.value_up)
+    if up is None:
+        up = torch.cat([q.key_up, q.value_up], 1)
     step = max(q.tile_size() // max(latent.shape[0] * latent.shape[1] * up.shape[1], 1), _FEWEST_HEADS)
     if torch.is_grad_enabled() and (q.nope.requires_grad or latent.requires_grad or up.requires_grad):
         step = heads
@@ -239,19 +235,62 @@ def _expanded(
         yield q.span, group, out, lse
 
 
-def _joined(key_up: Tensor, value_up: Tensor) -> Tensor:
-    """[H,Kn+V,R]. No copy is made where the two are the halves of one `kv_b_proj` weight."""
+def _per_head(x: Tensor, weight: Tensor) -> Tensor:
+    """[B,T,H,I] times [H,I,O], as a view of a head-major result."""
+    batch, tokens, heads, width = x.shape
+    product = torch.bmm(x.reshape(batch * tokens, heads, width).transpose(0, 1), weight)
+    return product.view(heads, batch, tokens, weight.shape[2]).permute(1, 2, 0, 3)
+
+
+def _absorb_keys(q_nope: Tensor, key_up: Tensor, value_up: Tensor | None) -> Tensor:
+    up = _uncopied_weight(q_nope, key_up, value_up)
+    if up is None:
+        return _per_head(q_nope, key_up)
+    # An absorbed query is a weighted sum of its head's rows, which `embedding_bag` reads where they lie.
+    batch, tokens, heads, nope_dim = q_nope.shape
+    rows = torch.arange(heads * up.shape[1]).view(heads, 1, -1)[..., :nope_dim].expand(-1, batch * tokens, -1)
+    shares = q_nope.permute(2, 0, 1, 3).reshape(-1, nope_dim).contiguous()
+    sums = F.embedding_bag(
+        rows.reshape(shares.shape), up.flatten(0, 1), mode="sum", per_sample_weights=shares
+    )
+    return sums.view(heads, batch, tokens, -1).permute(1, 2, 0, 3)
+
+
+def _apply_values(latents: Tensor, key_up: Tensor, value_up: Tensor) -> Tensor:
+    up = _uncopied_weight(latents, key_up, value_up)
+    return (
+        _per_head(latents, value_up.mT) if up is None else _per_head(latents, up.mT)[..., key_up.shape[1] :]
+    )
+
+
+def _uncopied_weight(x: Tensor, key_up: Tensor, value_up: Tensor | None) -> Tensor | None:
+    """The whole of `kv_b_proj`'s weight, where multiplying `x` by one half of it would be slow.
+
+    On a CPU, PyTorch's 16-bit `bmm` first copies a weight that has gaps between its heads.
+    For a few tokens, that costs more than the product.
+    """
+    if x.itemsize != 2 or not x.is_cpu or x.dtype is not key_up.dtype or value_up is None:
+        return None
+    return (
+        _whole_weight(key_up, value_up)
+        if 0 < x.shape[0] * x.shape[1] <= _FEW_TOKENS and not x.requires_grad
+        else None
+    )
+
+
+def _whole_weight(key_up: Tensor, value_up: Tensor) -> Tensor | None:
+    """[H,Kn+V,R] without a copy, if the two are the halves of one weight and nothing tracks them as views."""
     heads, nope_dim, latent_dim = key_up.shape
     width = nope_dim + value_up.shape[1]
     strides = (width * latent_dim, latent_dim, 1)
     if (
-        not torch.compiler.is_compiling()
-        and not (torch.is_grad_enabled() and (key_up.requires_grad or value_up.requires_grad))
-        and key_up.stride() == value_up.stride() == strides
-        and value_up.data_ptr() - key_up.data_ptr() == nope_dim * latent_dim * key_up.itemsize
+        torch.compiler.is_compiling()
+        or (torch.is_grad_enabled() and (key_up.requires_grad or value_up.requires_grad))
+        or not key_up.stride() == value_up.stride() == strides
+        or value_up.data_ptr() - key_up.data_ptr() != nope_dim * latent_dim * key_up.itemsize
     ):
-        return key_up.as_strided((heads, width, latent_dim), strides)
-    return torch.cat([key_up, value_up], 1)
+        return None
+    return key_up.detach().as_strided((heads, width, latent_dim), strides)
 
 
 def _flat_rows(

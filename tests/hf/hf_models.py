@@ -1,0 +1,175 @@
+"""Tiny transformers models with random weights, and the prompts that the tests give them."""
+
+import copy
+from functools import cache
+
+import torch
+import transformers
+
+import hybridattn
+
+VOCAB = 128
+LINEAR, FULL, INDEXED = "linear_attention", "full_attention", "indexed_attention"
+
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "initializer_range": 0.1,  # The default leaves attention nearly uniform, which hides faults.
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+# No two widths are equal, so that a swapped axis fails.
+MLA = {"kv_lora_rank": 32, "q_lora_rank": 48, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+# Every token uses both experts, so that rounding cannot flip a routing decision.
+EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+GROUPS = {**EXPERTS, "n_group": 1, "topk_group": 1}
+DEEPSEEK = {**MLA, **GROUPS, "n_routed_experts": 2}
+# With few index heads, many scores tie at the ReLU's zero, and stock breaks ties at random.
+DSA = {**DEEPSEEK, "index_topk": 8, "index_head_dim": 16, "index_n_heads": 24}
+SHARED_DSA = {**DSA, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
+KDA = {"linear_head_dim": 16, "linear_num_heads": 4}
+KDA_MLA = {**MLA, **GROUPS, "q_lora_rank": None, "num_local_experts": 2}
+GDN = {
+    "layer_types": [LINEAR, FULL],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+QWEN = {**GDN, "num_key_value_heads": 2, "head_dim": 32}
+QWEN_EXPERTS = {**EXPERTS, "num_experts": 2, "shared_expert_intermediate_size": 32}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+YARN = {
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 4.0,
+        "original_max_position_embeddings": 1024,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+    "max_position_embeddings": 4096,
+}
+
+FIELDS = {
+    "axk1": DEEPSEEK,
+    "axk2": DSA,
+    "bailing_hybrid": {**KDA_MLA, "head_dim": 16, "layer_group_size": 2},
+    "deepseek_v2": DEEPSEEK,
+    "deepseek_v3": {**DEEPSEEK, **YARN},
+    "deepseek_v32": {**DSA, **YARN},
+    "glm4_moe_lite": DEEPSEEK,
+    "glm5_next": {**DSA, **KDA, "qk_rope_head_dim": 0, "index_kpool": 4, "layer_types": [LINEAR, INDEXED]},
+    "glm_moe_dsa": SHARED_DSA,
+    "hy_v4": SHARED_DSA,
+    "kimi_k25": DEEPSEEK,
+    "kimi_linear": {**KDA_MLA, **KDA, "layer_types": [LINEAR, FULL]},
+    "longcat_flash": {
+        **MLA,
+        "num_layers": 1,
+        "head_dim": 8,
+        "ffn_hidden_size": 96,
+        "expert_ffn_hidden_size": 32,
+        "n_routed_experts": 2,
+        "zero_expert_num": 1,
+        "moe_topk": 3,
+    },
+    "minicpm3": MLA,
+    "mistral4": DEEPSEEK,
+    "olmo_hybrid": GDN,
+    "qwen3_5": {**QWEN, "rope_parameters": MROPE},
+    "qwen3_5_moe": {**QWEN, **QWEN_EXPERTS, "rope_parameters": MROPE},
+    "qwen3_next": {**QWEN, **QWEN_EXPERTS},
+    "youtu": MLA,
+    "lara_mini": {**QWEN, **QWEN_EXPERTS},
+    "mistral_large4": {**SHARED_DSA, "head_dim": 8, "no_rope_layers": [1, 1, 0]},
+    "dots3_note": {**DSA, "head_dim": 8, "layer_types": [INDEXED, "sliding_attention"], "sliding_window": 6},
+}
+ALL = tuple(FIELDS)
+# One of each mix of layers.
+MAIN = ("kimi_linear", "qwen3_5", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm5_next")
+
+VISION = {
+    "glm5_next": {
+        "depth": 1,
+        "hidden_size": 16,
+        "num_heads": 2,
+        "intermediate_size": 16,
+        "projection_intermediate_size": 16,
+        "out_hidden_size": 64,
+        "image_size": 28,
+    },
+    "mistral_large4": {
+        "num_hidden_layers": 1,
+        "hidden_size": 16,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+    },
+    "kimi_k25": {
+        "num_hidden_layers": 1,
+        "hidden_size": 16,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+    },
+}
+
+
+def build(name, dtype=torch.float32, **overrides):
+    fields = copy.deepcopy({**COMMON, **FIELDS[name], **overrides})
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        if name in VISION:
+            config = transformers.CONFIG_MAPPING[name](text_config=fields, vision_config=dict(VISION[name]))
+            model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
+        else:
+            text = f"{name}_text"
+            config = transformers.CONFIG_MAPPING[text if text in transformers.CONFIG_MAPPING else name](
+                **fields
+            )
+            prefix = type(config).__name__.removesuffix("Config").removesuffix("Text")
+            model = getattr(transformers, f"{prefix}ForCausalLM")._from_config(config, dtype=dtype)
+        with torch.no_grad():
+            # These start out constant, which hides faults; a zero embedding also makes all index scores tie.
+            for key, parameter in model.named_parameters():
+                if key.endswith(
+                    ("sinks", "compress_ape", "compress_gate", "norm.weight", "dt_bias", "tokens.weight")
+                ):
+                    parameter.add_(torch.randn_like(parameter), alpha=0.3)
+    return model.eval()
+
+
+def build_pair(name, **overrides):
+    """A stock model and a patched one with the same weights."""
+    stock = build(name, **overrides)
+    return stock, hybridattn.patch(copy.deepcopy(stock))
+
+
+shared_pair = cache(build_pair)  # For tests that change neither model.
+
+
+def prompts(batch=2, tokens=22):
+    return torch.randint(2, VOCAB, (batch, tokens), generator=torch.Generator().manual_seed(1))
+
+
+def padding(ids, *hidden):
+    """A mask that hides these slices of the last row."""
+    mask = torch.ones_like(ids)
+    for span in hidden:
+        mask[-1, span] = 0
+    return mask
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=5e-5)
+
+
+def ops_called(run):
+    """The names of the PyTorch and hybridattn ops that `run()` calls."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run()
+    return {event.name for event in profile.events()}

@@ -1,0 +1,308 @@
+"""Patching, copying, saving and unpatching; and what stays on the stock path."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import accelerate
+import peft
+import pytest
+import torch
+import transformers
+from hf_models import assert_same, build, build_pair, ops_called, padding, prompts, shared_pair
+
+import hybridattn
+
+HYBRIDS = ("kimi_linear", "glm5_next")
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def kernels_used(model, **inputs):
+    called = ops_called(lambda: model(prompts(), **inputs))
+    return {name.removeprefix("hybridattn::") for name in called if name.startswith("hybridattn::")}
+
+
+def reasons(model):
+    return {layer.kind: layer.reason for layer in hybridattn.patch_report(model)}
+
+
+def assert_same_text(actual, expected):
+    ids = prompts()
+    options = {"attention_mask": padding(ids, slice(5)), "max_new_tokens": 3, "do_sample": False}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    assert_same(*(model.generate(input_ids=ids, **options).logits for model in (actual, expected)))
+
+
+def test_only_the_patched_instance_uses_the_kernels():
+    stock, patched = shared_pair("glm5_next")
+    assert kernels_used(patched) == {
+        "attend",
+        "causal_conv1d",
+        "gated_rms_norm",
+        "index_topk",
+        "kda",
+        "kda_gate",
+    }
+    assert kernels_used(stock) == kernels_used(build("glm5_next")) == set()
+    assert set(reasons(stock).values()) == {"patch has not been called"}
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_patching_twice_and_unpatching_once_leaves_no_trace(name):
+    model = build(name)
+
+    def fingerprint():
+        return [
+            (type(x), sorted(vars(x)), len(x._forward_pre_hooks), id(vars(x).get("config")))
+            for x in model.modules()
+        ]
+
+    expected, before = model(prompts()).logits, fingerprint()
+    assert hybridattn.patch(hybridattn.patch(model)) is model
+    assert_same(model(prompts()).logits, expected)
+    assert hybridattn.unpatch(hybridattn.unpatch(model)) is model
+    assert fingerprint() == before
+    assert torch.equal(model(prompts()).logits, expected)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_copy_is_patched_and_independent(name, duplicate):
+    stock, patched = build_pair(name)
+    twin = duplicate(patched)
+    for parameter in hybridattn.unpatch(patched).parameters():
+        parameter.zero_()
+    assert {"attend", "kda"} <= kernels_used(twin)
+    assert_same_text(twin, stock)
+    assert kernels_used(hybridattn.unpatch(twin)) == set()
+
+
+def test_saved_files_equal_the_stock_ones(tmp_path):
+    stock, patched = build_pair("kimi_linear")
+    assert list(patched.state_dict()) == list(stock.state_dict())
+    for folder, model in (("stock", stock), ("patched", patched)):
+        model.save_pretrained(tmp_path / folder)
+    for path in (tmp_path / "stock").iterdir():
+        assert (tmp_path / "patched" / path.name).read_bytes() == path.read_bytes()
+    assert_same_text(
+        hybridattn.patch(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "patched")), stock
+    )
+
+
+def test_later_changes_to_weights_and_dtype_are_followed():
+    stock, patched = build_pair("kimi_linear")
+    patched(prompts())
+    for model in (stock, patched):
+        for parameter in model.parameters():
+            parameter.data.mul_(0.9)
+        model.to(torch.float16).to(torch.float32)
+    assert_same_text(patched, stock)
+    assert set(reasons(patched.double()).values()) == {"there are no kernels for torch.float64"}
+
+
+def test_a_patched_model_is_freed_without_the_garbage_collector():
+    model = hybridattn.patch(build("kimi_linear"))
+    weight = weakref.ref(model.model.layers[1].self_attn.kv_b_proj.weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_nothing_to_patch():
+    config = transformers.GPT2Config(
+        n_layer=1, n_embd=8, n_head=2, vocab_size=8, bos_token_id=0, eos_token_id=0
+    )
+    with pytest.raises(ValueError, match="GPT2LMHeadModel has nothing to patch: it has no KDA"):
+        hybridattn.patch(transformers.GPT2LMHeadModel(config))
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, not str"):
+        hybridattn.patch("gpt2")
+
+
+def test_unknown_variants_stay_stock():
+    model = build("kimi_linear")
+    delta, latent = (layer.self_attn for layer in model.model.layers)
+
+    class Doubled(type(latent)):
+        def expand_kv(self, latent, rope):
+            return super().expand_kv(2 * latent, rope)
+
+    latent.__class__ = Doubled
+    expected = copy.deepcopy(model)
+    assert reasons(hybridattn.patch(model)) == {
+        "KDA": None,
+        "MLA": "its forward or expand_kv is not transformers' own",
+    }
+    assert_same_text(model, expected)
+    hybridattn.unpatch(model)
+    delta.extra_gate = torch.nn.Linear(2, 2)
+    with pytest.raises(
+        ValueError, match=r"layers\.0\.self_attn is left alone because it is an unknown variant"
+    ):
+        hybridattn.patch(model)
+
+
+def test_a_stock_recurrent_layer_still_gets_its_padding_and_no_packed_sequences():
+    stock, patched = build_pair("kimi_linear")
+    hybridattn.unpatch(patched.model.layers[0])
+    assert_same_text(patched, stock)
+    with pytest.raises(ValueError, match="would leak"):
+        patched(prompts(1, 6), position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("name", ["kimi_linear", "glm_moe_dsa"])
+def test_lora_on_every_linear_layer(name, patch_first):
+    def adapted(model):
+        torch.manual_seed(0)
+        targets = {
+            key.rpartition(".")[2]
+            for key, x in model.named_modules()
+            if "self_attn" in key and type(x) is torch.nn.Linear
+        }
+        return peft.get_peft_model(
+            model, peft.LoraConfig(r=4, target_modules=sorted(targets), init_lora_weights=False)
+        )
+
+    stock, model = adapted(build(name)), build(name)
+    patched = adapted(hybridattn.patch(model)) if patch_first else hybridattn.patch(adapted(model))
+    stuck = [layer for layer in hybridattn.patch_report(patched) if not layer.patched]
+    assert stuck and all(layer.reason.startswith("kv_b_proj is a peft.") for layer in stuck)
+    assert_same_text(patched, stock)
+    merged = patched.merge_and_unload()
+    assert "attend" in kernels_used(merged)
+    assert_same_text(merged, stock)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+def test_offloading(name, patch_first, tmp_path):
+    stock, model = build(name), build(name)
+    if patch_first:
+        hybridattn.patch(model)
+    accelerate.disk_offload(model, tmp_path, execution_device="cpu")
+    if not patch_first:
+        hybridattn.patch(model)
+    assert all("offloaded" in reason for kind, reason in reasons(model).items() if kind != "indexer")
+    assert_same_text(model, stock)
+    assert_same_text(hybridattn.unpatch(model), stock)
+    assert kernels_used(model) == set()
+
+
+def test_device_hooks_without_offloading_keep_the_kernels():
+    stock, model = build("kimi_linear"), build("kimi_linear")
+    accelerate.dispatch_model(model, {"": "cpu"}, force_hooks=True)
+    assert {"attend", "kda", "kda_gate", "gated_rms_norm"} <= kernels_used(hybridattn.patch(model))
+    assert_same_text(model, stock)
+
+
+def test_a_quantised_projection_is_called():
+    class Int8Linear(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.linear(x, self.weight * self.step)
+
+    stock, patched = build_pair("deepseek_v3")
+    for model in (stock, patched):
+        projection = model.model.layers[0].self_attn.kv_b_proj
+        projection.__class__, projection.step = Int8Linear, projection.weight.abs().max() / 127
+        projection.weight = torch.nn.Parameter(
+            (projection.weight / projection.step).char(), requires_grad=False
+        )
+    assert [layer.patched for layer in hybridattn.patch_report(patched)] == [False, True]
+    assert_same_text(patched, stock)
+
+
+@pytest.mark.parametrize("child", ["kv_b_proj", "o_norm", "forget_gate", "indexer"])
+def test_hooks_on_children_still_act(child):
+    stock, patched = build_pair("glm5_next")
+    unhooked = stock(prompts()).logits
+    for model in (stock, patched):
+        module = next(x for name, x in model.named_modules() if name.endswith(child))
+        module.register_forward_hook(
+            lambda _, __, out: out.where(out % 2 == 0, -1) if child == "indexer" else out * 2
+        )
+    assert not torch.allclose(stock(prompts()).logits, unhooked)
+    assert_same(patched(prompts()).logits, stock(prompts()).logits)
+
+
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+def test_output_attentions_after_switching_to_eager(name):
+    ids, results = prompts(), []
+    for model in build_pair(name):
+        model.set_attn_implementation("eager")
+        results.append(
+            model(ids, attention_mask=padding(ids, slice(20, None)), output_attentions=True).attentions
+        )
+    assert results[0]
+    assert_same(results[1], results[0])
+
+
+def test_attention_dropout_drops_the_same_weights():
+    results = []
+    for model in build_pair("youtu", attention_dropout=0.5):
+        torch.manual_seed(0)
+        results.append(model.train()(prompts()).logits)
+    assert_same(results[1], results[0])
+    assert reasons(model) == {"MLA": "it is training with attention dropout"}
+    assert reasons(model.eval()) == {"MLA": None}
+
+
+def custom_masks(tokens=22):
+    causal = torch.ones(tokens, tokens, dtype=torch.bool).tril()
+    prefix = causal.clone()
+    prefix[:, :9] = True
+    return {
+        "prefix": prefix[None, None],
+        "additive": torch.where(causal, 0.0, -torch.inf)[None, None],
+        "scattered": (torch.rand(2, 1, tokens, tokens) < 0.5) | torch.eye(tokens, dtype=torch.bool),
+        "per head": (torch.rand(2, 4, tokens, tokens) < 0.5) | torch.eye(tokens, dtype=torch.bool),
+        "bias": torch.randn(2, 1, tokens, tokens),
+    }
+
+
+@pytest.mark.parametrize("kind", custom_masks())
+def test_custom_masks(kind):
+    stock, patched = shared_pair("deepseek_v3")
+    mask = custom_masks()[kind]
+    assert_same(*(model(prompts(), attention_mask=mask).logits for model in (patched, stock)))
+    assert bool(kernels_used(patched, attention_mask=mask)) == (kind in ("prefix", "additive"))
+
+
+def test_bidirectional_attention():
+    stock, patched = shared_pair("youtu")
+    assert_same(*(model(prompts(), is_causal=False).logits for model in (patched, stock)))
+
+
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+def test_positional_arguments_embeddings_and_a_bare_forward(name):
+    stock, patched = (model.model for model in shared_pair(name))
+    ids = prompts()
+    mask = padding(ids, slice(5))
+    expected = stock(ids, mask).last_hidden_state
+    assert_same(patched(ids, mask).last_hidden_state, expected)
+    assert_same(patched.forward(ids, mask).last_hidden_state, expected)
+    assert_same(
+        patched(inputs_embeds=patched.embed_tokens(ids), attention_mask=mask).last_hidden_state, expected
+    )
+
+
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+def test_compiles_into_one_graph(name):
+    stock, patched = build_pair(name, mlp_layer_types=["dense", "dense"])
+    compiled, ids = torch.compile(patched, backend="eager", fullgraph=True), prompts()
+    mask = padding(ids, slice(5))
+    caches = [transformers.StaticCache(model.config, max_cache_len=32) for model in (stock, patched)]
+    for model, cache in zip((stock, patched), caches):
+        model(ids[:, :-1], attention_mask=mask[:, :-1], cache=cache)
+    assert_same(
+        *(x(ids[:, -1:], attention_mask=mask, cache=c).logits for x, c in zip((stock, compiled), caches))
+    )
+    assert_same(*(x(ids, attention_mask=mask, use_cache=False).logits for x in (stock, compiled)))
