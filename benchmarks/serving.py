@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from statistics import mean, median
+from contextlib import suppress
+from statistics import median
 from time import perf_counter
 
 import torch
@@ -67,16 +68,20 @@ def time_first_tokens(model, prefix_length, question_length, repeats):
 
 
 def time_decode_batches(model, context, steps=2 * PAGE_SIZE):
-    """The model runs between the timed parts, so they start on cold processor caches, as in an engine."""
+    """Times each batch twice: just after the model, which empties a CPU's caches, and then on warm ones."""
     cache = model.cache(pages=context // PAGE_SIZE + 4 * SEQUENCES, max_sequences=SEQUENCES)
     first, _ = prefill(model, cache, random_tokens(context))
     sequences = [first, *(cache.fork(first) for _ in range(SEQUENCES - 1))]
     # With these lengths, one sequence fills a page in every step.
     with cache.step({sequence: random_tokens(n + 1) for n, sequence in enumerate(sequences)}) as batch:
         latest = model(batch)
-    preparing, committing = [], []
+    after_model, preparing, committing = [], [], []
     for _ in range(steps):
         tokens = {sequence: [token] for sequence, token in zip(sequences, latest)}
+        start = perf_counter()
+        with suppress(InterruptedError), cache.step(tokens):
+            after_model.append(perf_counter() - start)
+            raise InterruptedError  # undoes the step
         start = perf_counter()
         with cache.step(tokens) as batch:
             preparing.append(perf_counter() - start)
@@ -84,9 +89,9 @@ def time_decode_batches(model, context, steps=2 * PAGE_SIZE):
             start = perf_counter()
         committing.append(perf_counter() - start)
     return {
-        "prepare_median_us": 1e6 * median(preparing),
-        "prepare_mean_us": 1e6 * mean(preparing),
-        "commit_median_us": 1e6 * median(committing),
+        "prepare_us": 1e6 * median(preparing),
+        "prepare_after_model_us": 1e6 * median(after_model),
+        "commit_after_model_us": 1e6 * median(committing),
     }
 
 
@@ -117,8 +122,9 @@ def main():
         f"{first['warm_s']:.3f} s with {first['reused_tokens']} reused, {first['speedup']:.1f}x sooner"
     )
     print(
-        f"decode batch of {SEQUENCES} sequences: {decode['prepare_median_us']:.0f} us to prepare "
-        f"(mean {decode['prepare_mean_us']:.0f} us), {decode['commit_median_us']:.0f} us to commit"
+        f"decode batch of {SEQUENCES} sequences: {decode['prepare_us']:.0f} us to prepare; just after the "
+        f"model, {decode['prepare_after_model_us']:.0f} us, "
+        f"and {decode['commit_after_model_us']:.0f} us to commit"
     )
 
 

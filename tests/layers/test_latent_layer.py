@@ -239,6 +239,12 @@ def test_bad_options_are_refused(make, error, message):
         ("shared", {}, ValueError, "selection is required"),
         ("shared", {"selection": torch.zeros(1, 4, 2).int()}, TypeError, "must be a Selection"),
         (None, {"selection": Selection(torch.zeros(1, 4, 2).int())}, ValueError, "dense layer"),
+        (
+            "shared",
+            {"selection": Selection(torch.zeros(1, 5, 2).int())},
+            ValueError,
+            "is for tokens of shape",
+        ),
         (None, {"return_indexer_loss": True}, ValueError, "needs a layer with an indexer"),
         (None, {"positions": torch.zeros(1, 1).int()}, ValueError, "positions must have shape"),
         (None, {"cu_seqlens": torch.tensor([0, 2, 9])}, ValueError, "cu_seqlens"),

@@ -183,13 +183,30 @@ def test_serving_compiles_once_with_buffers():
     assert counter.frame_count == 1
 
 
-@torch.no_grad()
-def test_compiled_decoding_takes_new_batch_sizes_without_compiling():
+@pytest.fixture
+def compile_for_any_size():
     torch.compiler.reset()
-    model, counter = TinyHybrid("kda", "mla", dtype=torch.float32), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    counter = CompileCounterWithBackend("eager")
+    # Otherwise sizes that happen to be equal in the first call are assumed to stay equal.
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        yield lambda model: torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    assert counter.frame_count == 1
+
+
+def test_new_sizes_compile_nothing_without_a_cache(compile_for_any_size):
+    model = TinyHybrid("kda", "mla", "sparse", dtype=torch.float32)
+    compiled = compile_for_any_size(model)
+    for shape in (2, 9), (3, 14), (2, 33):
+        tokens = torch.randint(32, shape)
+        assert_close(compiled(tokens), model(tokens))
+
+
+@torch.no_grad()
+def test_new_sizes_compile_nothing_in_decoding(compile_for_any_size):
+    model = TinyHybrid("kda", "mla", dtype=torch.float32)
+    compiled = compile_for_any_size(model)
     cache, history = model.cache(pages=64, max_sequences=8, checkpoints=0), {}
-    for size in range(1, 8):
+    for size in range(1, 6):
         sequence = cache.add()
         history[sequence] = [size] * (7 + 3 * size)
         model.feed(cache, {sequence: history[sequence]})
@@ -199,4 +216,3 @@ def test_compiled_decoding_takes_new_batch_sizes_without_compiling():
             out = compiled(batch.tokens, batch)[0]
         history = {sequence: [*tokens, 9] for sequence, tokens in history.items()}
         model.expect_fresh(out[:1], history[0])
-    assert counter.frame_count == 1

@@ -1,14 +1,17 @@
 """The description of one step, which every layer reads."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hybridattn.cache.storage import Store
+
+HostLengths = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class Lease:
@@ -37,7 +40,7 @@ class Batch:
     save_slots: Tensor | None  # [1,T]: None if the step takes no checkpoint
     draft_slots: Tensor | None  # [T]: None if the step has no drafts
     # Each sequence's new tokens, and its seq_lens. None with buffers, where a graph must not depend on them.
-    host_lengths: tuple[tuple[int, ...], tuple[int, ...]] | None
+    host_lengths: HostLengths | None
     _lease: Lease
 
     def layer(self, index: int) -> "LayerCache":
@@ -64,11 +67,30 @@ class BatchShape(NamedTuple):
     saves: bool
     drafts: bool
 
-    def sizes(self) -> list[int]:
-        """The length of each of `Batch`'s tensors."""
-        tokens, sequences, pages, saves, drafts = self
-        per_sequence = [sequences + 1, *[sequences] * 4, sequences * pages]
-        return [tokens, tokens, tokens, *per_sequence, tokens * saves, tokens * drafts]
+
+@lru_cache(maxsize=256)
+def _spans(shape: BatchShape) -> list[slice]:
+    """Where each of `Batch`'s tensors lies in one array."""
+    tokens, sequences, pages, saves, drafts = shape
+    sizes = [
+        *[tokens] * 3,
+        sequences + 1,
+        *[sequences] * 4,
+        sequences * pages,
+        tokens * saves,
+        tokens * drafts,
+    ]
+    # Each starts on a 16-byte boundary, because Triton compiles anew for other alignments.
+    starts = accumulate((size + -size % 4 for size in sizes), initial=0)
+    return [slice(start, start + size) for start, size in zip(starts, sizes)]
+
+
+def _split(flat: np.ndarray | Tensor, shape: BatchShape) -> list[Any]:
+    """`Batch`'s tensors, in its order."""
+    parts: list[Any] = [flat[span] for span in _spans(shape)]
+    tokens, positions, *vectors, table, saves, drafts = parts
+    optional = saves[None] if shape.saves else None, drafts if shape.drafts else None
+    return [tokens[None], positions[None], *vectors, table.reshape(shape.sequences, shape.pages), *optional]
 
 
 class HostBatch:
@@ -76,58 +98,27 @@ class HostBatch:
 
     def __init__(self, shape: BatchShape) -> None:
         self.shape = shape
-        sizes = shape.sizes()
-        # Each part starts on a 16-byte boundary, because Triton compiles anew for other alignments.
-        *starts, total = accumulate((size + -size % 4 for size in sizes), initial=0)
-        self._spans = [slice(start, start + size) for start, size in zip(starts, sizes)]
-        self._flat = np.zeros(total, np.int32)
-        self._arrays = [self._flat[span] for span in self._spans]
-        self._arrays[8] = self._arrays[8].reshape(shape.sequences, shape.pages)
+        *_, saves, drafts = _spans(shape)
+        self.flat = np.zeros(drafts.stop, np.int32)
+        self._arrays = _split(self.flat, shape)
         self.tokens, self.positions, self.row_slots, self.cu_seqlens, self.seq_lens = self._arrays[:5]
         self.last_tokens, self.state_slots, self.fresh, self.page_table = self._arrays[5:9]
         self.save_slots, self.draft_slots = self._arrays[9:]
         # What the cache does not overwrite is padding: sequences without keys or a slot own the spare tokens.
-        self._flat[starts[9] :] = self.row_slots[:] = self.state_slots[:] = -1
+        self.flat[saves.start :] = self.row_slots[:] = self.state_slots[:] = -1
         self.cu_seqlens[1:] = shape.tokens
 
-    def finish(self, device: torch.device, buffers: "BatchBuffers | None", lease: Lease) -> Batch:
+    def finish(
+        self, device: torch.device, buffers: "BatchBuffers | None", lengths: HostLengths, lease: Lease
+    ) -> Batch:
         if buffers is not None:
-            buffers.flat.copy_(torch.from_numpy(self._flat), non_blocking=True)
+            buffers.flat.copy_(torch.from_numpy(self.flat), non_blocking=True)
             tensors = buffers.tensors
         elif device.type == "cpu":
-            rows = (0, 1, 9)
-            tensors = [torch.from_numpy(x[None] if i in rows else x) for i, x in enumerate(self._arrays)]
+            tensors = [None if array is None else torch.from_numpy(array) for array in self._arrays]
         else:
-            tensors = self.split(torch.from_numpy(self._flat).to(device, non_blocking=True))
-        tokens, positions, row_slots, cu_seqlens, seq_lens, last, slots, fresh, table, saves, drafts = tensors
-        return Batch(
-            tokens,
-            positions,
-            row_slots,
-            cu_seqlens,
-            seq_lens,
-            last,
-            slots,
-            fresh,
-            table,
-            saves if self.shape.saves else None,
-            drafts if self.shape.drafts else None,
-            self._lengths() if buffers is None else None,
-            lease,
-        )
-
-    def _lengths(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        counts = self.cu_seqlens[1:] - self.cu_seqlens[:-1]
-        return tuple(counts.tolist()), tuple(self.seq_lens.tolist())
-
-    def split(self, flat: Tensor) -> list[Tensor]:
-        tensors = [flat[span] for span in self._spans]
-        tensors[0], tensors[1], tensors[9] = tensors[0][None], tensors[1][None], tensors[9][None]
-        tensors[8] = tensors[8].view(self.page_table.shape)
-        return tensors
-
-    def allocate(self, device: torch.device) -> Tensor:
-        return torch.tensor(self._flat, device=device)
+            tensors = _split(torch.from_numpy(self.flat).to(device, non_blocking=True), self.shape)
+        return Batch(*tensors, lengths if buffers is None else None, lease)  # type: ignore[call-arg]
 
 
 class BatchBuffers:
@@ -135,11 +126,10 @@ class BatchBuffers:
 
     @torch.inference_mode(False)
     def __init__(self, owner: object, shape: BatchShape, device: torch.device) -> None:
-        padding = HostBatch(shape)
         self.owner = owner
         self.shape = shape
-        self.flat = padding.allocate(device)
-        self.tensors = padding.split(self.flat)
+        self.flat = torch.tensor(HostBatch(shape).flat, device=device)
+        self.tensors = _split(self.flat, shape)
 
     def check_room(self, owner: object, tokens: int, sequences: int, pages: int) -> None:
         if owner is not self.owner:

@@ -110,7 +110,7 @@ class HybridCache:
             OutOfSlotsError: the cache holds `max_sequences` sequences.
         """
         self._expect_no_step("add")
-        hash(namespace)
+        hash(namespace)  # An unhashable one must fail here, not when a step publishes its pages.
         tokens = read_tokens([prompt])[0].tolist()
         pages = self._pool.match(tokens[:-1], namespace)
         matched = len(pages) * self.page_size
@@ -131,18 +131,7 @@ class HybridCache:
             OutOfSlotsError: the cache holds `max_sequences` sequences.
         """
         self._expect_no_step("fork")
-        sequences = self._sequences
-        (source,) = sequences.find([sequence])
-        fork, row = sequences.add(
-            sequences.pages(source), self.length(sequence), sequences.namespaces[source]
-        )
-        sequences.landmarks[row] = sequences.landmarks[source]
-        self._storage.copy_slot(int(sequences.slots[source]), int(sequences.slots[row]))
-        if sequences.drafts[source]:
-            sequences.drafts[row] = sequences.drafts[source]
-            self._storage.copy_slot(int(sequences.spare_slots[source]), int(sequences.spare_slots[row]))
-            self._storage.copy_drafts(source, row)
-        return fork
+        return self._sequences.fork(*self._sequences.find([sequence]))
 
     def free(self, sequence: int) -> None:
         """Ends a sequence. Its full pages and its checkpoints stay reusable until they are evicted."""
@@ -199,11 +188,11 @@ class HybridCache:
             )
         rows = np.array(sequences.find(tokens), np.int64)
         ids, counts = read_tokens(tokens.values())
-        if not counts.all():
+        if np.count_nonzero(counts) < len(counts):
             raise ValueError(f"tokens holds no token for sequence {list(tokens)[counts.argmin()]}")
-        draft_counts = self._count_drafts(tokens, counts, drafts) if drafts else np.zeros_like(counts)
+        draft_counts = self._count_drafts(tokens, counts, drafts) if drafts else None
         step = Step(sequences, self._checkpoints, storage, rows, counts, draft_counts)
-        pages = int(sequences.page_count(step.ends.max(initial=0)))
+        pages = sequences.page_count(max(step.host_lengths[1], default=0))
         if buffers is not None:
             buffers.check_room(self, len(ids), len(rows), min(pages, len(self._pool.holders)))
         step.reserve(self._checkpoint_interval)
@@ -211,12 +200,12 @@ class HybridCache:
         lease, versions = Lease(self.layers), None
         self._stepping = True
         try:
-            drafting = bool(drafts and draft_counts.any())
+            drafting = draft_counts is not None
             shape = BatchShape(len(ids), len(rows), pages, drafting or bool(step.planned), drafting)
             host = HostBatch(shape if buffers is None else buffers.shape)
             step.describe(host, ids, self._pool.tokens)
             versions = storage.versions()
-            yield host.finish(storage.device, buffers, lease)
+            yield host.finish(storage.device, buffers, step.host_lengths, lease)
             # A replayed graph writes without PyTorch's knowledge.
             if buffers is None and len(rows):
                 storage.expect_written(versions)
@@ -248,7 +237,7 @@ class HybridCache:
                 )
         replays = []
         for row, count, limit in zip(rows, rejected.values(), limits):
-            sequences.truncate(row, sequences.lengths[row] - count)
+            sequences.truncate(row, sequences.lengths.item(row) - int(count))
             sequences.drafts[row] = 0
             if self._recurrent and count:
                 sequences.slots[row], sequences.spare_slots[row] = (
@@ -276,7 +265,7 @@ class HybridCache:
 
     def _count_drafts(
         self, order: Iterable[int], counts: np.ndarray, drafts: Mapping[int, int]
-    ) -> np.ndarray:
+    ) -> np.ndarray | None:
         places = {sequence: n for n, sequence in enumerate(order)}
         draft_counts, limit = np.zeros_like(counts), self._storage.max_drafts
         for sequence, count in drafts.items():
@@ -289,7 +278,7 @@ class HybridCache:
                 if count > limit:
                     raise ValueError(f"drafts[{sequence}] is {count}, but the cache's max_drafts is {limit}")
                 draft_counts[places[sequence]] = count
-        return draft_counts
+        return draft_counts if draft_counts.any() else None
 
     def _expect_no_step(self, method: str) -> None:
         if self._stepping:

@@ -28,19 +28,22 @@ class Step:
         storage: Storage,
         rows: np.ndarray,
         counts: np.ndarray,
-        drafts: np.ndarray,
+        drafts: np.ndarray | None,
     ) -> None:
         self._sequences, self._checkpoints, self._storage = sequences, checkpoints, storage
-        self._rows, self._counts, self._drafts = rows, counts, drafts
+        self._rows, self._counts = rows, counts
+        self._drafts = np.zeros(len(rows), np.int64) if drafts is None else drafts
+        self._drafting = drafts is not None
         self._starts = sequences.lengths[rows]
         self.ends = self._starts + counts
+        self.host_lengths = tuple(counts.tolist()), tuple(self.ends.tolist())
         self._filling: list[int] = []
         self.planned: list[_Checkpoint] = []
         self._also_spare: list[_Checkpoint] = []
 
     def reserve(self, checkpoint_interval: int) -> None:
         """Takes pages and checkpoint slots. Only the first can fail, and then nothing has changed."""
-        self._sequences.make_room(self._rows, self._starts, self.ends)
+        self._sequences.make_room(self._rows, self.ends)
         self._filling = (self.ends % self._sequences.page_size < self._counts).nonzero()[0].tolist()
         if checkpoint_interval:
             self._plan_checkpoints(checkpoint_interval)
@@ -50,9 +53,9 @@ class Step:
         wishes: list[tuple[int, int, bool, bool]] = []
         bets: list[tuple[int, int, bool, bool]] = []
         for n in self._filling:
-            row, start, end = int(self._rows[n]), int(self._starts[n]), int(self.ends[n])
+            row, start, end = self._rows.item(n), self._starts.item(n), self.ends.item(n)
             # The last full page, whether the drafts are kept or not.
-            lasts = {length - length % sequences.page_size for length in (end, end - int(self._drafts[n]))}
+            lasts = {length - length % sequences.page_size for length in (end, end - self._drafts.item(n))}
             landmarks = [length for length in sequences.landmarks[row] if start < length <= end]
             checkpoints.supersede(sequences.latest_checkpoint[row])
             wishes += [(n, length, True, False) for length in landmarks]
@@ -68,23 +71,30 @@ class Step:
     def describe(self, host: HostBatch, tokens: np.ndarray, page_tokens: np.ndarray) -> None:
         sequences, rows, counts = self._sequences, self._rows, self._counts
         total, size = len(tokens), len(rows)
-        bounds = counts.cumsum()
-        offsets = self.ends - bounds  # from a token's place in the batch to its position
-        positions = np.arange(total) + offsets.repeat(counts)
+        if total == size:  # Pure decoding is the common step, and the one that cannot wait.
+            bounds, positions, owners = np.arange(1, size + 1), self._starts, rows
+        else:
+            bounds = counts.cumsum()
+            positions, owners = np.arange(total) + (self.ends - bounds).repeat(counts), rows.repeat(counts)
         page_index, page_row = np.divmod(positions, sequences.page_size)
-        row_slots = sequences.table[rows.repeat(counts), page_index] * sequences.page_size + page_row
+        row_slots = sequences.table[owners, page_index] * sequences.page_size + page_row
         page_tokens.put(row_slots, tokens)
-        host.tokens[:total], host.positions[:total], host.row_slots[:total] = tokens, positions, row_slots
+        host.tokens[0, :total], host.positions[0, :total] = tokens, positions
+        host.row_slots[:total] = row_slots
         host.cu_seqlens[1 : size + 1], host.last_tokens[:size] = bounds, bounds - 1
         host.seq_lens[:size], host.fresh[:size] = self.ends, self._starts == 0
         host.state_slots[:size] = sequences.slots[rows]
         host.page_table[:size] = sequences.table[rows, : host.shape.pages]
-        if host.shape.drafts:
+        if self._drafting:
             self._describe_drafts(host, bounds)
         for checkpoint in self.planned:
-            token = checkpoint.length - 1 - offsets[checkpoint.sequence]
-            if host.save_slots[token] < 0:
-                host.save_slots[token] = checkpoint.slot
+            token = (
+                bounds.item(checkpoint.sequence)
+                - 1
+                - (self.ends.item(checkpoint.sequence) - checkpoint.length)
+            )
+            if host.save_slots[0, token] < 0:
+                host.save_slots[0, token] = checkpoint.slot
             else:  # A token saves to one slot, and this one already fills the spare.
                 self._also_spare.append(checkpoint)
 
@@ -96,7 +106,7 @@ class Step:
         host.draft_slots[: len(place)] = np.where(place >= 0, log_rows + place, -1)
         # The state before the drafts goes to the spare slot: from the kernel if it passes through that state.
         passing = (drafts > 0) & (drafts < counts)
-        host.save_slots[first_drafts[passing] - 1] = sequences.spare_slots[rows[passing]]
+        host.save_slots[0, first_drafts[passing] - 1] = sequences.spare_slots[rows[passing]]
         for row in rows[drafts == counts]:
             self._storage.copy_slot(int(sequences.slots[row]), int(sequences.spare_slots[row]))
             sequences.drafts[row] = 0

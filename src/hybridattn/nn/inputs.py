@@ -25,8 +25,12 @@ def check_inputs(
             raise TypeError(f"cache must be batch.layer(index), not a {type(cache).__name__}")
         if cu_seqlens is not None:
             raise ValueError("cu_seqlens cannot go with a cache, whose batch has its own")
-        if cache.store.spec != spec:
-            raise ValueError(f"cache holds a {cache.store.spec}, but this layer needs a {spec}")
+        # Dynamo cannot trace a dataclass's `!=` once its sizes are symbolic.
+        held = cache.store.spec
+        if type(held) is not type(spec) or any(
+            getattr(held, key) != size for key, size in vars(spec).items()
+        ):
+            raise ValueError(f"cache holds a {held}, but this layer needs a {spec}")
         batch, tokens = cache.batch.tokens.shape
     device = x.device if cache is None else cache.batch.tokens.device
     checks.expect("x", x, (batch, tokens, hidden_size), checks.FLOATS, device)

@@ -114,7 +114,7 @@ class MultiHeadLatentAttention(nn.Module):
             return_indexer_loss: also return, last, the `indexer_kl_loss` that trains the indexer alone.
         """
         check_inputs(x, self.hidden_size, self.cache_spec, cache, cu_seqlens)
-        self._check_sparsity(cache, selection, return_indexer_loss)
+        self._check_sparsity(x, cache, selection, return_indexer_loss)
         query_input = x if self.query_rank is None else self.q_a_layernorm(self.q_a_proj(x))
         q = self.q_proj(x) if self.query_rank is None else self.q_b_proj(query_input)
         q = q.view(*x.shape[:2], self.heads, self.nope_dim + self.rope_dim)
@@ -139,11 +139,11 @@ class MultiHeadLatentAttention(nn.Module):
 
         up = _matrix(self.kv_b_proj, latent).view(self.heads, -1, self.latent_dim)
         key_up, value_up = up.split_with_sizes([self.nope_dim, self.value_dim], 1)
-        extras = []
+        extras: list[Any] = []
         if self.indexer is not None:
             with torch.set_grad_enabled(return_indexer_loss and torch.is_grad_enabled()):
                 scoring = self.indexer(x, query_input, positions)
-            selection = self._select(*scoring, cache, cu_seqlens)
+            selection = self._select(scoring, cache, cu_seqlens)
             if return_indexer_loss:
                 queries = torch.einsum("bthk,hkr->bthr", q_nope.detach(), key_up.detach()), q_rope
                 extras.append(self._indexer_loss(scoring, queries, (latent, k_rope), selection, cu_seqlens))
@@ -161,10 +161,12 @@ class MultiHeadLatentAttention(nn.Module):
         return (out, *extras) if extras else out
 
     def _check_sparsity(
-        self, cache: LayerCache | None, selection: Selection | None, wants_loss: bool
+        self, x: Tensor, cache: LayerCache | None, selection: Selection | None, wants_loss: bool
     ) -> None:
         if selection is not None and not isinstance(selection, Selection):
             raise TypeError(f"selection must be a Selection, not {type(selection).__name__}")
+        if selection is not None and (shape := selection.indices.shape[:2]) != x.shape[:2]:
+            raise ValueError(f"selection is for tokens of shape {list(shape)}, not {list(x.shape[:2])}")
         if self.shares_selection and selection is None:
             raise ValueError("selection is required: this layer shares that of an earlier layer's indexer")
         if selection is not None and not self.shares_selection and self.indexer is None:
@@ -195,8 +197,9 @@ class MultiHeadLatentAttention(nn.Module):
         return latent_attention(q_nope, rope, kv, *ups, scale=self.scale, form=form, **keywords)
 
     def _select(
-        self, q: Tensor, k: Tensor, weights: Tensor, cache: LayerCache | None, cu_seqlens: Tensor | None
+        self, scoring: tuple[Tensor, Tensor, Tensor], cache: LayerCache | None, cu_seqlens: Tensor | None
     ) -> Selection:
+        q, k, weights = scoring
         layout = {}
         if cache is not None:
             k = _append(cast(Tensor, cast(LatentStore, cache.store).index_keys), (k[0],), cache)
