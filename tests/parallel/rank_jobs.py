@@ -20,6 +20,12 @@ def both_passes(name, inputs, seeds):
     return forward(name, inputs), gradients(getattr(distributed, name), inputs, seeds)
 
 
+def missing_gradients(name, inputs):
+    inputs = differentiable(inputs)
+    tensors_in(getattr(distributed, name)(**inputs))[0].sum().backward()
+    return [key for key, x in inputs.items() if getattr(x, "requires_grad", False) and x.grad is None]
+
+
 def bytes_sent(name, inputs):
     """The size of each message that this rank hands to a collective, forward and backward."""
     with (

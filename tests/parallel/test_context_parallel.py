@@ -236,6 +236,21 @@ def test_a_checkpointed_stack_under_autocast_trains_and_repeats(pool):
     assert_same_bits(pool.run(rank_jobs.stack_gradients, jobs), found)
 
 
+@pytest.mark.parametrize("lengths", [(1, 6), [2, 4]], ids=str)
+def test_empty_shards_get_gradients_too_so_that_all_ranks_can_reduce_them(pools, lengths):
+    latent = without(latent_inputs(lengths), "value_dim")
+    up = {"key_up": torch.randn(3, 24, 24), "value_up": torch.randn(3, 8, 24)}
+    calls = {
+        "kda": kda_inputs(lengths, state=True),
+        "causal_conv1d": conv_inputs(lengths, history=True),
+        "mla": {**latent, "value_dim": 16, "sinks": torch.randn(3)},
+        "latent_attention": {**without(latent, "q"), "q_nope": latent["q"], "q_rope": None, **up},
+    }
+    for name, inputs in calls.items():
+        jobs = [(name, own) for own in split(inputs, [0, 3, 3, 0])]
+        assert pools(4).run(rank_jobs.missing_gradients, jobs) == [[]] * 4
+
+
 def cache_shares(sequences, ranks):
     """Each rank's paged cache. The first sequence leaves rank 0 nothing, and the last rank ends them all."""
     edges = [[0, 4, 8][: ranks - 1], [6, 8, 12][: ranks - 1]]

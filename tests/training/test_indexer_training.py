@@ -60,7 +60,7 @@ def loss_inputs(queries, keys, **options):
     return {**inputs, "scores": torch.randn(inputs["indices"].shape), "reduction": "none"}
 
 
-@pytest.mark.parametrize("block_size", [1, 3])
+@pytest.mark.parametrize("block_size", [1, 3, 64])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_matches_float64(layout, block_size):
     inputs = score_inputs(**LAYOUTS[layout], block_size=block_size)

@@ -9,7 +9,7 @@ class Preset(NamedTuple):
     config: dict[
         str, Any
     ]  # Fields that differ from the defaults of the model type, which are its real sizes.
-    tokens: int  # A prompt that the stock model runs in under 8 GB.
+    tokens: int  # Short, because the stock model needs gigabytes for it.
 
 
 def _slice(*layer_types: str) -> dict[str, Any]:

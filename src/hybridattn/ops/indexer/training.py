@@ -85,8 +85,9 @@ def indexer_kl_loss(
         checks.positive("window", window)
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    options = (checks.finite("scale", scale), min(window or 0, torch.iinfo(torch.int32).max))
     with torch.no_grad():
-        target = _run(_TARGET, backend, q, kv, q_rope, kv_rope, sinks, float(scale), window or 0, *selection)
+        target = _run(_TARGET, backend, q, kv, q_rope, kv_rope, sinks, *options, *selection)
     ignored = target == 0
     no_key = ignored.all(-1, keepdim=True)
     predicted = scores.to(target.dtype).masked_fill(no_key, 0).log_softmax(-1).masked_fill(ignored, 0)
@@ -110,7 +111,7 @@ def _check_selection(
     expect_layout(q, name, keys, page_table, seq_lens, seq_starts, cu_seqlens, None, positions)
     topk = checks.leading("indices", indices, "B,T,topk", checks.INDICES)[2]
     checks.expect("indices", indices, (*q.shape[:2], topk), checks.INDICES, q.device)
-    checks.positive("block_size", block_size)
+    checks.positive("block_size", block_size, checks.LARGEST_BLOCK)
     return indices, *layout, block_size, causal
 
 

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridattn.ops.checks import accumulator_dtype, sequence_spans
+from hybridattn.ops.checks import accumulator_dtype, sequence_spans, zero_from
 from hybridattn.ops.fp8 import decode_rows
 from hybridattn.ops.key_layout import sequence_keys, visible_keys
 from hybridattn.ops.merge.reference import softmax_with_sink
 
 
 def index_scores(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, *layout: Any) -> Tensor:
-    # Sums of nothing keep the inputs in the graph where no query has a key.
     out = q.new_full(indices.shape, -torch.inf, dtype=torch.float64)
-    out = out + q[:0].sum() + k[:0].sum() + weights[:0].sum()
+    out = out + zero_from(q, k, weights)
     for query, keys, members in _selected_keys(k, 0, indices, *layout):
         scores = weights[query].double() @ (q[query].double() @ k[keys].double().T).relu()
         out[query] = torch.where(members, scores, -torch.inf).max(1).values

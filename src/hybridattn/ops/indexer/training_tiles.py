@@ -26,6 +26,10 @@ class Selection(NamedTuple):
     block_size: int
     causal: bool
 
+    @property
+    def topk(self) -> int:
+        return self.indices.shape[2]
+
 
 class Tile(NamedTuple):
     """Some queries, and the [queries, topk * block_size] tokens that they select."""
@@ -39,9 +43,9 @@ def index_scores(q: Tensor, k: Tensor, weights: Tensor, *rest: Any) -> None:
     selection, out = Selection(*rest[:-1]), rest[-1]
     out.fill_(-torch.inf)
     for tile in _tiles(q, k, selection):
-        activations = _matmul(q[tile.queries].float(), k[tile.keys].float().mT).relu_()
+        activations = _matmul(q[tile.queries].float(), _rows(k, tile.keys).float().mT).relu_()
         scores = _token_scores(weights[tile.queries].float(), activations, tile)
-        out[tile.queries] = scores.unflatten(1, (-1, selection.block_size)).amax(2)
+        out[tile.queries] = scores.unflatten(1, (selection.topk, -1)).amax(2)
 
 
 def index_scores_backward(grad: Tensor, q: Tensor, k: Tensor, weights: Tensor, *rest: Any) -> None:
@@ -51,11 +55,11 @@ def index_scores_backward(grad: Tensor, q: Tensor, k: Tensor, weights: Tensor, *
         no_key = tile.hidden.all(1, keepdim=True)
         query = q[tile.queries].float().masked_fill_(no_key[..., None], 0)
         weight = weights[tile.queries].float().masked_fill_(no_key, 0)
-        keys = k[tile.keys].float().masked_fill_(tile.hidden[..., None], 0)
+        keys = _rows(k, tile.keys).float().masked_fill_(tile.hidden[..., None], 0)
         activations = _matmul(query, keys.mT).relu_()
         grad_scores = grad[tile.queries]
         if selection.block_size > 1:
-            by_unit = _token_scores(weight, activations, tile).unflatten(1, (-1, selection.block_size))
+            by_unit = _token_scores(weight, activations, tile).unflatten(1, (selection.topk, -1))
             best = by_unit.argmax(2, keepdim=True)
             grad_scores = torch.zeros_like(by_unit).scatter_(2, best, grad_scores[..., None]).flatten(1)
         grad_scores = grad_scores.masked_fill_(tile.hidden, 0)[:, None]
@@ -87,7 +91,7 @@ def indexer_target(
             # Each head counts by the share that its sink leaves. Logarithms keep tiny shares apart from 0.
             shares = torch.nn.functional.logsigmoid(logits.logsumexp(2) - sinks).softmax(1)
             probabilities *= shares[..., None]
-        mass = probabilities.sum(1).unflatten(1, (-1, selection.block_size)).sum(2)
+        mass = probabilities.sum(1).unflatten(1, (selection.topk, -1)).sum(2)
         out[tile.queries] = (mass / mass.sum(1, keepdim=True)).masked_fill_(tile.hidden.all(1, True), 0)
 
 
@@ -98,12 +102,13 @@ def _tiles(q: Tensor, cache: Tensor, selection: Selection, window: int = 0) -> I
     room = page_size * (1 if page_table is None else page_table.shape[1])
     if 0 in (indices.numel(), pages, room):
         return
+    block_size = min(block_size, room)  # Either way, unit 0 is the whole sequence.
     budget = _CPU_TILE if q.is_cpu else _GPU_TILE
-    step = max(budget // (indices.shape[2] * block_size * (width + q.shape[2])), 1)
+    step = max(budget // (selection.topk * block_size * (width + q.shape[2])), 1)
     within_unit = torch.arange(block_size, device=q.device)
-    for row, token, sequence, position, start, end in zip(
-        *(column.split(step) for column in _describe_queries(selection, room))
-    ):
+    columns = _describe_queries(selection, room)
+    for first in range(0, len(columns[0]), step):
+        row, token, sequence, position, start, end = (column[first : first + step] for column in columns)
         units = indices[row, token].long().clamp(-1, room)
         key = (units[..., None] * block_size + within_unit).flatten(1)
         hidden = (key < start) | (key >= end)
@@ -140,7 +145,15 @@ def _token_scores(weights: Tensor, activations: Tensor, tile: Tile) -> Tensor:
 
 
 def _joined(main: Tensor, rope: Tensor | None, at: tuple[Tensor, Tensor]) -> Tensor:
-    return main[at] if rope is None else torch.cat([main[at], rope[at]], -1)
+    return _rows(main, at) if rope is None else torch.cat([_rows(main, at), _rows(rope, at)], -1)
+
+
+def _rows(tensor: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
+    if tensor.stride(0) != tensor.shape[1] * tensor.stride(1):
+        return tensor[at]
+    # With one index, whole rows are copied at once, which is faster.
+    slots = at[0] * tensor.shape[1] + at[1]
+    return tensor.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
