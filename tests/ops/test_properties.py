@@ -65,7 +65,7 @@ class Draws:
         return self.draw(st.integers(low, high))
 
     def width(self):
-        return self.choose(16, 1, 2, 7, 15, 17, 33, 64, 100, *self.ops.size((128, 129, 200, 260), ()))
+        return self.choose(16, 1, 2, 7, 15, 17, 33, *self.ops.size((64, 100, 128, 129, 200, 260), ()))
 
     def lengths(self):
         """A (B, T) tuple or a list of packed lengths, as `token_axes` takes them."""
@@ -82,7 +82,7 @@ class Draws:
     def delta_rule_options(self):
         return {
             "heads": self.choose(1, *self.ops.size((2, 5), ())),
-            "group": self.choose(1, 2, 3),
+            "group": self.choose(1, 2, *self.ops.size((3,), ())),
             "key_dim": self.width(),
             "value_dim": self.width(),
             "per_head": self.flag(),

@@ -20,16 +20,15 @@ from support import (
     tensors_in,
     widen,
 )
+from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hybridattn
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def compiled():
     """Compiles a public op into one graph, with nothing left over from other tests."""
-    # Otherwise sizes that happen to be equal in the first call are taken to be equal in all.
-    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
 
     def compile_op(ops, name, *, backend="aot_eager", dynamic=False):
         op, chosen = getattr(hybridattn, name), ops.backend
@@ -37,7 +36,9 @@ def compiled(monkeypatch):
             lambda **inputs: op(**inputs, backend=chosen), fullgraph=True, backend=backend, dynamic=dynamic
         )
 
-    yield compile_op
+    # Otherwise sizes that happen to be equal in the first call are taken to be equal in all.
+    with shape_config.patch(use_duck_shape=False):
+        yield compile_op
     torch.compiler.reset()
 
 

@@ -89,7 +89,7 @@ def _check_positions(positions: np.ndarray, lengths: np.ndarray) -> None:
 def _check_pages(table: np.ndarray, lengths: list[int], pages: int, page_size: int) -> None:
     table = table[:, : -(-max(lengths, default=0) // page_size)]
     # Viewed as unsigned, one comparison finds negative pages too.
-    unsigned = table.view(np.uint32 if table.itemsize == 4 else np.uint64)
+    unsigned: np.ndarray = table.view(np.uint32 if table.itemsize == 4 else np.uint64)
     if not table.size or np.maximum.reduce(unsigned, None) < pages:
         return
     bad = (unsigned >= pages) & (np.arange(table.shape[1]) * page_size < np.array(lengths)[:, None])

@@ -43,9 +43,9 @@ def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | 
 
 def _apart(rows: Tensor | None, cache: Tensor) -> Tensor | None:
     """Copies rows that are a view of the cache, which a kernel could overwrite before it reads them."""
-    if rows is None or torch.compiler.is_compiling() or not torch._C._is_alias_of(rows, cache):
+    if rows is None or torch.compiler.is_compiling():
         return rows
-    return rows.clone()
+    return rows.clone() if torch._C._is_alias_of(rows, cache) else rows  # type: ignore[attr-defined]
 
 
 def _check_values(cache: Tensor, _rows: Tensor, _rope: Any, slots: Tensor) -> None:

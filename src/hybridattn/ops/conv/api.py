@@ -110,7 +110,7 @@ _CONV = Operator(
     check_values=_check_values,
     gradient=lambda run, args, _, *gradients: run(_BACKWARD, *gradients, *args),
 )
-_BACKWARD = Operator(
+_BACKWARD: Operator = Operator(
     "causal_conv1d_backward",
     f"Tensor grad_out, Tensor grad_final, {_ARGUMENTS}",
     results=4,

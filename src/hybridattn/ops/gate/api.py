@@ -50,7 +50,7 @@ _GATE = Operator(
     allocate=lambda raw, *_: (raw.new_empty(raw.shape, dtype=torch.float32),),
     gradient=lambda run, args, _, grad: run(_BACKWARD, grad, *args),
 )
-_BACKWARD = Operator(
+_BACKWARD: Operator = Operator(
     "kda_gate_backward",
     f"Tensor grad, {_ARGUMENTS}",
     results=3,

@@ -54,7 +54,7 @@ _NORM = Operator(
     allocate=lambda x, *_: (x.new_empty(x.shape),),
     gradient=lambda run, args, _, grad: run(_BACKWARD, grad, *args),
 )
-_BACKWARD = Operator(
+_BACKWARD: Operator = Operator(
     "gated_rms_norm_backward",
     f"Tensor grad, {_ARGUMENTS}",
     results=3,
