@@ -40,13 +40,13 @@ from hybridattn.ops.attention.triton_scores import (
     drop_unseen,
     entries_to_walk,
     find_query_tile,
-    keep,
     key_tile,
     load_halves,
     operands_of,
     prepare,
     query_tile,
     score,
+    unchain,
 )
 from hybridattn.ops.attention.triton_tiles import Form, choose_form
 from hybridattn.ops.merge.triton import merge_parts, normalise
@@ -258,16 +258,14 @@ def _advance(
     form: Form,
 ) -> Softmax:
     k = load_halves(x, x.k, x.k_rope, keys.place, 0)
-    logits = score(x, q, queries.place, k, keys.place, scale, 0, form)
+    logits = unchain(score(x, q, queries.place, k, keys.place, scale, 0, form), sequence, form)
     if masked:
-        logits = keep(logits, counts(queries, keys, 0, form), -float("inf"), sequence.queries > 0, form)
+        logits = tl.where(counts(queries, keys, 0, form), logits, -float("inf"))
     peak = tl.maximum(softmax.peak, tl.max(logits, 1))
     anchor = tl.where(peak == -float("inf"), 0.0, peak)
     weights, kept = tl.exp2(logits - anchor[:, None]), tl.exp2(softmax.peak - anchor)
-    if form.shared and form.chunks == 1:
-        values = k.main  # The latent tile is loaded once, for both products.
-    else:
-        values = load_tile(x.v, keys.place, chunk, k.main.dtype)
+    # A latent tile is loaded once, for both products.
+    values = k.main if form.shared and form.chunks == 1 else load_tile(x.v, keys.place, chunk, k.main.dtype)
     total = multiply(weights, values, softmax.total * kept[:, None])
     return Softmax(peak, softmax.mass * kept + tl.sum(weights, 1), total)
 

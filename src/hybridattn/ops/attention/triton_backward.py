@@ -16,7 +16,7 @@ from torch import Tensor
 from hybridattn.backends.triton.batches import count_sequences, count_tiles, find_tile
 from hybridattn.backends.triton.device import describe
 from hybridattn.backends.triton.launch import cdiv, kernel, launch
-from hybridattn.backends.triton.views import at, unseal, view
+from hybridattn.backends.triton.views import aligned, at, unseal, view
 from hybridattn.ops.attention.triton_rows import (
     Layout,
     Place,
@@ -38,18 +38,19 @@ from hybridattn.ops.attention.triton_scores import (
     Inputs,
     Keys,
     Operands,
+    Queries,
     counts,
     cut,
     drop_unseen,
     entries_to_walk,
     find_query_tile,
-    keep,
     key_tile,
     load_halves,
     operands_of,
     prepare,
     query_tile,
     score,
+    unchain,
 )
 from hybridattn.ops.attention.triton_tiles import Form, choose_form
 
@@ -82,6 +83,7 @@ def attend_backward(grad_out: Tensor, delta: Tensor, lse: Tensor, *arguments: An
         grad_q_rope = grad_k_rope = None
     elif q_rope is None:
         (grad_q, grad_q_rope), (grad_k, grad_k_rope) = cut(grad_q, shape.key_dim), cut(grad_k, shape.key_dim)
+    grad_out = aligned(grad_out)  # The gradient of a sum is a view of one number.
     layout, device = layout_of(q, k, *metadata), describe(q.device)
 
     def leading_arguments(form: Form) -> tuple[Any, ...]:
@@ -143,12 +145,10 @@ def _sum_key_gradients(
 
 @triton.jit
 def _load_statistics(upstream: Upstream, place: Place) -> tl.tuple:
-    """Each row's delta, and its LSE in base 2. A row with no keys gets one that makes its weights zero."""
+    """Each row's delta, and its LSE in base 2. Rows that are not live get weights of zero."""
     index = (place.page, place.row, place.head)
     lse = tl.load(at(upstream.lse, index), place.live, float("inf"))
-    return tl.load(at(upstream.delta, index), place.live, 0.0), tl.where(
-        lse == -float("inf"), -lse, lse * LOG2_E
-    )
+    return tl.load(at(upstream.delta, index), place.live, 0.0), lse * LOG2_E
 
 
 @triton.jit
@@ -159,12 +159,10 @@ def _through_softmax(
     lse: tl.tensor,
     counted: tl.tensor,
     scale: tl.tensor,
-    sequence: Sequence,
-    form: Form,
 ) -> tl.tuple:
     """The weights and the scores' gradient. `pulls` are the products of values with the output's gradient."""
-    weights = tl.exp2(keep(logits, counted, -float("inf"), sequence.queries > 0, form) - lse)
-    return weights, weights * (keep(pulls, counted, 0.0, sequence.queries > 0, form) - delta) * scale
+    weights = tl.where(counted, tl.exp2(logits - lse), 0.0)
+    return weights, tl.where(counted, weights * (pulls - delta) * scale, 0.0)
 
 
 @kernel
@@ -180,7 +178,30 @@ def _query_gradients(
 ) -> None:
     number, token, head, chunk = find_query_tile(layout, tiles, form)
     sequence = open_sequence(layout, number)
-    queries = query_tile(layout, sequence, token, head, form)
+    if token < sequence.queries:
+        queries = query_tile(layout, sequence, token, head, form)
+        total, rope_total = _walk_keys(
+            x, layout, upstream, sequence, queries, token, head, chunk, scale, form
+        )
+        store_tile(grad_q, queries.place, chunk, total)
+        if x.has_rope:
+            store_tile(grad_q_rope, queries.place, chunk, rope_total)
+
+
+@triton.jit
+def _walk_keys(
+    x: Operands,
+    layout: Layout,
+    upstream: Upstream,
+    sequence: Sequence,
+    queries: Queries,
+    token: tl.tensor,
+    head: tl.tensor,
+    chunk: tl.tensor,
+    scale: tl.tensor,
+    form: Form,
+) -> tl.tuple:
+    """Gradients of a tile's queries and their rope halves."""
     q = load_halves(x, x.q, x.q_rope, queries.place, 0)
     grad_out = load_tile(upstream.grad_out, queries.place, 0, q.main.dtype)
     delta, lse = _load_statistics(upstream, queries.place)
@@ -195,18 +216,15 @@ def _query_gradients(
         logits = score(x, q, queries.place, k, keys.place, scale, 0, form)
         pulls = tl.zeros(logits.shape, tl.float32)
         pulls = add_row_products(pulls, grad_out, upstream.grad_out, queries.place, v, x.v, keys.place)
+        logits, pulls = unchain(logits, sequence, form), unchain(pulls, sequence, form)
         counted = counts(queries, keys, 0, form)
-        _, grad_scores = _through_softmax(
-            logits, pulls, delta[:, None], lse[:, None], counted, scale, sequence, form
-        )
+        _, grad_scores = _through_softmax(logits, pulls, delta[:, None], lse[:, None], counted, scale)
         if form.chunks > 1:
             k = load_halves(x, x.k, x.k_rope, keys.place, chunk)
         total = multiply(grad_scores, k.main, total)
         if x.has_rope:
             rope_total = multiply(grad_scores, k.rope, rope_total)
-    store_tile(grad_q, queries.place, chunk, total)
-    if x.has_rope:
-        store_tile(grad_q_rope, queries.place, chunk, rope_total)
+    return total, rope_total
 
 
 @triton.jit
@@ -297,10 +315,9 @@ def _walk_queries(
         logits = score(x, q, queries.place, k, keys.place, scale, 1, form)
         pulls = tl.zeros(logits.shape, tl.float32)
         pulls = add_row_products(pulls, v, x.v, keys.place, grad_out, upstream.grad_out, queries.place)
+        logits, pulls = unchain(logits, sequence, form), unchain(pulls, sequence, form)
         counted = counts(queries, keys, 1, form)
-        weights, grad_scores = _through_softmax(
-            logits, pulls, delta[None, :], lse[None, :], counted, scale, sequence, form
-        )
+        weights, grad_scores = _through_softmax(logits, pulls, delta[None, :], lse[None, :], counted, scale)
         if form.chunks > 1:
             q = load_halves(x, x.q, x.q_rope, queries.place, chunk)
             grad_out = load_tile(upstream.grad_out, queries.place, chunk, v.dtype)
@@ -308,7 +325,7 @@ def _walk_queries(
         if x.has_rope:
             rope_total = multiply(grad_scores, q.rope, rope_total)
         if form.shared:
-            total = multiply(weights, grad_out, total)
+            total = multiply(weights, grad_out, unchain(total, sequence, form))
         else:
             value_total = multiply(weights, grad_out, value_total)
     return total, rope_total, value_total

@@ -194,19 +194,15 @@ def counts(queries: Queries, keys: Keys, query_axis: tl.constexpr, form: Form) -
 
 
 @triton.jit
-def keep(
-    products: tl.tensor, counted: tl.tensor, filler: tl.constexpr, true: tl.tensor, form: Form
-) -> tl.tensor:
-    """Replaces the products that do not count. `true` is a condition that the compiler cannot see always holds.
+def unchain(products: tl.tensor, sequence: Sequence, form: Form) -> tl.tensor:
+    """Returns `products`, through a branch that is never taken.
 
     Where one product feeds another, Triton shares out the first among warps by rows alone. With too few rows
-    for that, warps repeat each other's work. It does not follow a product through a branch.
+    for that, warps repeat each other's work and spill. It does not follow a product through a branch.
     """
-    if form.few_rows:
-        if true:
-            products = tl.where(counted, products, filler)
-    else:
-        products = tl.where(counted, products, filler)
+    if form.few_rows:  # noqa: SIM102 (One condition is compiled in, and the other must not be.)
+        if sequence.query_row + sequence.length == -1:
+            products = -products
     return products
 
 
@@ -266,7 +262,7 @@ def _score(
     main = add_row_products(zeros, left.main, left_rows, left_place, right.main, right_rows, right_place)
     if not x.has_rope:
         logits = main * factor
-    elif form.few_rows:  # Neither product may feed the other: see `keep`.
+    elif form.few_rows:  # Neither product may feed the other: see `unchain`.
         rope = add_row_products(zeros, left.rope, left_rope, left_place, right.rope, right_rope, right_place)
         logits = main * factor + rope * factor
     else:

@@ -77,7 +77,7 @@ def choose_form(shape: Shape, job: Job, device: Device) -> Form:
         rope_tile=rope_tile,
         value_tile=value_tile,
         chunks=chunks,
-        few_rows=32 <= (keys if job == "key gradients" else rows) < 16 * warps,
+        few_rows=64 <= (keys if job == "key gradients" else rows) < 16 * warps,
         warps=warps,
         stages=1 + prefetched * chain,
     )
@@ -108,12 +108,12 @@ def _fit(
     else:
         most_kept, most_streamed, kept_width, streamed_width = most_rows, 64, query_width, key_width
 
-    # Sums live in registers. Hopper's warp-group products read both operands from shared memory, which leaves
-    # room for twice as many.
     hopper = device.architecture == 90 and shape.itemsize == 2
-    most_sums = 40960 if hopper else 20480 if shape.itemsize == 2 else 8192
-    kept = max(_SMALLEST, min(most_kept, 128, _floor_power(most_sums // summed)))
-    if shape.fp8 or shape.itemsize == 4 or (kept_width > 256 and not (hopper and kept >= 64)):
+    if summed <= (320 if shape.itemsize == 2 else 128):  # A warp's registers hold the sums of 16 whole rows.
+        kept = min(most_kept, 128 if hopper or summed <= 128 else 64)
+    else:  # Warps share out the channels. Only Hopper's warp-group products do that well for more rows.
+        kept = 64 if hopper and most_kept >= 64 else _SMALLEST
+    if shape.fp8 or shape.itemsize == 4 or (summed > 128 and not hopper) or (summed > 320 and kept < 64):
         most_streamed = min(most_streamed, 32)
 
     def needed(kept: int, streamed: int, buffers: int) -> int:
@@ -128,10 +128,6 @@ def _fit(
     buffers = 2 if needed(kept, streamed, 2) <= device.shared_memory else 1
     if hopper and kept >= 64:  # A warp-group product holds on to one buffer.
         buffers = 2 if needed(kept, streamed, 3) <= device.shared_memory else 1
-    warps = 8 if kept * summed > 10240 else 4
+    warps = 4 if kept == _SMALLEST else 8 if kept == 64 and summed > 320 else kept // 16
     rows, keys = (streamed, kept) if job == "key gradients" else (kept, streamed)
     return rows, keys, warps, buffers
-
-
-def _floor_power(number: int) -> int:
-    return 1 << number.bit_length() - 1

@@ -1,0 +1,150 @@
+"""What only the Triton attention and indexer kernels do. Runs on a GPU, or else in the interpreter."""
+
+import pytest
+import torch
+from support import (
+    Ops,
+    assert_close,
+    assert_same_bits,
+    attention_inputs,
+    exact,
+    gradients,
+    indexer_inputs,
+    ints,
+    mla_inputs,
+    poisoned,
+    sparse_inputs,
+    tensors_in,
+)
+
+from hybridattn.ops.attention import triton as attention
+from hybridattn.ops.dispatch import Operator
+from hybridattn.ops.indexer import triton as indexer
+
+
+@pytest.fixture
+def ops():
+    bound = Ops("triton")
+    with torch.device(bound.device):
+        yield bound
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Like GPU tensors, CPU tensors then reach the kernels without their values being checked."""
+    monkeypatch.setattr(Operator, "_check", lambda *_: None)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def fenced(cache):
+    """The same pages between two pages of NaN."""
+    return poisoned((len(cache) + 2, *cache.shape[1:]), cache.dtype)[1:-1].copy_(cache)
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize("page", [-1, 2, 2**40])
+def test_a_page_outside_the_cache_holds_no_keys(ops, page):
+    q, kv = torch.randn(1, 1, 2, 16), fenced(torch.randn(2, 4, 16))
+    options = {"scale": 0.3, "value_dim": 16, "return_lse": True}
+    layout = {"page_table": torch.tensor([[1, page]]), "seq_lens": torch.tensor([2**40])}
+    inputs, rest = {"q": q, "kv": kv, **layout, **options}, {"q": q, "kv": kv[1:], **options}
+    assert_close(ops.mla(**inputs), exact("mla", rest))
+    seed = [torch.randn(1, 1, 2, 16)]
+    found, wanted = gradients(ops.mla, inputs, seed), gradients(Ops("reference").mla, rest, seed)
+    assert_close((found["q"], found["kv"][1:], found["kv"][0]), (wanted["q"], wanted["kv"], 0.0), 1e-4)
+    assert ops.index_topk(q, kv, torch.ones(1, 1, 2), 6, **layout).tolist() == [[[0, 1, 2, 3, -1, -1]]]
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize(
+    ("name", "wild", "clamped"),
+    [
+        ("seq_lens", [2**40], [6]),
+        ("seq_lens", [-(2**40)], [0]),
+        ("seq_starts", [-(2**31)], [0]),
+        ("seq_starts", [2**40], [6]),
+        ("positions", [[2**40, 2**31]], [[5, 5]]),
+        ("cu_seqlens", [-9, 2**40], [0, 2]),
+    ],
+    ids=str,
+)
+def test_lengths_and_positions_are_kept_within_the_cache(ops, name, wild, clamped):
+    inputs = {
+        "q": torch.randn(1, 2, 2, 16),
+        "kv": fenced(torch.randn(1, 6, 16)),
+        "scale": 0.3,
+        "value_dim": 16,
+    }
+    assert_close(
+        ops.mla(**inputs, **{name: torch.tensor(wild)}), exact("mla", {**inputs, name: ints(clamped)})
+    )
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_a_slot_outside_the_cache_writes_nothing(ops):
+    cache, rows = fenced(torch.zeros(2, 2, 8)), torch.randn(4, 8)
+    expected = cache._base.clone()
+    expected[2, 1] = rows[1]
+    ops.write_cache(cache, rows, torch.tensor([4, 3, -2, 2**40]))
+    assert_same_bits(cache._base, expected)
+
+
+def test_decoding_in_waves_changes_no_bit(ops, monkeypatch):
+    inputs = mla_inputs(
+        [1, 2, 1], [530, 20, 600], heads=2, latent=16, rope=0, dtype=torch.float16, page_size=64
+    )
+    inputs["sinks"] = torch.randn(2)
+    at_once = ops.check("mla", inputs)
+    monkeypatch.setattr(attention, "SCRATCH_BYTES", 1)
+    assert_same_bits(ops.mla(**inputs), at_once)
+
+
+def test_splits_start_at_the_window(ops):
+    inputs = mla_inputs((1, 2), [5000], heads=9, latent=16, rope=0, dtype=torch.float16)
+    inputs["kv"][0, :4399] = torch.nan
+    ops.check("mla", {**inputs, "window": 600})
+
+
+def test_rows_between_two_windows_may_hold_nan(ops):
+    inputs = {**attention_inputs((1, 2), [40], heads=1), "positions": ints([[5, 30]]), "window": 4}
+    for rows in tensors_in((inputs["k"], inputs["v"])):
+        rows[0, 6:27] = torch.nan
+    ops.check("attention", inputs)
+    ops.check_gradients("attention", inputs)
+
+
+def test_indexing_in_waves_that_cut_sequences(ops, monkeypatch):
+    inputs = indexer_inputs([1, 0, 4, 2], [150, 5, 20, 33], 4, dtype=torch.float16, page_size=8)
+    monkeypatch.setattr(indexer, "SCRATCH_BYTES", 6000)  # three queries
+    assert_same_bits(ops.index_topk(**inputs), exact("index_topk", inputs))
+
+
+def test_a_top_k_above_the_selection_kernel_s_tile(ops):
+    inputs = indexer_inputs((1, 1), [4500], 4200, dtype=torch.float16)
+    assert_same_bits(ops.index_topk(**inputs), exact("index_topk", inputs))
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_deterministic_sums_do_not_depend_on_the_order_of_their_terms(ops):
+    inputs = {**sparse_inputs((1, 4), [9], 6, heads=2, page_size=4), "causal": False}
+    seed = torch.randn(1, 4, 2, 32)
+    reversed_queries = {**inputs, "q": inputs["q"].flip(1), "indices": inputs["indices"].flip(1)}
+    found = gradients(ops.sparse_mla, inputs, [seed])["kv"]
+    assert_same_bits(gradients(ops.sparse_mla, reversed_queries, [seed.flip(1)])["kv"], found)
+    assert_close(found, gradients(Ops("reference").sparse_mla, inputs, [seed])["kv"], 1e-5)
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_deterministic_sums_keep_tiny_huge_and_nan_gradients_apart(ops):
+    inputs = mla_inputs((3, 1), [4, 4, 4], heads=2, page_size=4)
+    seed = torch.randn(3, 1, 2, 32) * torch.tensor([1e-25, 1e25, torch.nan]).view(3, 1, 1, 1)
+    found, wanted = (gradients(op, inputs, [seed])["kv"] for op in (ops.mla, Ops("reference").mla))
+    tiny, huge, spoilt = inputs["page_table"][:, 0]
+    assert_close((found[tiny], found[huge]), (wanted[tiny], wanted[huge]))
+    assert found[spoilt].isnan().all()
