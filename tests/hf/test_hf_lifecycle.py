@@ -295,7 +295,7 @@ def test_positional_arguments_embeddings_and_a_bare_forward(name):
 
 
 @pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
-def test_compiles_into_one_graph(name):
+def test_a_decode_step_compiles_into_one_graph(name):
     stock, patched = build_pair(name, mlp_layer_types=["dense", "dense"])
     compiled, ids = torch.compile(patched, backend="eager", fullgraph=True), prompts()
     mask = padding(ids, slice(5))
@@ -305,4 +305,15 @@ def test_compiles_into_one_graph(name):
     assert_same(
         *(x(ids[:, -1:], attention_mask=mask, cache=c).logits for x, c in zip((stock, compiled), caches))
     )
-    assert_same(*(x(ids, attention_mask=mask, use_cache=False).logits for x in (stock, compiled)))
+
+
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+def test_a_new_prompt_length_compiles_nothing(name):
+    stock, patched = build_pair(name, mlp_layer_types=["dense", "dense"])
+    torch.compiler.reset()
+    compiled = torch.compile(patched, backend="eager", fullgraph=True, dynamic=True)
+    for tokens, stance in ((22, "default"), (35, "fail_on_recompile")):
+        ids = prompts(tokens=tokens)
+        inputs = {"attention_mask": padding(ids, slice(5)), "use_cache": False}
+        with torch.compiler.set_stance(stance):
+            assert_same(compiled(ids, **inputs).logits, stock(ids, **inputs).logits)

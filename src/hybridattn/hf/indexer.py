@@ -124,7 +124,10 @@ def _select(indexer: Any, tokens: _Tokens, counts: Tensor, cache: Any, *, unpadd
         rows = (torch.searchsorted(counts, ranks, right=True) - 1 + counts[:1, :1]).int()
     units, stored = seen // group, counts[:, -1] // group
     unscored = min(max(budget * group - cached, 0), length)  # These queries see no more than they may keep.
-    cuts = [*([0] if unscored else []), *range(unscored, length, _QUERY_TILE), length]
+    if torch.compiler.is_compiling():  # Cutting by size would compile anew for each length.
+        unscored, cuts = 0, [0, length]
+    else:
+        cuts = [*([0] if unscored else []), *range(unscored, length, _QUERY_TILE), length]
     selections = []
     for start, end in pairwise(cuts):
         span = slice(start, end)

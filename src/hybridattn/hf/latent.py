@@ -123,7 +123,7 @@ def _attend(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     tensors = [x if x.dtype is dtype else x.to(dtype) for x in tensors]
     if visibility.order is not None:
-        tensors[1:] = [rows.take_along_dim(visibility.order[..., None], 1) for rows in tensors[1:]]
+        tensors[1:] = [rows.gather(1, visibility.order[..., None].expand_as(rows)) for rows in tensors[1:]]
     if visibility.packed:
         tensors = [x.flatten(0, 1)[None] for x in tensors]
     query, latent, rope = tensors

@@ -113,19 +113,21 @@ def latent_attention(
     layout = _Layout(seq_lens, page_table, cu_seqlens, positions, seq_starts)
     options = {"scale": scale, "causal": causal, "window": window, "return_lse": True, "backend": backend}
 
-    def attend(queries: slice | None, layout: _Layout, keys: int, selection: Tensor | None) -> Iterator[Any]:
+    def attend(queries: slice, layout: _Layout, keys: int, selection: Tensor | None) -> Iterator[Any]:
         """Yields (tokens, heads, output, lse) for each tile of `queries`, which see at most `keys` rows."""
-        q = _Queries(q_nope, q_rope, key_up, value_up, sinks, queries or slice(0, tokens))
+        q = _Queries(q_nope, q_rope, key_up, value_up, sinks, queries)
         typical = keys if cu_seqlens_k is None else rows // max(len(cu_seqlens_k) - 1, 1)
         if selection is None and (form or q.cheaper_form(layout, typical, window)) == "expanded":
             return _expanded(q, kv, layout, cu_seqlens_k, keys, options)
         return _absorbed(q, kv, layout, cu_seqlens_k, keys, selection, block_size, options)
 
-    dense = tokens if indices is None or max_seq_len <= dense_below else 0
-    if not dense and causal and positions is None and cu_seqlens is None and cu_seqlens_k is None:
-        dense = min(max(dense_below - (max_seq_len - tokens), 0), tokens)
-    if dense in (0, tokens):
-        tiles: Iterable[Any] = attend(None, layout, max_seq_len, None if dense else indices)
+    if max_seq_len <= dense_below:
+        indices = None
+    dense, last_tokens = 0, positions is None and cu_seqlens is None and cu_seqlens_k is None
+    if indices is not None and causal and last_tokens and _may_cut():
+        dense = dense_below - (max_seq_len - tokens)
+    if dense <= 0:
+        tiles: Iterable[Any] = attend(slice(0, tokens), layout, max_seq_len, indices)
     else:
         keys = max_seq_len - (tokens - dense)
         lengths = _lengths(layout, kv, q_nope.shape[0])
@@ -137,6 +139,13 @@ def latent_attention(
         tiles = (tile for part in parts for tile in part)
     out, lse = _assemble(tiles, tokens, heads, return_lse)
     return (out, lse) if return_lse else out
+
+
+def _may_cut(*inputs: Tensor) -> bool:
+    """Cutting by size would compile anew for each length, and saves nothing if autograd keeps every piece."""
+    return not (
+        torch.compiler.is_compiling() or (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
+    )
 
 
 class _Queries(NamedTuple):
@@ -179,13 +188,11 @@ def _absorbed(
         kv, layout = _packed_as_pages(kv, layout, cu_seqlens_k, keys)
     first, end = q.span.start, q.span.stop
     step = max(q.tile_size() // max(batch * heads * latent_dim, 1), -(-_FEWEST_TOKENS // max(batch, 1)))
-    if torch.is_grad_enabled() and (q.nope.requires_grad or halves("kv", kv)[0].requires_grad):
-        step = max(step, end - first)  # Autograd keeps every tile anyway.
-    tiled = end - first > step
+    tiled = _may_cut(q.nope, halves("kv", kv)[0]) and end - first > step
     if tiled and layout.positions is None:
         layout = layout._replace(positions=_last_positions(layout, kv, batch, end - first))
-    for start in range(first, max(end, 1), step):
-        span = slice(start, min(start + step, end))
+    for span in [slice(at, min(at + step, end)) for at in range(first, end, step)] if tiled else [q.span]:
+        start = span.start
         nope, rope, units = q.nope, q.rope, indices
         if span.stop - start < tokens:
             nope, rope, units = (None if x is None else x[:, span] for x in (nope, rope, units))  # type: ignore[assignment]
@@ -212,7 +219,7 @@ def _expanded(
     if up is None:
         up = torch.cat([q.key_up, q.value_up], 1)
     step = max(q.tile_size() // max(latent.shape[0] * latent.shape[1] * up.shape[1], 1), _FEWEST_HEADS)
-    if torch.is_grad_enabled() and (q.nope.requires_grad or latent.requires_grad or up.requires_grad):
+    if not _may_cut(q.nope, latent, up):
         step = heads
     keywords = {**layout._asdict(), **options, "cu_seqlens_k": cu_seqlens_k}
     del keywords["page_table"]
