@@ -32,7 +32,7 @@ class Machine(RuleBasedStateMachine):
         self.model, self.seen = model, seen
         self.tokens, self.drafts, self.history = {}, {}, [[]]
 
-    @initialize(page_size=st.integers(1, 3))
+    @initialize(page_size=st.sampled_from([3, 2, 1]))
     def start(self, page_size):
         self.cache = self.model.cache(
             pages=PAGES,
@@ -89,12 +89,16 @@ class Machine(RuleBasedStateMachine):
             self.run({sequence: prompt[reused:]})
 
     @alive
-    @rule(data=st.data(), fixed=st.booleans(), reject=st.booleans())
-    def extend(self, data, fixed, reject):
+    @rule(data=st.data(), fixed=st.booleans(), then=st.sampled_from(["fork", "roll back", "go on"]))
+    def extend(self, data, fixed, then):
         new = data.draw(st.dictionaries(st.sampled_from(sorted(self.tokens)), runs, min_size=1))
-        drafts = {key: data.draw(st.integers(0, min(len(run), MAX_DRAFTS))) for key, run in new.items()}
+        drafts = {
+            key: min(len(run), MAX_DRAFTS - data.draw(st.integers(0, MAX_DRAFTS))) for key, run in new.items()
+        }
         self.run(new, drafts, self.buffers if fixed else None)
-        if reject:
+        if then == "fork":
+            self.fork(data)
+        elif then == "roll back":
             self.roll_back(data)
 
     @alive
@@ -117,6 +121,10 @@ class Machine(RuleBasedStateMachine):
         fork = self.cache.fork(source)
         self.tokens[fork], self.drafts[fork] = self.tokens[source], self.drafts[source]
         self.seen["fork"] += len(self.tokens[source]) > 0
+        if data.draw(st.booleans()):
+            self.roll_back(data)
+        if data.draw(st.booleans()):
+            self.run({source: [0], fork: [1]})
 
     @alive
     @rule(data=st.data())
@@ -154,6 +162,13 @@ class Machine(RuleBasedStateMachine):
         assert pool.holders.tolist() == np.bincount(held, minlength=PAGES).tolist()
         assert sorted([*set(held), *pool.idle, *pool.free]) == list(range(PAGES))
         assert cache.usage.checkpoints + cache.usage.free_checkpoints == CHECKPOINTS * self.recurrent
+
+    @invariant()
+    def pages_are_labelled_with_their_tokens(self):
+        sequences = self.cache._sequences
+        for sequence, tokens in self.tokens.items():
+            labels = self.cache._pool.tokens[sequences.pages(sequences.rows[sequence])]
+            assert labels.ravel()[: len(tokens)].tolist() == tokens
 
     @invariant()
     def poison_what_is_free(self):

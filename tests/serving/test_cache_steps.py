@@ -93,6 +93,26 @@ def test_any_prefix_of_the_drafts_can_be_kept(model, cached, certain, kept):
     assert model.serve(cache, [*tokens, 0]) == len(tokens) // 4 * 4
 
 
+def test_forks_of_a_speculating_sequence_roll_back_apart(model):
+    cache, parent = started(model, 4, max_drafts=3)
+    model.feed(cache, {parent: TEXT[4:7]}, drafts={parent: 3})
+    kept = {parent: 1, cache.fork(parent): 2, cache.fork(parent): 3}
+    cache.rollback({sequence: 3 - count for sequence, count in kept.items()})
+    for sequence, out in model.feed(cache, dict.fromkeys(kept, (31,))).items():
+        model.expect_fresh(out, [*TEXT[: 4 + kept[sequence]], 31])
+    assert model.serve(cache, [*TEXT[:7], 31, 0]) == 8
+
+
+def test_writing_behind_a_rollback_spares_whoever_reused_the_rejected_page(model):
+    cache, sequence = started(model, 5, max_drafts=3)
+    model.feed(cache, {sequence: TEXT[5:8]}, drafts={sequence: 3})
+    other = cache.add(TEXT[:9])
+    cache.rollback({sequence: 2})
+    outputs = model.feed(cache, {sequence: [31], other: TEXT[8:9]})
+    model.expect_fresh(outputs[sequence], [*TEXT[:6], 31])
+    model.expect_fresh(outputs[other], TEXT[:9])
+
+
 def test_rollback_in_bfloat16_restores_the_state_to_float32_precision():
     model = TinyHybrid("kda", dtype=torch.bfloat16)
     model.layers[0].forget_gate.A_log.fill_(3)

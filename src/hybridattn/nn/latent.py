@@ -165,7 +165,7 @@ class MultiHeadLatentAttention(nn.Module):
     ) -> None:
         if selection is not None and not isinstance(selection, Selection):
             raise TypeError(f"selection must be a Selection, not {type(selection).__name__}")
-        if selection is not None and (shape := selection.indices.shape[:2]) != x.shape[:2]:
+        if selection and self.shares_selection and (shape := selection.indices.shape[:2]) != x.shape[:2]:
             raise ValueError(f"selection is for tokens of shape {list(shape)}, not {list(x.shape[:2])}")
         if self.shares_selection and selection is None:
             raise ValueError("selection is required: this layer shares that of an earlier layer's indexer")
