@@ -30,6 +30,7 @@ class Compiled(NamedTuple):
     spilled: int  # bytes of stack a thread
     tensor_core_instructions: frozenset[str]
     wide_loads: bool  # whether it reads global memory 16 bytes at a time
+    narrow_loads: bool  # whether it reads any of it 1 or 2 bytes at a time
 
 
 def meta(*shape, dtype=torch.bfloat16, grad=False):
@@ -109,7 +110,7 @@ def _compile(architecture, case, args):
 
 
 def _variants(architecture, case, args):
-    from triton import knobs
+    from triton import knobs, runtime
 
     keys = set()
 
@@ -119,9 +120,7 @@ def _variants(architecture, case, args):
 
     with knobs.runtime.scope(), _pretend(architecture):
         # A device number of its own keeps kernels that are already compiled from hiding their keys.
-        import triton
-
-        triton.runtime.driver.active.get_current_device = lambda: -architecture
+        runtime.driver.active.get_current_device = lambda: -architecture
         knobs.runtime.jit_cache_hook = skip_compiling
         case(*args)
     return keys
@@ -144,4 +143,5 @@ def _inspect(binary):
         int(stack),
         frozenset(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]*", ptx)),
         bool(re.search(r"ld\.global[\w.:]*\.v4\.b32|cp\.async\.cg", ptx)),
+        bool(re.search(r"ld\.global[\w.:]*\.b(8|16)\b", ptx)),
     )

@@ -3,11 +3,15 @@
 import triton
 import triton.language as tl
 
+# `exp2` is one instruction, while `exp` spends more on results below 1e-38.
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def sigmoid_and_slope(x: tl.tensor) -> tl.tuple:
-    small = tl.exp(-tl.abs(x))
-    larger = 1 / (1 + small)
+    small = tl.exp2(-tl.abs(x) * LOG2_E)
+    root = tl.rsqrt(1 + small)  # A division would spend more on ranges that cannot occur here.
+    larger = root * root
     return tl.where(x >= 0, larger, small * larger), small * larger * larger
 
 
@@ -20,7 +24,7 @@ def silu_and_slope(x: tl.tensor) -> tl.tuple:
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
     # log(1 + e) would lose a small e. It equals 2 atanh(e / (2 + e)), whose series is short for e <= 1.
-    small = tl.exp(-tl.abs(x))
+    small = tl.exp2(-tl.abs(x) * LOG2_E)
     ratio = small / (2 + small)
     series = 1 / 13
     for power in tl.static_range(11, 0, -2):

@@ -20,8 +20,10 @@ def operand(tile: tl.tensor, planes: tl.constexpr) -> tl.tuple:
     elif tile.dtype == tl.int1:
         result = (tl.where(tile, 1.0, 0.0).to(tl.bfloat16),)
     else:
-        high = tile.to(tl.float32).to(tl.bfloat16)
-        result = (high, (tile.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16))
+        # Rounding on the bits lets both conversions work on pairs, which is several times faster.
+        wide = tile.to(tl.float32)
+        high = ((wide.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+        result = (high.to(tl.bfloat16), (wide - high).to(tl.bfloat16))
     return result
 
 

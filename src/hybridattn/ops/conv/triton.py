@@ -16,6 +16,7 @@ from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot, slots
 from hybridattn.backends.triton.views import View, at, only_if, view
 
 MOST_TAPS = 64
+_BURST = tl.constexpr(8)
 
 
 def choose_tile(weight: Tensor, *, run: int, lanes: int) -> tuple[int, int, int, int]:
@@ -124,6 +125,18 @@ def load_window(
 
 
 @triton.jit
+def load_burst(
+    tensor: View, index: tl.tuple, present: tl.tensor, left: tl.tensor, size: tl.constexpr
+) -> tl.tuple:
+    """The next `size` tokens, zero past the `left` that remain. Single loads would leave memory idle."""
+    row, token, channel = index
+    tokens = ()
+    for step in tl.static_range(size):
+        tokens += (tl.load(at(tensor, (row, token + step, channel)), only_if(step < left, present), 0.0),)
+    return tokens
+
+
+@triton.jit
 def slide(window: tl.tuple, newest: tl.tensor) -> tl.tuple:
     moved = ()
     for tap in tl.static_range(1, len(window)):
@@ -173,16 +186,20 @@ def _convolve(
     source = (row, start, slot, resumes, channel, present)
     weights, biases = load_filter(weight, bias, channel, present, taps)
     window = load_window(x, before, source, begin, taps)
-    for step in tl.range(tl.minimum(length - begin, run).to(tl.int32), num_stages=4):
-        token = start + begin + step
-        window = slide(window, tl.load(at(x, (row, token, channel)), present, 0.0))
-        result = weigh(window, weights, biases)
-        if silu:
-            result = silu_and_slope(result)[0]
-        tl.store(at(y, (row, token, channel)), tl.where(live, result, 0.0), present)
-        if slots.saved is not None:
-            saved = saved_slot(slots, row, token, live)
-            _store_window(after, saved, channel, window, only_if(saved >= 0, present))
+    steps = tl.minimum(length - begin, run).to(tl.int32)
+    for first in range(0, steps, _BURST):
+        inputs = load_burst(x, (row, start + begin + first, channel), present, steps - first, _BURST)
+        for step in tl.static_range(_BURST):
+            if first + step < steps:
+                token = start + begin + first + step
+                window = slide(window, inputs[step])
+                result = weigh(window, weights, biases)
+                if silu:
+                    result = silu_and_slope(result)[0]
+                tl.store(at(y, (row, token, channel)), tl.where(live, result, 0.0), present)
+                if slots.saved is not None:
+                    saved = saved_slot(slots, row, token, live)
+                    _store_window(after, saved, channel, window, only_if(saved >= 0, present))
     if (begin == 0) & live:
         if length > run:
             window = load_window(x, None, source, length, taps)

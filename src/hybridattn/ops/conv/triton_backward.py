@@ -4,6 +4,7 @@ Beside the window of inputs slides a window of their gradients. Each output adds
 oldest is then complete. A run continues past its end until its last input has left the window.
 """
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -11,7 +12,17 @@ from hybridattn.backends.triton.activations import silu_and_slope
 from hybridattn.backends.triton.batches import Batch, batch_of, count_tiles, sequence_span
 from hybridattn.backends.triton.launch import cdiv, kernel, launch
 from hybridattn.backends.triton.views import View, at, only_if, view
-from hybridattn.ops.conv.triton import choose_tile, load_filter, load_window, locate_run, slide, weigh
+from hybridattn.ops.conv.triton import (
+    choose_tile,
+    load_burst,
+    load_filter,
+    load_window,
+    locate_run,
+    slide,
+    weigh,
+)
+
+_BURST = tl.constexpr(4)
 
 
 def causal_conv1d_backward(
@@ -36,6 +47,14 @@ def causal_conv1d_backward(
     totals = sums.sum(0)
     grad_weight.copy_(totals[:taps].T)
     grad_bias.copy_(totals[taps])
+
+
+@triton.jit
+def _add_scaled(totals: tl.tuple, terms: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    result = ()
+    for tap in tl.static_range(len(totals)):
+        result += (tl.fma(terms[tap], factor, totals[tap]),)
+    return result
 
 
 @kernel
@@ -64,28 +83,30 @@ def _gradients(
     window = load_window(x, history, source, tl.minimum(begin, length), taps)
     pending, weight_sums, bias_sums = (zeros,) * taps, (zeros,) * taps, zeros
     steps = tl.where((begin > 0) & (begin >= length), 0, tl.minimum(length - begin, run) + taps - 1)
-    for step in tl.range(steps.to(tl.int32), num_stages=3):
-        offset = begin + step
-        index, in_sequence = (row, start + offset, channel), only_if(offset < length, present)
-        window = slide(window, tl.load(at(x, index), in_sequence, 0.0))
-        seed = tl.load(at(grad_out, index), in_sequence, 0.0).to(tl.float32)
-        if silu:
-            seed *= silu_and_slope(weigh(window, weights, biases))[1]
-        own_seed = tl.where(step < run, seed, 0.0)
-        bias_sums += own_seed
-        moved = slide(pending, zeros)
-        new_pending, new_sums = (), ()
-        for tap in tl.static_range(taps):
-            new_pending += (moved[tap] + seed * weights[tap],)
-            new_sums += (weight_sums[tap] + own_seed * window[tap],)
-        pending, weight_sums = new_pending, new_sums
+    for first in range(0, steps.to(tl.int32), _BURST):
+        index, left = (row, start + begin + first, channel), length - begin - first
+        inputs = load_burst(x, index, present, left, _BURST)
+        seeds = load_burst(grad_out, index, present, left, _BURST)
+        for step in tl.static_range(_BURST):
+            window = slide(window, inputs[step])
+            seed = seeds[step].to(tl.float32)
+            if silu:
+                seed *= silu_and_slope(weigh(window, weights, biases))[1]
+            own_seed = tl.where(first + step < run, seed, 0.0)
+            bias_sums += own_seed
+            weight_sums = _add_scaled(weight_sums, window, own_seed)
+            pending = _add_scaled(slide(pending, zeros), weights, seed)
 
-        # The oldest input is now complete, except that the last few also live on in the final history.
-        oldest = offset - (taps - 1)
-        survives = only_if(offset >= length, present)
-        total = pending[0] + tl.load(at(grad_final, (sequence, offset - length, channel)), survives, 0.0)
-        tl.store(at(grad_x, (row, start + oldest, channel)), total, only_if(oldest >= begin, present))
-        tl.store(at(grad_history, (sequence, offset, channel)), total, only_if(oldest < 0, present))
+            # The oldest input is now complete, except that the last few also live on in the final history.
+            offset, total = begin + first + step, pending[0]
+            oldest, due = offset - (taps - 1), first + step < steps
+            if due & (offset >= length):
+                total += tl.load(at(grad_final, (sequence, offset - length, channel)), present, 0.0)
+            tl.store(
+                at(grad_x, (row, start + oldest, channel)), total, only_if(due & (oldest >= begin), present)
+            )
+            if due & (oldest < 0):
+                tl.store(at(grad_history, (sequence, offset, channel)), total, present)
     for tap in tl.static_range(taps):
         tl.store(at(sums, (number, tap, channel)), weight_sums[tap], present)
     tl.store(at(sums, (number, taps, channel)), bias_sums, present)

@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybridattn.backends.triton.activations import LOG2_E
 from hybridattn.backends.triton.batches import Batch, count_tiles, find_tile, sequence_span
 from hybridattn.backends.triton.launch import kernel, launch, program_index
 from hybridattn.backends.triton.operands import load_operand, operand, product, transposed
 from hybridattn.backends.triton.pools import slots_of
 from hybridattn.backends.triton.views import View, aligned, at, view
 from hybridattn.ops.kda.triton import is_first_call
-from hybridattn.ops.kda.triton_chunks import cut_masks, decay_over, prepare_chunks
+from hybridattn.ops.kda.triton_chunks import cut_masks, decay_over, pair_decays, prepare_chunks
 from hybridattn.ops.kda.triton_plan import plan_for
 from hybridattn.ops.kda.triton_scan import Trace, scan
 from hybridattn.ops.kda.triton_tokens import inverse_norms, load_gates, load_rows, scratch_rows, tokens_of
@@ -68,7 +69,7 @@ def kda_backward(
     results = (None if q is None else grad_q, grad_k)
     drafts = [x if x is None or not qk_l2norm else torch.empty_like(x, dtype=torch.float32) for x in results]
     views = (*map(view, (seed, *drafts, *results, grad_g)), view(grad_beta))
-    options = {"num_warps": plan.chunk // 16, "num_stages": 1}
+    options = {"num_warps": plan.chunk // 16, "num_stages": 2}
     launch(_gradients, count * plan.heads, v.device, *tokens, *forward, *reverse, *views, plan, **options)
 
 
@@ -145,10 +146,23 @@ def _whole(planes: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _credit_gates(
-    grad_gates: tl.tensor, spans: tl.tensor, terms: tl.tensor, planes: tl.constexpr
+    grad_gates: tl.tensor | None, spans: tl.tensor, terms: tl.tensor, planes: tl.constexpr
 ) -> tl.tensor:
     """The reverse of `decay_over`. Nothing is subtracted, so a gate that erases the state gets exactly 0."""
     return product(transposed(operand(spans, planes)), operand(terms, planes), grad_gates)
+
+
+@triton.jit
+def _through_pairs(
+    grad_pairs: tl.tensor,
+    readers: tl.tensor,
+    writers: tl.tuple,
+    total: tl.tensor | None,
+    planes: tl.constexpr,
+) -> tl.tuple:
+    """The gradients of both factors of `readers @ writers^T`. That of the writers is added to `total`."""
+    pairs = operand(grad_pairs, planes)
+    return product(pairs, writers), product(transposed(pairs), operand(readers, planes), total)
 
 
 @triton.jit
@@ -211,10 +225,15 @@ def _gradients(
     if q is not None:
         query_factors = inverse_norms(q, key_rows, l2norm, plan)[:, None]
         grad_diagonal = tl.sum(tl.where(i == j, grad_scores, 0.0), 1)[:, None]
+    if per_head:
+        between = tl.where(j < i, pair_decays(g, rows, plan), 0.0)
+        grad_lower, grad_scores = grad_lower * between, grad_scores * between
+        pair_terms = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
 
     beta_sums = tl.full([plan.chunk], 0, tl.float32)
     gate_sums, along_keys, along_queries = beta_sums, beta_sums, beta_sums
-    for first in range(0, plan.key_dim, plan.slab):
+    # What the compiler would hoist out of these loops costs more in spilled registers than it saves.
+    for first in tl.range(0, plan.key_dim, plan.slab, disable_licm=True):
         channel = first + tl.arange(0, plan.slab)
         cells = program * (planes * plan.padded_values * plan.key_tile) + channel
         grad_reads, grad_queries, grad_writes, grad_decay = _state_gradients(
@@ -222,7 +241,7 @@ def _gradients(
         )
         keys = load_rows(k, key_rows, channel, plan.key_dim) * key_factors
         log_decays = load_gates(g, rows, channel, plan.key_dim)
-        gates = operand(log_decays, planes)
+        gates = operand(log_decays * LOG2_E, planes)
         from_start = decay_over(j <= i, gates, planes)
         # A key acts twice: as itself where it reads, and as w where it writes.
         grad_keys, grad_w = -grad_reads * from_start, grad_writes * decay_over(j > i, gates, planes)
@@ -237,24 +256,32 @@ def _gradients(
             grad_w += grad_diagonal * queries
         grad_gates = _credit_gates(grad_gates, j <= i, terms, planes)
 
-        for level in range(plan.levels):
-            parted, spans = cut_masks(level, plan.chunk)
-            to_cut = decay_over(spans, gates, planes)
-            writers = operand(keys * betas * to_cut, planes)
-            pairs = operand(tl.where(parted, grad_lower, 0.0), planes)
-            as_reader = product(pairs, writers) * to_cut
-            as_writer = product(transposed(pairs), operand(keys * to_cut, planes))
+        if per_head:
+            writers = operand(keys * betas, planes)
+            as_reader, grad_w = _through_pairs(grad_lower, keys, writers, grad_w, planes)
             grad_keys += as_reader
-            terms = as_reader * keys
+            pair_terms += grad_lower * product(operand(keys, planes), transposed(writers))
             if q is not None:
-                pairs = operand(tl.where(parted, grad_scores, 0.0), planes)
-                as_reader = product(pairs, writers) * to_cut
-                as_writer = product(transposed(pairs), operand(queries * to_cut, planes), as_writer)
+                as_reader, grad_w = _through_pairs(grad_scores, queries, writers, grad_w, planes)
                 grad_queries += as_reader
-                terms += as_reader * queries
-            as_writer *= to_cut
-            grad_w += as_writer
-            grad_gates = _credit_gates(grad_gates, spans, terms + as_writer * keys * betas, planes)
+                pair_terms += grad_scores * product(operand(queries, planes), transposed(writers))
+        else:
+            for level in tl.range(plan.levels, disable_licm=True):
+                parted, spans = cut_masks(level, plan.chunk)
+                to_cut = decay_over(spans, gates, planes)
+                writers = operand(keys * betas * to_cut, planes)
+                pairs = tl.where(parted, grad_lower, 0.0)
+                as_reader, as_writer = _through_pairs(pairs, keys * to_cut, writers, None, planes)
+                grad_keys += as_reader * to_cut
+                terms = as_reader * keys
+                if q is not None:
+                    pairs = tl.where(parted, grad_scores, 0.0)
+                    as_reader, as_writer = _through_pairs(pairs, queries * to_cut, writers, as_writer, planes)
+                    grad_queries += as_reader * to_cut
+                    terms += as_reader * queries
+                grad_w += as_writer * to_cut
+                terms += as_writer * keys * betas
+                grad_gates = _credit_gates(grad_gates, spans, terms * to_cut, planes)
 
         beta_sums += tl.sum(grad_w * keys, 1)
         grad_keys += grad_w * betas
@@ -270,6 +297,8 @@ def _gradients(
 
     tl.store(at(grad_beta, (row, token, head)), beta_sums, present)
     if per_head:
+        # Gate `t` lies between the tokens of every pair with `j < t <= i`.
+        gate_sums += tl.sum(tl.where(j < i, _credit_gates(None, j <= i, pair_terms, planes), 0.0), 1)
         tl.store(at(grad_g, (row, token, head)), gate_sums, present)
     if l2norm:
         tl.debug_barrier()  # Other threads may have stored the drafts.

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybridattn.backends.triton.activations import LOG2_E
 from hybridattn.backends.triton.batches import Batch, count_tiles, find_tile, sequence_span
 from hybridattn.backends.triton.launch import kernel, launch, program_index
 from hybridattn.backends.triton.operands import operand, product, store_operand, transposed
@@ -45,7 +46,7 @@ def prepare_chunks(tokens: Tokens, v: Tensor, cu_seqlens: Tensor | None, plan: P
         v.new_empty(*v.shape[:3], plan.planes, plan.prepared_width, dtype=plan.plane_dtype),
         v.new_empty(count, plan.heads, plan.key_tile, dtype=torch.float32),
     )
-    options = {"num_warps": plan.chunk // 16, "num_stages": 1}
+    options = {"num_warps": plan.chunk // 16, "num_stages": 3}
     launch(_prepare, count * plan.heads, v.device, *tokens, *chunks, shortest, plan, **options)
     return chunks
 
@@ -61,11 +62,19 @@ def cut_masks(level: tl.tensor, chunk: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def decay_over(spans: tl.tensor, gates: tl.tuple, planes: tl.constexpr) -> tl.tensor:
-    """The decay over the tokens in each row of the mask `spans`.
+    """The decay over the tokens in each row of the mask `spans`, from base-2 `gates`.
 
     A difference of running sums would lose the weak gates that follow a strong one.
     """
-    return tl.exp(product(operand(spans, planes), gates))
+    return tl.exp2(product(operand(spans, planes), gates))
+
+
+@triton.jit
+def pair_decays(g: View, rows: tl.tuple, plan: tl.constexpr) -> tl.tensor:
+    """`D(j, i)` at `[i, j]` for a head with one gate. It factors out of sums over channels, so needs no cuts."""
+    i, j = tl.arange(0, plan.chunk)[:, None], tl.arange(0, plan.chunk)[None, :]
+    later_gates = tl.where(i > j, load_gates(g, rows, tl.arange(0, 1), 1), 0.0)
+    return decay_over(j <= i, operand(later_gates * LOG2_E, plan.planes), plan.planes)
 
 
 @triton.jit
@@ -97,6 +106,7 @@ def _prepare(
     plan: tl.constexpr,
 ) -> None:
     planes: tl.constexpr = plan.planes
+    levels: tl.constexpr = plan.levels
     width: tl.constexpr = plan.prepared_width
     program = program_index()
     head = program % plan.heads
@@ -120,7 +130,7 @@ def _prepare(
         channel = first + tl.arange(0, plan.slab)
         keys = load_rows(k, key_rows, channel, plan.key_dim) * key_factors
         log_decays = load_gates(g, gate_rows, channel, plan.key_dim)
-        gates = operand(log_decays, planes)
+        gates = operand(log_decays * LOG2_E, planes)
         from_start, to_end = decay_over(j <= i, gates, planes), decay_over(j > i, gates, planes)
         tl.store(decays + program * plan.key_tile + channel, decay_of(tl.sum(log_decays, 0)))
         columns = target + channel[None, :]
@@ -137,7 +147,7 @@ def _prepare(
         else:
             if q is not None:
                 scores += tl.where(i == j, tl.sum(queries * keys, 1)[:, None], 0.0)
-            for level in range(plan.levels):
+            for level in tl.static_range(levels):
                 parted, spans = cut_masks(level, plan.chunk)
                 to_cut = decay_over(spans, gates, planes)
                 left = operand(keys * to_cut, planes)
@@ -148,9 +158,7 @@ def _prepare(
 
     weights = tl.where(j <= i, betas[None, :], 0.0)
     if per_head:
-        # One decay for all channels factors out of the sum over them.
-        later_gates = tl.where(i > j, load_gates(g, gate_rows, tl.arange(0, 1), 1), 0.0)
-        weights *= decay_over(j <= i, operand(later_gates, planes), planes)
+        weights *= pair_decays(g, gate_rows, plan)
     target += 3 * plan.key_tile + j
     store_operand(target, width, _invert(overlaps * weights, plan), present[:, None])
     if q is not None:

@@ -1,7 +1,7 @@
 """Tile sizes of the Triton delta rule: a pure function of widths, head count, dtype and GPU."""
 
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,7 @@ MOST_PROGRAMS_TO_SPLIT = 32
 FEWEST_SEGMENTS = 4
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """What is compiled into the kernels. Nothing here depends on a length or on the batch."""
 
     heads: int  # value heads
@@ -30,34 +29,22 @@ class Plan:
     levels: int  # log2(chunk)
     key_tile: int  # covers the whole key
     slab: int  # key channels that the kernels on single chunks handle at once
+    prepared_width: int  # a prepared token: three vectors over key channels, two over its chunk's tokens
     value_tile: int  # state columns that one program scans
     value_tiles: int
+    padded_values: int
+    value_slab: int
     step_tile: int  # state columns that one program advances token by token
     segment: int  # tokens; 0 if no sequence is split
     shortest_split: int
+    summary_tiles: int  # value tiles that cover a segment's map
     scan_warps: int
     scan_stages: int
+    reverse_stages: int  # The reverse scan also passes the state through shared memory.
 
     @property
     def plane_dtype(self) -> torch.dtype:
         return torch.float32 if self.planes == 1 else torch.bfloat16
-
-    @property
-    def padded_values(self) -> int:
-        return self.value_tiles * self.value_tile
-
-    @property
-    def value_slab(self) -> int:
-        return min(self.value_tile, self.chunk)
-
-    @property
-    def prepared_width(self) -> int:
-        """A prepared token's numbers: three vectors over key channels and two over its chunk's tokens."""
-        return 3 * self.key_tile + 2 * self.chunk
-
-    @property
-    def summary_tiles(self) -> int:
-        return self.value_tiles + cdiv(self.key_tile, self.value_tile)
 
 
 def plan_for(k: Tensor, v: Tensor) -> Plan:
@@ -73,12 +60,18 @@ def choose_plan(
     planes = 1 if dtype is torch.float32 else 2
     key_tile = tile_width(key_dim)
     chunk = 32 if key_tile <= 128 else 16
+    prepared_width = 3 * key_tile + 2 * chunk
     # A program's part of the state stays in registers, 16 columns to a warp.
     value_tile = min(tile_width(value_dim), 64 if key_tile <= 128 else 16)
     value_tiles = cdiv(value_dim, value_tile)
-    stage_bytes = 4 * chunk * (3 * key_tile + 2 * chunk + value_tile)
-    # Warp-group products read a stage while later ones load; the older instructions copy it to registers.
-    stages = device.shared_memory // stage_bytes + (device.architecture not in range(90, 120))
+
+    def count_stages(workspace: int) -> int:
+        if planes == 1 or key_tile > 128:
+            return 1
+        buffers = (device.shared_memory - workspace) // (chunk * (4 * prepared_width + 2 * value_tile))
+        # Warp-group products read a stage while later ones load; older instructions copy it to registers.
+        return min(buffers + (device.architecture not in range(90, 120)), 3)
+
     return Plan(
         heads=heads,
         group=heads // key_heads,
@@ -88,12 +81,17 @@ def choose_plan(
         chunk=chunk,
         levels=chunk.bit_length() - 1,
         key_tile=key_tile,
-        slab=min(key_tile, chunk),
+        slab=16,
+        prepared_width=prepared_width,
         value_tile=value_tile,
         value_tiles=value_tiles,
+        padded_values=value_tiles * value_tile,
+        value_slab=min(value_tile, chunk),
         step_tile=min(tile_width(value_dim, least=1), 4096 // key_tile),
         segment=SEGMENT if heads * value_tiles <= MOST_PROGRAMS_TO_SPLIT else 0,
         shortest_split=FEWEST_SEGMENTS * SEGMENT,
+        summary_tiles=value_tiles + cdiv(key_tile, value_tile),
         scan_warps=value_tile // 16 if key_tile <= 128 else 4,
-        scan_stages=min(stages, 3) if planes == 2 and key_tile <= 128 else 1,
+        scan_stages=count_stages(20 * 1024),
+        reverse_stages=count_stages(44 * 1024),
     )

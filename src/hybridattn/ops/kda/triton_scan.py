@@ -71,7 +71,10 @@ def scan(
         )
         starts = like.new_empty(*segments, plan.padded_values, plan.key_tile, dtype=torch.float32)
     inputs = (*chunks, view(values), batch, slots, plan, reverse)
-    options = {"num_warps": plan.scan_warps, "num_stages": plan.scan_stages}
+    options = {
+        "num_warps": plan.scan_warps,
+        "num_stages": plan.reverse_stages if reverse else plan.scan_stages,
+    }
     if plan.segment and may_split:
         launch(_summarise, pieces * plan.heads * plan.summary_tiles, like.device, *inputs, maps, **options)
         programs = sequences * plan.heads * plan.padded_values // 16
@@ -106,9 +109,13 @@ def _forward_step(
     errors = product(operand(misses, plan.planes), load_operand(by_token, width, present[None, :]))
     written = operand(errors, plan.planes)
     writes = load_operand(tokens[:, None] + (2 * plan.key_tile + key)[None, :], width, present[:, None])
-    state = product(written, writes, state * decay[None, :])
+    # The last product decides whether warps share out the state's columns or, for wide keys, its channels.
+    if plan.key_tile <= 128:
+        state = product(written, writes, state * decay[None, :])
     if with_queries:
         out = product(written, load_operand(by_token + plan.chunk, width, present[None, :]), out)
+    if plan.key_tile > 128:
+        state = product(written, writes, state * decay[None, :])
     return state, errors, out
 
 
@@ -162,8 +169,18 @@ def _advance(
     first_chunk = first_tile(batch, sequence, plan.chunk) + begin // plan.chunk
     count = ((end - begin + plan.chunk - 1) // plan.chunk).to(tl.int32)
     key, index = tl.arange(0, plan.key_tile), tl.arange(0, plan.chunk)
-    for step in range(count):
+    # The compiler prefetches the larger loads by itself, but not this one.
+    decays += (first_chunk * plan.heads + head) * plan.key_tile
+    direction: tl.constexpr = -1 if reverse else 1
+    chunk = tl.cast(count - 1 if reverse else 0, tl.int64)
+    next_decay = tl.load(
+        decays + chunk * (plan.heads * plan.key_tile) + key, only_if(count > 0, key >= 0), 0.0
+    )
+    # Hoisted out of the loop, the addresses of saved states would take the registers of the state itself.
+    for step in tl.range(count, disable_licm=slots.saved is not None):
         chunk = tl.cast(count - 1 - step if reverse else step, tl.int64)
+        decay, ahead = next_decay, (chunk + direction) * (plan.heads * plan.key_tile)
+        next_decay = tl.load(decays + ahead + key, only_if(step + 1 < count, key >= 0), 0.0)
         offset = begin + chunk * plan.chunk
         token, present = start + offset + index, index < tl.minimum(end - offset, plan.chunk).to(tl.int32)
         number = (first_chunk + chunk) * plan.heads + head
@@ -181,7 +198,6 @@ def _advance(
                 tl.store(pointers, state, in_state)
 
         tile = state if values is None else tl.load(at(values, tile_index), in_tile, 0.0)
-        decay = tl.load(decays + number * plan.key_tile + key)
         tokens = prepared + rows * plan.prepared_width
         if reverse:
             state, errors = _reverse_step(state, tile, decay, tokens, present, values is not None, plan)

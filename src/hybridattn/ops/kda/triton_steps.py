@@ -23,8 +23,10 @@ def step_short_sequences(
     plan: Plan,
 ) -> None:
     programs = count_sequences(v, cu_seqlens) * plan.heads * cdiv(plan.value_dim, plan.step_tile)
-    views = map(view, (v, out, first_states, last_states))
-    launch(_decode, programs, v.device, *tokens, *views, slots, SHORTEST_CHUNKED, plan)
+    # Even a zero state is loaded, fully masked: the compiler takes the layout of the state from that load.
+    has_first = int(first_states is not None)
+    views = map(view, (v, out, first_states if has_first else last_states, last_states))
+    launch(_decode, programs, v.device, *tokens, *views, has_first, slots, SHORTEST_CHUNKED, plan)
 
 
 def replay_saved_chunks(
@@ -46,17 +48,23 @@ def _locate(plan: tl.constexpr) -> tl.tuple:
     """This program's unit of work, head and cells of the state, and the mask of those cells."""
     tiles: tl.constexpr = (plan.value_dim + plan.step_tile - 1) // plan.step_tile
     program = program_index()
-    key = tl.arange(0, plan.key_tile)[:, None]
-    column = (program % tiles).to(tl.int32) * plan.step_tile + tl.arange(0, plan.step_tile)[None, :]
-    mask = (key < plan.key_dim) & (column < plan.value_dim)
+    key = tl.arange(0, plan.key_tile)
+    column = (program % tiles).to(tl.int32) * plan.step_tile + tl.arange(0, plan.step_tile)
+    mask = (key < plan.key_dim)[:, None] & (column < plan.value_dim)[None, :]
     return program // (tiles * plan.heads), (program // tiles % plan.heads, key, column), mask
+
+
+@triton.jit
+def _cells(states: View, slot: tl.tensor, cells: tl.tuple) -> tl.tensor:
+    head, key, column = cells
+    return at(states, (slot, head, key[:, None], column[None, :]))
 
 
 @triton.jit
 def _load_key(tensor: View, index: tl.tuple, l2norm: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
     vector = tl.load(at(tensor, index), index[3] < plan.key_dim, 0.0).to(tl.float32)
     if l2norm:
-        vector *= tl.rsqrt(tl.sum(vector * vector, 0, keep_dims=True) + NORM_EPSILON)
+        vector *= tl.rsqrt(tl.sum(vector * vector, 0) + NORM_EPSILON)
     return vector
 
 
@@ -75,8 +83,10 @@ def _step(
     keys = _load_key(k, (row, token, head // plan.group, key), l2norm, plan)
     values = tl.load(at(v, (row, token, head, column)), column < plan.value_dim, 0.0).to(tl.float32)
     strength = tl.load(at(beta, (row, token, head))).to(tl.float32)
-    state *= decay_of(tl.load(at(g, (row, token, head, key)), key < plan.key_dim, 0.0).to(tl.float32))
-    return state + keys * (strength * (values - tl.sum(keys * state, 0, keep_dims=True)))
+    gates = tl.load(at(g, (row, token, head, key)), key < plan.key_dim, 0.0).to(tl.float32)
+    state *= decay_of(gates)[:, None]
+    update = strength * (values - tl.sum(keys[:, None] * state, 0))
+    return tl.fma(keys[:, None], update[None, :], state)
 
 
 @kernel
@@ -91,8 +101,9 @@ def _decode(
     per_head: tl.constexpr,
     v: View,
     out: View | None,
-    first_states: View | None,
+    first_states: View,
     last_states: View,
+    has_first: tl.int64,
     slots: Slots,
     shortest_chunked: tl.int64,
     plan: tl.constexpr,
@@ -103,21 +114,19 @@ def _decode(
     if length >= shortest_chunked:
         return
     slot, live, resumes = find_slot(slots, sequence)
-    state = tl.full([plan.key_tile, plan.step_tile], 0, tl.float32)
-    if first_states is not None:
-        state = tl.load(at(first_states, (slot, head, key, column)), only_if(resumes, in_state), 0.0)
+    state = tl.load(_cells(first_states, slot, cells), only_if(resumes & (has_first != 0), in_state), 0.0)
     for offset in range(length):
         token = start + offset
         state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, plan)
         if q is not None:
             queries = _load_key(q, (row, token, head // plan.group, key), l2norm, plan)
-            result = tl.where(live, scale * tl.sum(queries * state, 0, keep_dims=True), 0.0)
+            result = tl.where(live, scale * tl.sum(queries[:, None] * state, 0), 0.0)
             tl.store(at(out, (row, token, head, column)), result, column < plan.value_dim)
         if slots.saved is not None:
             saved = saved_slot(slots, row, token, live)
-            tl.store(at(last_states, (saved, head, key, column)), state, only_if(saved >= 0, in_state))
+            tl.store(_cells(last_states, saved, cells), state, only_if(saved >= 0, in_state))
     tl.debug_barrier()  # Every warp has read the slot before any writes it.
-    tl.store(at(last_states, (slot, head, key, column)), state, only_if(live, in_state))
+    tl.store(_cells(last_states, slot, cells), state, only_if(live, in_state))
 
 
 @kernel
@@ -146,10 +155,10 @@ def _replay(
     slot = replay_slot(slots, row, start + offsets, present)
     if slot < 0:
         return
-    state = tl.load(at(pool, (slot, head, key, column)), in_state, 0.0)
+    state = tl.load(_cells(pool, slot, cells), in_state, 0.0)
     tl.debug_barrier()  # Every warp has read the slot before any writes it.
     for offset in range(tl.minimum(length - begin, plan.chunk)):
         token = start + begin + offset
         state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, plan)
         saved = saved_slot(slots, row, token, live)
-        tl.store(at(pool, (saved, head, key, column)), state, only_if(saved >= 0, in_state))
+        tl.store(_cells(pool, saved, cells), state, only_if(saved >= 0, in_state))

@@ -1,0 +1,139 @@
+"""What only the Triton delta rule has: its split into segments, its masks on unchecked values, its limits."""
+
+from functools import cache
+
+import pytest
+import torch
+from support import (
+    Ops,
+    assert_close,
+    assert_same_bits,
+    conv_inputs,
+    copy_of,
+    ints,
+    kda_inputs,
+    norm_inputs,
+    pool_inputs,
+    tokens_of,
+    without,
+)
+from torch.nn.functional import normalize
+
+from hybridattn.backends.triton.device import Device
+from hybridattn.ops import checks
+from hybridattn.ops.kda import triton_plan
+
+SMALL = {"heads": 1, "key_dim": 16, "value_dim": 16}
+
+
+@pytest.fixture
+def gpu():
+    ops = Ops("triton")
+    with torch.device(ops.device):
+        yield ops
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    """Splits sequences of 64 tokens or more into segments of 32."""
+    choose = triton_plan.choose_plan
+    shortened = cache(lambda *shape: choose(*shape)._replace(segment=32, shortest_split=64))
+    monkeypatch.setattr(triton_plan, "choose_plan", shortened)
+
+
+def lasting(lengths, **options):
+    """Inputs whose first state still matters at the end, so that a lost or misplaced segment shows."""
+    inputs = kda_inputs(lengths, **{**SMALL, "gate": 0.003, "state": True, **options})
+    return {**inputs, "beta": 0.1 * inputs["beta"]}
+
+
+@pytest.mark.usefixtures("short_segments")
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ([31, 65, 2, 64], {}),
+        ((2, 70), {"dtype": torch.float16, "group": 2, "per_head": True}),
+        ((1, 97), {"key_dim": 40, "value_dim": 72}),
+    ],
+    ids=["packed", "rows", "several tiles"],
+)
+def test_split_sequences_and_their_gradients(gpu, lengths, options):
+    inputs = lasting(lengths, **options)
+    gpu.check("kda", inputs)
+    gpu.check_gradients("kda", inputs)
+
+
+@pytest.mark.usefixtures("short_segments")
+def test_split_summaries(gpu):
+    inputs = without(lasting((1, 70)), "q", "initial_state")
+    gpu.check("kda_summary", inputs)
+    gpu.check_gradients("kda_summary", inputs)
+
+
+@pytest.mark.usefixtures("short_segments")
+def test_split_sequences_in_a_pool(gpu):
+    inputs = pool_inputs("kda_update", [70, 64, 66], [2, -1, 0], group=1, gate=0.003)
+    inputs["fresh"], inputs["save_slots"] = torch.tensor([False, False, True]), torch.full((1, 200), -1)
+    inputs["save_slots"][0, [31, 40, 41, 199]] = torch.tensor([1, 5, 4, 3])
+    gpu.check_update("kda_update", inputs)
+
+
+@pytest.mark.usefixtures("short_segments")
+@pytest.mark.parametrize("length", [63, 70])
+def test_a_sequence_is_split_by_its_own_length(gpu, length):
+    inputs = lasting([37, length])
+    out, states = gpu.kda(**inputs)
+    alone = {**tokens_of(inputs, slice(37, None)), "cu_seqlens": None}
+    alone["initial_state"] = inputs["initial_state"][1:]
+    assert_same_bits(gpu.kda(**alone), (out[:, 37:], states[1:]))
+
+
+def test_only_few_heads_are_split():
+    segments = [
+        triton_plan.choose_plan(heads, 128, heads, 128, torch.bfloat16, Device(90, 227 * 1024)).segment
+        for heads in (4, 16, 32, 64)
+    ]
+    assert segments == [1024, 1024, 0, 0]
+
+
+@pytest.mark.parametrize(("beta", "g"), [(1, 0), (1.99, -0.01)])
+def test_bfloat16_on_nearly_equal_keys(gpu, beta, g):
+    # The shared suite leaves bfloat16 out in the interpreter, but these kernels widen their operands there.
+    inputs = kda_inputs((1, 100), heads=1, dtype=torch.bfloat16, state=True)
+    inputs["k"][:] = normalize(torch.randn(32) + 0.01 * torch.randn(100, 1, 32), dim=-1) * 0.995
+    inputs["beta"][:], inputs["g"][:] = beta, g
+    assert_close(gpu.check("kda", inputs)[1], gpu.kda(**{**inputs, **as_float32(inputs)})[1], 5e-4)
+    gpu.check_gradients("kda", inputs)
+
+
+def as_float32(inputs):
+    return {name: inputs[name].float() for name in "qkv"}
+
+
+@pytest.mark.parametrize(("name", "pool"), [("kda_update", "states"), ("causal_conv1d_update", "histories")])
+def test_unchecked_slots_and_bounds_stay_inside_their_tensors(gpu, monkeypatch, name, pool):
+    monkeypatch.setattr(checks, "check_pool_values", lambda *_: None)  # As on a GPU.
+    wild = pool_inputs(name, [2, 12, 1, 12], [4, 5, -7, 0], pool_size=6)
+    wild["save_slots"] = torch.full((1, 27), 4)
+    tame = {**copy_of(wild), "slots": ints([-1, -1, -1, 0]), "save_slots": torch.full((1, 27), -1)}
+    wild["cu_seqlens"][[0, -1]] = ints([-5, 10**6])
+    memory = wild[pool]
+    outputs = [getattr(gpu, name)(**{**inputs, pool: inputs[pool][:4]}) for inputs in (wild, tame)]
+    assert_same_bits((outputs[0], memory), (outputs[1], tame[pool]))
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("kda", lambda: kda_inputs((1, 1), key_dim=513), "k has 513 channels"),
+        ("causal_conv1d", lambda: conv_inputs((1, 1), taps=65), "weight has 65 taps"),
+        ("gated_rms_norm", lambda: norm_inputs((1, 2**16 + 1)), "x has 65537 channels"),
+    ],
+)
+def test_sizes_past_the_limits_are_refused(gpu, name, make, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(gpu, name)(**make())
+
+
+def test_the_longest_filter(gpu):
+    gpu.check("causal_conv1d", conv_inputs([66], channels=3, taps=64, history=True))
