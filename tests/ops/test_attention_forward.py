@@ -36,6 +36,7 @@ def test_expanded_form_at_deepseek_widths(kernels, dtype):
 
 
 @pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.interpret(dtype=[torch.float16])
 def test_decode_at_deepseek_widths(kernels, dtype, heads):
     keys = kernels.size([4500, 64, 1025], [100])
     inputs = mla_inputs((len(keys), 1), keys, heads=heads, latent=512, rope=64, dtype=dtype, page_size=64)

@@ -48,6 +48,7 @@ def test_expanded_form_at_deepseek_widths(kernels, dtype):
     kernels.check_gradients("attention", attention_inputs((1, tokens), [tokens + 9], dtype=dtype, **widths))
 
 
+@pytest.mark.interpret(dtype=[torch.float16])
 def test_absorbed_form_at_deepseek_widths(kernels, dtype):
     queries, keys, topk = kernels.size((9, 2500, 600), (2, 70, 40))
     widths = {"heads": 16, "latent": 512, "rope": 64, "dtype": dtype, "page_size": 64}

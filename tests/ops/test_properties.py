@@ -69,7 +69,7 @@ class Draws:
 
     def lengths(self):
         """A (B, T) tuple or a list of packed lengths, as `token_axes` takes them."""
-        length = st.sampled_from([3, 0, 1, 2, 15, 16, 17, *self.ops.size((31, 48, 63, 64, 65, 129), (65,))])
+        length = st.sampled_from([3, 0, 1, 2, 17, *self.ops.size((15, 16, 31, 48, 63, 64, 65, 129), ())])
         most = self.ops.size(4, 2)
         return self.draw(
             st.tuples(st.integers(1, most), length) | st.lists(length, min_size=1, max_size=most)
@@ -175,7 +175,9 @@ def test_attention_ops(ops):
     def check(draws):
         name, queries = draws.choose("mla", "sparse_mla", "attention"), draws.lengths()
         keys, few_queries = draws.keys(queries), sum(sequence_lengths(queries)) < 20
-        heads = draws.choose(2, 1, 3, *((16, 17, 130) if few_queries and name != "attention" else ()))
+        heads = draws.choose(
+            2, 1, 3, *((17, *ops.size((16, 130), ())) if few_queries and name != "attention" else ())
+        )
         shape = {"heads": heads, "rope": draws.choose(0, 1, 6, 64), "dtype": draws.dtype}
         if name == "attention":
             inputs = attention_inputs(queries, keys, key_dim=draws.width(), value_dim=draws.width(), **shape)
@@ -185,7 +187,7 @@ def test_attention_ops(ops):
                 inputs = mla_inputs(queries, keys, **shape)
             else:
                 topk, block_size = draws.choose(
-                    (5, 1), (1, 1), (65, 1), (ops.size(300, 17), 1), (9, 3), (3, 16), (2, 64)
+                    (5, 1), (1, 1), (65, 1), (ops.size(300, 17), 1), (9, 3), (3, 16), (2, ops.size(64, 20))
                 )
                 inputs = sparse_inputs(queries, keys, topk, block_size=block_size, **shape)
         inputs.update(draws.visibility(queries, keys), window=draws.choose(None, None, 1, 16, 100))
