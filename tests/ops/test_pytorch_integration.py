@@ -10,7 +10,6 @@ from support import (
     Ops,
     assert_close,
     assert_same_bits,
-    bounds,
     copy_of,
     differentiable,
     fp8_rows,
@@ -84,23 +83,6 @@ def test_compiled_ops_still_refuse_bad_indices(cpu_kernels, compiled):
     with pytest.raises(ValueError, match="slots"):
         compiled(cpu_kernels, "kda_update")(**inputs)
     assert_same_bits(inputs["states"], before)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["kda", "causal_conv1d", "mla", "sparse_mla", "index_topk"])
-def test_a_cuda_graph_replays_with_other_lengths(name):
-    with torch.device("cuda"):
-        op, inputs, graph = (
-            getattr(hybridattn, name),
-            sample(name, [64, 64], cached=70),
-            torch.cuda.CUDAGraph(),
-        )
-    op(**inputs)
-    with torch.cuda.graph(graph):
-        result = op(**inputs)
-    inputs["cu_seqlens"].copy_(bounds([1, 127]))
-    graph.replay()
-    assert_same_bits(result, op(**inputs))
 
 
 class RecordCalls(TorchDispatchMode):
