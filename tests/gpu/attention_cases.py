@@ -51,10 +51,10 @@ def train_expanded(heads, tokens=4096, sequences=2, pages=None):
     )
 
 
-def train_sparse(heads, tokens=4096, sequences=2, pages=32):
+def train_sparse(heads, deterministic=False, tokens=4096, sequences=2, pages=32):
     q, kv = (meta(sequences, tokens, *shape, LATENT + ROPE, grad=True) for shape in ([heads], []))
     out = _first_call(hybridattn.sparse_mla, q, kv, _ints(sequences, tokens, 64 * pages), scale=SCALE)
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(deterministic)
     try:
         _backward(out)
     finally:
@@ -72,3 +72,7 @@ def write_and_merge(heads, tokens=4096, sequences=2, pages=None):
     lses = meta(sequences, tokens, heads, dtype=torch.float32, grad=True)
     out, _ = hybridattn.merge_attention(meta(*lses.shape, LATENT, grad=True), lses, sinks=meta(heads))
     _backward(out)
+
+
+def at_sizes(case, tokens, sequences, pages):
+    case(16, tokens=tokens, sequences=sequences, pages=pages)

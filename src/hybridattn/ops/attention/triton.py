@@ -20,6 +20,7 @@ from hybridattn.ops.attention.triton_rows import (
     Layout,
     Place,
     Sequence,
+    clamp,
     constants,
     layout_of,
     load_tile,
@@ -58,6 +59,7 @@ SHORTEST_DENSE_SPLIT = tl.constexpr(512)
 SHORTEST_SPARSE_SPLIT = tl.constexpr(256)
 SCRATCH_BYTES = 256 * 2**20  # Larger batches are decoded in waves that reuse it.
 
+_MERGED_HEADS = tl.constexpr(2)  # in one program
 _compiled: set[tuple[Any, ...]] = set()
 
 
@@ -80,12 +82,13 @@ def attend(*arguments: Any) -> None:
     """Takes the arguments of `operator.ATTEND`, then its results."""
     tensors, metadata = arguments[:6], arguments[6:12]
     sinks, scale, *options, out, lse = arguments[12:]
-    if not out.numel():
-        return
     q, k, page_table, cu_seqlens = tensors[0], tensors[2], metadata[0], metadata[3]
+    sequences = count_sequences(q, cu_seqlens)
+    if not (out.numel() and sequences):
+        return
     inputs, shape = prepare(tensors, page_table is not None, *options)
     layout, device = layout_of(q, k, *metadata), describe(q.device)
-    # The first call of a kind launches every kernel, even those it leaves idle, so no later length compiles one.
+    # The first call of a kind launches every kernel, even idle ones, so that no later length compiles one.
     kind = (shape, q.device, *[None if x is None else x.dtype for x in arguments[:13]])
     first = kind not in _compiled
     _compiled.add(kind)
@@ -103,8 +106,8 @@ def attend(*arguments: Any) -> None:
             splits = cdiv(room_for_keys(k, page_table), SHORTEST_DENSE_SPLIT.value)
         else:
             splits = cdiv(inputs.indices.shape[2] * form.block_size, SHORTEST_SPARSE_SPLIT.value)
-        sequences = count_sequences(q, cu_seqlens)
-        _decode_in_waves(inputs, layout, (out, lse, sinks), scale, form, sequences, max(splits, 1 + first))
+        splits = max(min(splits, form.most_splits), 2 if first else 1)
+        _decode_in_waves(inputs, layout, (out, lse, sinks), scale, form, sequences, splits)
 
 
 def _decode_in_waves(
@@ -144,9 +147,6 @@ def _decode_in_waves(
             listed = common[0].listed
             merged = (layout, listed, *results_in_tiles_of(channels), constants(form), first)
             launch(_merge_splits, programs, out.device, *merged, num_warps=4)
-
-
-_MERGED_HEADS = tl.constexpr(2)
 
 
 @kernel
@@ -200,7 +200,7 @@ def _cut_keys(layout: Layout, sequence: Sequence, listed: tl.tensor, form: Form)
         first, end, shortest = sequence.start, sequence.length, SHORTEST_DENSE_SPLIT
         if form.window > 0 and layout.positions is None:
             first = tl.maximum(first, tl.maximum(end - sequence.queries, 0) - (form.window - 1))
-    most = tl.maximum(tl.full((), PARTS, tl.int32) // tl.maximum(sequence.queries, 1), 1)
+    most = clamp(tl.full((), PARTS, tl.int32) // tl.maximum(sequence.queries, 1), 1, form.most_splits)
     size = tl.maximum(tl.cdiv(end - first, most * form.keys) * form.keys, shortest)
     return first, size, tl.maximum((end - first - 1) // size + 1, 1)
 

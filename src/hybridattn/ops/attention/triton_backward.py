@@ -1,7 +1,7 @@
 """Attention's gradients on GPUs. Scores are recomputed from the LSE: once for queries, and once for keys.
 
-A query's gradient has one writer, and so has a key's in dense attention over a flat cache. Pages can be shared
-and units are selected by many queries, so there gradients are added atomically. Under
+A query's gradient has one writer, and so has a key's in dense attention over a flat cache. Pages can be
+shared and units are selected by many queries, so there gradients are added atomically. Under
 `torch.use_deterministic_algorithms` they are added as integers, whose sum has no order: a first pass finds
 each row's largest term, and a second adds the terms as 64-bit fractions of it.
 """
@@ -100,7 +100,8 @@ def attend_backward(grad_out: Tensor, delta: Tensor, lse: Tensor, *arguments: An
     if shape.fp8:
         return
 
-    form = choose_form(shape, "key gradients", device)
+    integer_sums = (shape.paged or shape.block_size > 0) and torch.are_deterministic_algorithms_enabled()
+    form = choose_form(shape._replace(integer_sums=integer_sums), "key gradients", device)
     if inputs.indices is not None:
         tiles = count_tiles(q, cu_seqlens, 1) * cdiv(inputs.indices.shape[2] * form.block_size, form.keys)
     elif page_table is not None:
@@ -108,11 +109,16 @@ def attend_backward(grad_out: Tensor, delta: Tensor, lse: Tensor, *arguments: An
     else:
         tiles = count_tiles(k, cu_seqlens_k, form.keys)
     gradients = grad_k, grad_k_rope, None if shape.shared else grad_v
-    _sum_key_gradients(inputs, leading_arguments(form), gradients, form, tiles, shape.paged)
+    _sum_key_gradients(inputs, leading_arguments(form), gradients, form, tiles, integer_sums)
 
 
 def _sum_key_gradients(
-    inputs: Inputs, common: tuple[Any, ...], gradients: tuple[Any, ...], form: Form, tiles: int, paged: bool
+    inputs: Inputs,
+    common: tuple[Any, ...],
+    gradients: tuple[Any, ...],
+    form: Form,
+    tiles: int,
+    integer_sums: bool,
 ) -> None:
     grad_k, grad_k_rope, grad_v = gradients
     programs = tiles * (1 if form.shared else form.heads) * form.chunks
@@ -129,7 +135,7 @@ def _sum_key_gradients(
         by_head = grad_k.new_zeros(*grad_k.shape[:3], grad_k_rope.shape[2])
         run((grad_k, by_head, grad_v))
         torch.sum(by_head, 2, out=grad_k_rope)
-    elif (paged or form.block_size) and torch.are_deterministic_algorithms_enabled():
+    elif integer_sums:
         fractions = [None if x is None else x.new_zeros(x.shape, dtype=torch.int64) for x in gradients]
         peaks = [None if x is None else x.new_zeros(x.shape[:2], dtype=torch.int32) for x in gradients]
         # No row gets more terms than there are keys in all tiles together, so no sum passes 2**62.

@@ -1,7 +1,7 @@
 """Tiles of query and key rows for the Triton kernels: where rows lie, loading them, and their products.
 
-A kernel argument that holds other tuples ends with a constant, `closing` if it has no other. Triton 3.6 keeps the
-constants of the inner tuples only then.
+A kernel argument that holds other tuples ends with a constant, `closing` if it has no other. Triton 3.6
+keeps the constants of the inner tuples only then.
 """
 
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""What attention's forward and backward kernels share: their operands, tiles of queries and keys, and scores."""
+"""What attention's forward and backward kernels share: operands, tiles of queries and keys, and scores."""
 
 from typing import Any, NamedTuple
 
@@ -149,7 +149,7 @@ def query_tile(
 
 @triton.jit
 def entries_to_walk(x: Operands, low: tl.tensor, high: tl.tensor, form: Form) -> tl.tuple:
-    """The range of entries that holds the keys from `low` to `high`. Dense attention's entries are its keys."""
+    """The range of entries that holds the keys from `low` to `high`. Dense entries are the keys."""
     if form.block_size > 0:
         low, high = low * 0, tl.where(low < high, unseal(x.listed).to(tl.int32), 0)
     return low, high

@@ -1,4 +1,4 @@
-"""Chooses the attention kernels' tiles: a pure function of widths, heads and the GPU, and never of a length."""
+"""Chooses the attention kernels' tiles: a pure function of widths, heads and the GPU, never of a length."""
 
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -9,6 +9,7 @@ from hybridattn.backends.triton.launch import cdiv, tile_width
 Job = Literal["decode", "prefill", "query gradients", "key gradients"]
 
 _SMALLEST = 16
+_ENOUGH_PROGRAMS = 256  # for one sequence to fill a GPU
 _SCRATCH = 3 * 1024  # shared memory for reductions and for prefetched indices
 
 
@@ -24,6 +25,7 @@ class Shape(NamedTuple):
     block_size: int  # 0 for dense attention
     window: int
     causal: bool
+    integer_sums: bool = False  # of key gradients, which then take twice the room
 
 
 class Form(NamedTuple):
@@ -42,6 +44,7 @@ class Form(NamedTuple):
     rope_tile: Any
     value_tile: Any
     chunks: Any  # programs that share a result too wide for one tile
+    most_splits: Any  # of a decoded sequence's keys
     few_rows: Any  # whether a product has under 16 rows for each warp
     warps: Any
     stages: Any
@@ -56,7 +59,8 @@ def choose_form(shape: Shape, job: Job, device: Device) -> Form:
     if job.endswith("gradients"):
         chunks = max(chunks, cdiv(shape.key_dim, key_tile), cdiv(shape.rope_dim, rope_tile))
     query_width = key_tile + (rope_tile if shape.rope_dim else 0)
-    rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile)
+    chunked = shape.key_dim > key_tile or shape.rope_dim > rope_tile or shape.value_dim > value_tile
+    rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile, chunked)
 
     tile_heads = min(rows, tile_width(shape.heads, least=1)) if shape.shared else 1
     if shape.block_size:
@@ -77,6 +81,7 @@ def choose_form(shape: Shape, job: Job, device: Device) -> Form:
         rope_tile=rope_tile,
         value_tile=value_tile,
         chunks=chunks,
+        most_splits=cdiv(_ENOUGH_PROGRAMS, cdiv(shape.heads, tile_heads)),
         few_rows=64 <= (keys if job == "key gradients" else rows) < 16 * warps,
         warps=warps,
         stages=1 + prefetched * chain,
@@ -84,11 +89,11 @@ def choose_form(shape: Shape, job: Job, device: Device) -> Form:
 
 
 def _channels(width: int, widest: int) -> int:
-    return tile_width(width) if width <= widest else 256 * widest // 1024
+    return tile_width(width) if width <= widest else widest // 2
 
 
 def _fit(
-    shape: Shape, job: Job, device: Device, query_width: int, value_tile: int
+    shape: Shape, job: Job, device: Device, query_width: int, value_tile: int, chunked: bool
 ) -> tuple[int, int, int, int]:
     """Query rows and keys of a tile, warps, and how many steps ahead to load.
 
@@ -108,6 +113,11 @@ def _fit(
     else:
         most_kept, most_streamed, kept_width, streamed_width = most_rows, 64, query_width, key_width
 
+    if chunked or (shape.integer_sums and summed > 128):
+        most_kept = _SMALLEST
+    # TF32 products split each operand in two, and further chunks need tiles of their own.
+    copies = (2 if shape.itemsize == 4 else 1) * (2 if chunked else 1)
+
     hopper = device.architecture == 90 and shape.itemsize == 2
     if summed <= (320 if shape.itemsize == 2 else 128):  # A warp's registers hold the sums of 16 whole rows.
         kept = min(most_kept, 128 if hopper or summed <= 128 else 64)
@@ -118,7 +128,7 @@ def _fit(
 
     def needed(kept: int, streamed: int, buffers: int) -> int:
         numbers = kept * kept_width + buffers * streamed * streamed_width + kept * streamed
-        return numbers * shape.itemsize * (2 if shape.itemsize == 4 else 1) + _SCRATCH
+        return numbers * shape.itemsize * copies + _SCRATCH
 
     while kept > _SMALLEST and needed(kept, _SMALLEST, 2) > device.shared_memory:
         kept //= 2

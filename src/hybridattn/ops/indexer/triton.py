@@ -48,7 +48,7 @@ class Form(NamedTuple):
 
 @cache
 def choose_form(heads: int, width: int, itemsize: int, block_size: int, causal: bool) -> Form:
-    """Tiles take at most 32 KB of keys and 16 KB of queries, so several programs fit on any multiprocessor."""
+    """Tiles take at most 32 KB of keys and 16 KB of queries, so they fit any card."""
     if itemsize == 4:
         tile_heads, keys, channels = 16, 64, min(tile_width(width), 32)
     else:
@@ -71,16 +71,13 @@ def index_topk(
     out: Tensor,
 ) -> None:
     batch, tokens, heads, width = q.shape
-    if not out.numel():
+    room, sequences = max(room_for_keys(k, page_table), 1), count_sequences(q, cu_seqlens)
+    if not (out.numel() and sequences):
         return
     form = choose_form(heads, width, q.element_size(), block_size, causal)
     layout = layout_of(q, k, page_table, seq_lens, seq_starts, cu_seqlens, None, positions)
-    room, sequences = max(room_for_keys(k, page_table), 1), count_sequences(q, cu_seqlens)
     key_tiles = cdiv(room, form.keys)
-    # Rows of the scratch are whole multiples of 16, so that they are read 16 bytes at a time.
-    pieces, units = (
-        16 * cdiv(count, 16) for count in (key_tiles * form.keys // form.piece, cdiv(room, block_size))
-    )
+    pieces, units = key_tiles * form.keys // form.piece, cdiv(room, block_size)
     wave = min(batch * tokens, max(1, SCRATCH_BYTES // (4 * (pieces + units))))
     ranks, candidates = out.new_empty(wave, pieces), out.new_empty(wave, units)
     operands = rows_of(q, form.channels), rows_of(k, form.channels), view(weights)
@@ -90,9 +87,9 @@ def index_topk(
         lanes = min(
             key_tiles, max(cdiv(_PROGRAMS, cdiv(count, _RUN.value)), 1), max(16, 8 * _PROGRAMS // runs)
         )
-        common = (layout, constants(form), ranks, pieces // 16, topk, first)
+        common = (layout, constants(form), ranks, pieces, topk, first)
         launch(_score, runs * lanes, q.device, *common, count, lanes, *operands, num_warps=4, num_stages=2)
-        launch(_select, count, q.device, *common, candidates, units // 16, view(out), num_warps=8)
+        launch(_select, count, q.device, *common, candidates, units, view(out), num_warps=8)
 
 
 @triton.jit
@@ -134,7 +131,7 @@ def _score(
     layout: Layout,
     form: Form,
     ranks: tl.tensor,
-    sixteenths: tl.int64,
+    piece_room: tl.int64,
     topk: tl.int64,
     first: tl.int64,
     count: tl.int64,
@@ -161,7 +158,7 @@ def _score(
             if form.piece > 1:
                 rank = tl.max(tl.reshape(rank, (form.keys // form.piece, form.piece)), 1)
             tl.store(
-                ranks + (row + token - first_token) * sixteenths * 16 + piece, rank.to(tl.int32, bitcast=True)
+                ranks + (row + token - first_token) * piece_room + piece, rank.to(tl.int32, bitcast=True)
             )
 
 
@@ -210,11 +207,11 @@ def _select(
     layout: Layout,
     form: Form,
     ranks: tl.tensor,
-    sixteenths: tl.int64,
+    piece_room: tl.int64,
     topk: tl.int64,
     first: tl.int64,
     candidates: tl.tensor,
-    candidate_sixteenths: tl.int64,
+    unit_room: tl.int64,
     out: View,
 ) -> None:
     row, tokens = program_index(), unseal(layout.queries.tokens)
@@ -224,7 +221,7 @@ def _select(
     units = tl.where(owned, _count_units(low, high, form), 0)
     chosen = at(out, ((first + row) // tokens, (first + row) % tokens))
     if units > topk:
-        scratch = (ranks + row * sixteenths * 16, candidates + row * candidate_sixteenths * 16)
+        scratch = (ranks + row * piece_room, candidates + row * unit_room)
         select_units(
             scratch[0], scratch[1], low, high, chosen, topk.to(tl.int32), form.block_size, form.piece
         )

@@ -1,8 +1,8 @@
 """The exact top k of one query's ranks, in ascending order of units and with ties going to the lower unit.
 
 The ranks are read twice, whatever they are. Folded into columns, the k-th largest of the columns' maxima is a
-floor that at least k units reach, and usually few more. Those candidates are listed in order; the k-th largest
-among them is the threshold. No step depends on timing.
+floor that at least k units reach, and usually few more. Those candidates are listed in order; the k-th
+largest among them is the threshold. No step depends on timing.
 """
 
 from typing import Any, NamedTuple
@@ -39,19 +39,19 @@ def select_units(
     block_size: tl.constexpr,
     piece: tl.constexpr,
 ) -> None:
-    """Selects among the tokens from `low` to before `high`. `candidates` is scratch, with room for every unit."""
+    """Selects among the tokens in `low:high`. `candidates` is scratch, with room for every unit."""
     ranks = Ranks(pointer, low // piece, tl.cdiv(high, piece))
     pieces: tl.constexpr = block_size // piece
     first_unit, end_unit = low // block_size, tl.cdiv(high, block_size)
     column = tl.arange(0, _COLUMNS)
 
     maxima = tl.zeros((_COLUMNS,), tl.uint32)
-    for start in range(first_unit, end_unit, _COLUMNS):
+    for start in tl.range(first_unit, end_unit, _COLUMNS, num_stages=3):
         maxima = tl.maximum(maxima, _rank_units(ranks, start + column, start + column < end_unit, pieces))
     floor = tl.maximum(_kth_largest(maxima, ranks, candidates, 0, topk, pieces), 1)
 
     count = topk * 0
-    for start in range(first_unit, end_unit, _COLUMNS):
+    for start in tl.range(first_unit, end_unit, _COLUMNS, num_stages=3):
         unit = start + column
         count = _append(candidates, count, unit, _rank_units(ranks, unit, unit < end_unit, pieces) >= floor)
     tl.debug_barrier()  # Candidates are read by other threads than wrote them.
@@ -98,7 +98,7 @@ def _count_reaching(
     bar: tl.tensor,
     pieces: tl.constexpr,
 ) -> tl.tensor:
-    """Counts in `leading`, which is in registers, and in the candidates behind it, of which there are rarely any."""
+    """Counts in `leading`, which is in registers, and in the candidates behind it, which are rare."""
     reached = (leading >= bar).to(tl.int32)
     for start in range(_COLUMNS, count, _COLUMNS):
         _, rank = _load_candidates(ranks, candidates, start, count, pieces)

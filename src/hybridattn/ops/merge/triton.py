@@ -106,7 +106,7 @@ def merge_parts(
     sinks: View,
     at_once: tl.constexpr,
 ) -> tl.tuple:
-    """Merges the `parts` rows from `place.row` on, in their order. Returns a tile of the output, and the LSE."""
+    """Merges the `parts` rows from `place.row` on, in order. Returns a tile of the output, and the LSE."""
     peak, anchor, mass = _weigh_parts(lses, place, parts, at_once)
     total = tl.zeros((peak.shape[0], outputs.tile), tl.float32)
     for part in tl.range(0, parts, loop_unroll_factor=_PARTS_AT_ONCE):

@@ -1,0 +1,88 @@
+"""Attention, the indexer, merging and cache writes, compiled ahead of time at real models' shapes."""
+
+import pytest
+from ahead_of_time import ARCHITECTURES, assert_fits, compile_case, variants_of
+from attention_cases import (
+    at_sizes,
+    index,
+    serve_dense,
+    serve_sparse,
+    train_expanded,
+    train_sparse,
+    write_and_merge,
+)
+
+# Bytes a thread. Hopper's 64-row tiles keep 128 or more sums in each thread's registers.
+FORWARD_SPILL_LIMIT, BACKWARD_SPILL_LIMIT = 256, 768
+FORWARD = ["_prefill", "_decode", "_merge_splits"]
+each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
+
+
+def assert_streams_into_tensor_cores(kernel, instruction):
+    assert kernel.wide_loads and not kernel.narrow_loads, kernel
+    assert any(x.startswith(instruction) and ".bf16" in x for x in kernel.tensor_core_instructions), kernel
+
+
+def large_tiles_use(architecture):
+    return "wgmma" if architecture == 90 else "mma.sync"
+
+
+def check_forward(kernels, architecture):
+    assert [x.name for x in kernels] == FORWARD
+    assert_fits(kernels, architecture, spill_limit=FORWARD_SPILL_LIMIT)
+    assert_streams_into_tensor_cores(kernels[0], large_tiles_use(architecture))
+    assert_streams_into_tensor_cores(kernels[1], ("wgmma", "mma.sync"))
+
+
+def check_training(kernels, architecture):
+    check_forward(kernels[:3], architecture)
+    assert [x.name for x in kernels[3:]] == ["_query_gradients", "_key_gradients"]
+    assert_fits(kernels[3:], architecture, spill_limit=BACKWARD_SPILL_LIMIT)
+    assert_streams_into_tensor_cores(kernels[3], large_tiles_use(architecture))
+    assert_streams_into_tensor_cores(kernels[4], ("wgmma", "mma.sync"))
+
+
+@each_architecture
+def test_paged_mla_with_few_heads(architecture):
+    check_forward(compile_case(architecture, serve_dense, 16), architecture)
+
+
+@each_architecture
+def test_sparse_mla_over_fp8_pages(architecture):
+    check_forward(compile_case(architecture, serve_sparse, 128), architecture)
+
+
+@each_architecture
+def test_training_the_expanded_form(architecture):
+    check_training(compile_case(architecture, train_expanded, 16), architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "deterministic"), [(80, False), (89, True), (90, False), (90, True)]
+)
+def test_training_sparse_mla(architecture, deterministic):
+    check_training(compile_case(architecture, train_sparse, 64, deterministic), architecture)
+
+
+@each_architecture
+def test_indexer(architecture):
+    score, select = compile_case(architecture, index, 64)
+    assert_fits([score, select], architecture, spill_limit=FORWARD_SPILL_LIMIT)
+    assert_streams_into_tensor_cores(score, large_tiles_use(architecture))
+
+
+@each_architecture
+def test_cache_writes_and_merging(architecture):
+    kernels = compile_case(architecture, write_and_merge, 16)
+    assert [x.name for x in kernels] == ["_write", "_write", "_merge", "_merge_backward"]
+    assert_fits(kernels, architecture, spill_limit=0)
+    assert all(x.wide_loads for x in kernels)
+
+
+@pytest.mark.parametrize(
+    "case", [serve_dense, serve_sparse, train_expanded, train_sparse, index, write_and_merge]
+)
+def test_no_length_or_batch_size_compiles_anything_after_the_first_call(case):
+    warm = variants_of(90, at_sizes, case, 1, 1, 1)
+    for sizes in [(17, 2, 3), (64, 16, 16), (1025, 3, 17), (5000, 1, 2048), (2**18, 300, 2**14)]:
+        assert variants_of(90, at_sizes, case, *sizes) == warm
