@@ -33,7 +33,7 @@ def test_serving_with_split_sequences_and_saved_states(architecture):
     [(80, "Kimi Linear"), (89, "Qwen3.5"), (90, "Kimi Linear"), (120, "Kimi Linear")],
 )
 def test_training(architecture, model):
-    kernels = compile_case(architecture, train, model)
+    kernels = compile_case(architecture, from_cold, train, model)
     assert [x.name for x in kernels] == ["_decode", "_prepare", "_scan", "_scan", "_scan", "_gradients"]
     assert_fits(kernels, architecture, spill_limit=SPILL_LIMIT)
     assert_on_tensor_cores(kernels, architecture)
@@ -50,6 +50,7 @@ def test_small_ops(architecture):
 @pytest.mark.parametrize("case", [serve, train, small_ops])
 def test_no_length_or_batch_size_compiles_anything_after_the_first_call(case):
     warm = variants_of(90, from_cold, case, FEW_HEADS, 1, 1)
+    assert warm
     for tokens, sequences in [(17, 2), (64, 16), (1025, 3), (5000, 1), (2**24, 2)]:
         assert variants_of(90, from_cold, case, FEW_HEADS, tokens, sequences) == warm
 

@@ -4,6 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import triton
 
 
 class Device(NamedTuple):
@@ -21,5 +22,6 @@ def describe(device: torch.device) -> Device:
 
 @cache
 def _describe_gpu(index: int) -> Device:
-    properties = torch.cuda.get_device_properties(index)
-    return Device(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
+    major, minor = torch.cuda.get_device_capability(index)
+    properties = triton.runtime.driver.active.utils.get_device_properties(index)
+    return Device(10 * major + minor, properties["max_shared_mem"])

@@ -14,7 +14,7 @@ _WIDEN = tl.constexpr(triton.knobs.runtime.interpret)
 @triton.jit
 def operand(tile: tl.tensor, planes: tl.constexpr) -> tl.tuple:
     if planes == 1:
-        result = (tile.to(tl.float32),)
+        result: tl.tuple = (tile.to(tl.float32),)
     elif tile.dtype == tl.bfloat16:
         result = (tile,)
     elif tile.dtype == tl.int1:
@@ -29,7 +29,7 @@ def operand(tile: tl.tensor, planes: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def transposed(tile: tl.tuple) -> tl.tuple:
-    result = ()
+    result: tl.tuple = ()
     for plane in tl.static_range(len(tile)):
         result += (tl.trans(tile[plane]),)
     return result
@@ -57,7 +57,7 @@ def product(left: tl.tuple, right: tl.tuple, total: tl.tensor | None = None) -> 
 
 @triton.jit
 def load_operand(pointers: tl.tensor, plane_stride: tl.constexpr, mask: tl.tensor | None = None) -> tl.tuple:
-    result = ()
+    result: tl.tuple = ()
     for plane in tl.static_range(32 // pointers.dtype.element_ty.primitive_bitwidth):
         if mask is None:
             result += (tl.load(pointers + plane * plane_stride),)

@@ -8,7 +8,7 @@ Pass a view as an argument of its own: Triton 3.6 loses the constants of a tuple
 """
 
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 import triton
@@ -33,6 +33,10 @@ def unseal(sealed: tl.tensor) -> tl.tensor:
     return (sealed >> 4) - (1 << 32)
 
 
+@overload
+def view(tensor: Tensor, *, vectorize: bool = True) -> View: ...
+@overload
+def view(tensor: Tensor | None, *, vectorize: bool = True) -> View | None: ...
 def view(tensor: Tensor | None, *, vectorize: bool = True) -> View | None:
     """Describes `tensor` for `at`. Pass `vectorize=False` if the size of its last axis is a length."""
     if tensor is None:

@@ -95,7 +95,7 @@ def locate_run(batch: Batch, channels: tl.constexpr, run: tl.constexpr, lanes: t
 def load_filter(
     weight: View, bias: View | None, channel: tl.tensor, present: tl.tensor, taps: tl.constexpr
 ) -> tl.tuple:
-    weights = ()
+    weights: tl.tuple = ()
     for tap in tl.static_range(taps):
         weights += (tl.load(at(weight, (channel, tap)), present, 0.0).to(tl.float32),)
     biases = tl.full(channel.shape, 0, tl.float32)
@@ -110,7 +110,7 @@ def load_window(
 ) -> tl.tuple:
     """The window as the token before `position` left it, oldest first. Its oldest input is never needed."""
     row, start, slot, resumes, channel, present = source
-    window = (tl.full(channel.shape, 0, tl.float32),)
+    window: tl.tuple = (tl.full(channel.shape, 0, tl.float32),)
     for age in tl.static_range(taps - 1, 0, -1):
         offset = position - age
         value = tl.load(at(x, (row, start + offset, channel)), only_if(offset >= 0, present), 0.0).to(
@@ -130,7 +130,7 @@ def load_burst(
 ) -> tl.tuple:
     """The next `size` tokens, zero past the `left` that remain. Single loads would leave memory idle."""
     row, token, channel = index
-    tokens = ()
+    tokens: tl.tuple = ()
     for step in tl.static_range(size):
         tokens += (tl.load(at(tensor, (row, token + step, channel)), only_if(step < left, present), 0.0),)
     return tokens
@@ -138,7 +138,7 @@ def load_burst(
 
 @triton.jit
 def slide(window: tl.tuple, newest: tl.tensor) -> tl.tuple:
-    moved = ()
+    moved: tl.tuple = ()
     for tap in tl.static_range(1, len(window)):
         moved += (window[tap],)
     moved += (newest.to(tl.float32),)

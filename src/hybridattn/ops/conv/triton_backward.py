@@ -51,7 +51,7 @@ def causal_conv1d_backward(
 
 @triton.jit
 def _add_scaled(totals: tl.tuple, terms: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    result = ()
+    result: tl.tuple = ()
     for tap in tl.static_range(len(totals)):
         result += (tl.fma(terms[tap], factor, totals[tap]),)
     return result

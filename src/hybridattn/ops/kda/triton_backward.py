@@ -176,7 +176,7 @@ def _finish_norm(
     rows: tl.tuple,
     plan: tl.constexpr,
 ) -> None:
-    """Takes from a draft gradient its part along the vector. `along` is the gradient of the vector's log-size."""
+    """Removes a draft gradient's part along the vector. `along` is the gradient of the log of its size."""
     for first in range(0, plan.key_dim, plan.slab):
         channel = first + tl.arange(0, plan.slab)
         unit = load_rows(tensor, key_rows, channel, plan.key_dim) * factors

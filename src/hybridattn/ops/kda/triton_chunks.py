@@ -1,6 +1,6 @@
 """Prepares every chunk of tokens in parallel, leaving the scan nothing but matrix products.
 
-With `w = beta k` and `D(j, i)` the decay from after token `j` through token `i`, a chunk does this to a state:
+With `w = beta k`, and `D(j, i)` the decay from after token `j` through token `i`, a chunk computes:
 
     E  = inverse (V + reads S)      reads[i]   = -k[i] D(start, i)    inverse = (I + L)^-1
     O  = queries S + scores E       queries[i] =  q[i] D(start, i)    L[i,j] = k[i] D(j, i) w[j], j < i
@@ -53,7 +53,7 @@ def prepare_chunks(tokens: Tokens, v: Tensor, cu_seqlens: Tensor | None, plan: P
 
 @triton.jit
 def cut_masks(level: tl.tensor, chunk: tl.constexpr) -> tl.tuple:
-    """For cuts between runs of `2 ** level` tokens: the pairs parted, and the gates from a token to its cut."""
+    """For cuts between runs of `2 ** level` tokens: the pairs parted, and each token's span to its cut."""
     i, j = tl.arange(0, chunk)[:, None], tl.arange(0, chunk)[None, :]
     apart = (i ^ j) >> level
     behind_cut = (i >> level) & 1 == 1
@@ -71,7 +71,7 @@ def decay_over(spans: tl.tensor, gates: tl.tuple, planes: tl.constexpr) -> tl.te
 
 @triton.jit
 def pair_decays(g: View, rows: tl.tuple, plan: tl.constexpr) -> tl.tensor:
-    """`D(j, i)` at `[i, j]` for a head with one gate. It factors out of sums over channels, so needs no cuts."""
+    """`D(j, i)` at `[i, j]` for a head with one gate. It is the same in all channels, so needs no cuts."""
     i, j = tl.arange(0, plan.chunk)[:, None], tl.arange(0, plan.chunk)[None, :]
     later_gates = tl.where(i > j, load_gates(g, rows, tl.arange(0, 1), 1), 0.0)
     return decay_over(j <= i, operand(later_gates * LOG2_E, plan.planes), plan.planes)
