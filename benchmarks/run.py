@@ -24,6 +24,13 @@ ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
     "ZENDNNL_MATMUL_WEIGHT_CACHE": "0",  # It would reuse an operand whenever an address recurs.
 }
+# The other scripts of this folder, and their arguments.
+SCRIPTS = {
+    "interfaces": "",
+    "serving": "--json --repeats 1",
+    "context_parallel": "--json",
+    "models": "kda-mla gated-deltanet mla dsa kda-dsa --tokens 64 2048 16384 --batch 1 8",
+}
 # suite -> the thread counts to run it at, where 0 is PyTorch's default
 THREADS = {"headline": [0, 1]}
 
@@ -145,11 +152,21 @@ def run_suite(suite, pattern, libraries, thread_counts):
     return rows
 
 
+def run_script(name):
+    command = [sys.executable, Path(__file__).with_name(f"{name}.py"), *SCRIPTS[name].split()]
+    printed = subprocess.run(
+        command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+    print(printed)
+    if name != "models":  # It saves its own.
+        (RESULTS / f"{name}.json").write_text(printed)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suites", nargs="*", default=list(SUITES), help=", ".join(SUITES))
+    parser.add_argument("suites", nargs="*", default=[*SUITES, *SCRIPTS], help=", ".join([*SUITES, *SCRIPTS]))
     parser.add_argument("--match", default="", help="a regular expression for case names and dtypes")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--no-peers", action="store_true")
@@ -163,6 +180,9 @@ def main():
     ]
     complete = not (options.match or options.no_peers or options.threads)
     for suite in options.suites:
+        if suite in SCRIPTS:
+            run_script(suite)
+            continue
         thread_counts = [options.threads] if options.threads else THREADS.get(suite, [0])
         rows = run_suite(suite, options.match, libraries, thread_counts)
         if complete:

@@ -21,6 +21,8 @@ from support import (
     without,
 )
 
+import hybridattn
+
 pytestmark = pytest.mark.interpret(style=["padded"])
 each_op = pytest.mark.parametrize("name", ATTENTION_MAKERS)
 
@@ -151,3 +153,11 @@ def test_views_give_the_same_gradients(kernels, name, style):
     case = (inputs, [torch.randn_like(result) for result in op(**inputs)])
     found, expected = gradients(op, *as_views(case, style)), gradients(op, *case)
     assert_close(found.values(), expected.values())
+
+
+def test_backward_raises_if_fp8_rows_wanted_gradients():
+    cache = torch.zeros(1, 4, hybridattn.fp8_row_bytes(16, 0), dtype=torch.uint8)
+    hybridattn.write_cache(cache, torch.randn(4, 16, requires_grad=True), torch.arange(4))
+    out = hybridattn.mla(torch.randn(1, 1, 2, 16, requires_grad=True), cache[:, :3], scale=1.0)
+    with pytest.raises(RuntimeError, match="FP8 cache get no gradient"):
+        out.sum().backward()

@@ -1,11 +1,16 @@
 """The FP8 cache row: R e4m3 values, a float32 scale for each 128 of them, then P bfloat16 values."""
 
+from weakref import WeakSet
+
 import torch
 from torch import Tensor
 
 SCALE_GROUP = 128
 LATENT_MULTIPLE = 16
 LARGEST_E4M3 = 448.0
+
+# Caches that were given rows which wanted gradients. Autograd cannot follow bytes, so attention asks here.
+LOST_GRADIENTS: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 def fp8_row_bytes(latent_dim: int, rope_dim: int) -> int:

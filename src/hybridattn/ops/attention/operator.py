@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from hybridattn.ops.dispatch import Operator
+from hybridattn.ops.fp8 import LOST_GRADIENTS
 from hybridattn.ops.key_layout import check_layout_values
 
 _TENSORS = (
@@ -54,6 +55,10 @@ def _gradient(
 ) -> list[Tensor | None]:
     """Reduces sinks and the LSE to two terms, so that kernels see `dS = P * (grad_out . v - delta)`."""
     tensors, sinks, options = args[:12], args[12], args[13:]
+    if tensors[2].dtype is torch.uint8 and LOST_GRADIENTS and tensors[2].untyped_storage() in LOST_GRADIENTS:
+        raise RuntimeError(
+            "rows written to an FP8 cache get no gradient; detach them, or train without a cache"
+        )
     out, lse = results
     delta, grad_sinks = (grad_out.float() * out).sum(-1), None
     if sinks is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from hybridattn.ops import checks
 from hybridattn.ops.attention.api import Rows, halves
 from hybridattn.ops.dispatch import Backend, Operator, choose_backend
-from hybridattn.ops.fp8 import infer_latent_dim
+from hybridattn.ops.fp8 import LOST_GRADIENTS, infer_latent_dim
 
 
 def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | None = None) -> None:
@@ -35,6 +35,9 @@ def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | 
             rows, rope = rows[:, :latent_dim], rows[:, latent_dim:]
         if rows.shape[1] != latent_dim:
             raise ValueError(f"rows has a latent {rows.shape[1]} wide, but the cache's is {latent_dim} wide")
+        wants_gradients = rows.requires_grad or (rope is not None and rope.requires_grad)
+        if wants_gradients and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            LOST_GRADIENTS.add(cache.untyped_storage())
     elif width != shape[2]:
         raise ValueError(f"rows is {width} wide, but cache is {shape[2]} wide")
     widest = cache if cache.dtype is torch.float64 else rows

@@ -44,6 +44,7 @@ from hybridattn.ops.cpu_keys import (
     visible_range,
 )
 from hybridattn.ops.cpu_schedule import (
+    Plan,
     Tile,
     first_block_of,
     list_items,
@@ -55,7 +56,7 @@ from hybridattn.ops.cpu_schedule import (
 from hybridattn.ops.cpu_scores import Operands, new_operands, pack_queries, score_keys, stage_keys
 from hybridattn.ops.indexer.cpu_select import pool_units, select_best
 
-_TILE_ROWS = 256
+TILE_ROWS = 256
 _STRIP = 64
 
 
@@ -190,15 +191,19 @@ def _new_work(job: Job, worker: Worker, rows: int) -> Work:
     return work
 
 
+@step
+def plan_scoring(job: KeyedJob, worker: Worker) -> Plan:
+    return new_plan(job, worker, max(TILE_ROWS // whole_vectors(job.q.size2), 1), job.q.size2)
+
+
 @kernel
 def select(job: Job, worker: Worker) -> None:
-    token_rows = whole_vectors(job.q.size2)
-    plan = new_plan(job, worker, max(_TILE_ROWS // token_rows, 1), job.q.size2)
-    work = _new_work(job, worker, plan.tile_tokens * token_rows)
+    plan = plan_scoring(job, worker)
+    work = _new_work(job, worker, plan.tile_tokens * whole_vectors(job.q.size2))
     if not has_memory(worker):
         return
     sequence, own_floats = work.sequence, 0
-    list_tiles(job, plan, sequence, _TILE_ROWS)
+    list_tiles(job, plan, sequence, TILE_ROWS)
     list_items(plan, worker.size)
     for index in range(plan.count):
         tile = plan.tiles[index]

@@ -108,7 +108,7 @@ def _run_tokens(
 
 
 @step
-def _columns_per_item(job: Job, worker: Worker) -> int:
+def columns_per_item(job: Inputs, worker: Worker) -> int:
     """Cuts states by columns where one head of the longest sequence is more than a worker's share."""
     longest, work = longest_sequence(job.v, job.cu_seqlens), max(job.v.size0 * job.v.size1 * job.v.size2, 1)
     return ceil_div(job.v.width, PANEL * ceil_div(longest * worker.size, work)) * PANEL
@@ -120,7 +120,7 @@ def forward(job: Job, worker: Worker) -> None:
     if not has_memory(worker):
         return
     sequences, heads = sequence_count(job.v, job.cu_seqlens), job.v.size2
-    columns = _columns_per_item(job, worker)
+    columns = columns_per_item(job, worker)
     slices = ceil_div(job.v.width, columns)
     for item in claim(worker, sequences * heads * slices):
         n, head, first_column = item // (heads * slices), item // slices % heads, item % slices * columns

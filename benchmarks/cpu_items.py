@@ -1,0 +1,46 @@
+"""Kernels that list the work items which the real ones would make for a team of any size."""
+
+from hybridattn.backends.cpu.language import record
+from hybridattn.backends.cpu.team import Worker, has_memory, kernel, new_record
+from hybridattn.backends.cpu.tensors import Tensor
+from hybridattn.backends.cpu.vectors import ceil_div, floats_at
+from hybridattn.ops.attention.cpu_kernel import full_tile_rows, plan_tiles
+from hybridattn.ops.cpu_keys import KeyedJob, Sequence
+from hybridattn.ops.cpu_schedule import list_items, list_tiles, segments_of, tile_of
+from hybridattn.ops.indexer.cpu_kernel import TILE_ROWS, plan_scoring
+from hybridattn.ops.kda.cpu_chunk import Inputs
+from hybridattn.ops.kda.cpu_kernel import columns_per_item
+
+
+@record
+class KeyedItems(KeyedJob):
+    workers: int
+    costs: Tensor
+
+
+@record
+class DeltaItems(Inputs):
+    workers: int
+    costs: Tensor
+
+
+@kernel
+def keyed(job: KeyedItems, worker: Worker) -> None:
+    worker.size = job.workers
+    plan = plan_tiles(job, worker) if job.value_dim else plan_scoring(job, worker)
+    if not has_memory(worker):
+        return
+    list_tiles(job, plan, Sequence(new_record(worker)), full_tile_rows(job) if job.value_dim else TILE_ROWS)
+    list_items(plan, job.workers)
+    for item in range(min(plan.items, job.costs.width)):
+        tile = tile_of(plan, item)
+        first, end = segments_of(tile, item)
+        floats_at(job.costs.address)[item] = tile.cost * (end - first) / tile.segments
+
+
+@kernel
+def delta(job: DeltaItems, worker: Worker) -> None:
+    worker.size = job.workers
+    columns = columns_per_item(job, worker)
+    for item in range(min(job.v.size2 * ceil_div(job.v.width, columns), job.costs.width)):
+        floats_at(job.costs.address)[item] = columns

@@ -1,0 +1,152 @@
+"""What surrounds the kernels: start-up, the cost of a call, the layers' glue, and work items for 64 cores.
+
+Prints one JSON object.
+"""
+
+import heapq
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+import cases
+import torch
+from limits import median_seconds
+
+import hybridattn as ha
+from hybridattn.backends.cpu.launch import Kernel
+from hybridattn.cache import HybridCache
+
+FIRST_USE = """
+import time, torch
+start = time.perf_counter()
+import hybridattn as ha
+x, slots = torch.rand(1, 20, 2, 16), torch.arange(20)
+rows = x[:, :, 0].clone()
+ha.causal_conv1d(rows, torch.rand(16, 4))
+ha.gated_rms_norm(ha.kda(x, x, x, ha.kda_gate(x, torch.zeros(2)), x[..., 0])[0], x)
+ha.write_cache(rows, x[0, :, 1], slots)
+ha.sparse_mla(x, rows, ha.index_topk(x, rows, x[..., 0], 4), scale=1, value_dim=8)
+print(time.perf_counter() - start)
+"""
+CORES = 64
+
+
+def start_up():
+    """Seconds from after `import torch` until every forward kernel of a model has run."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"NUMBA_CACHE_DIR": folder}
+        runs = [
+            float(subprocess.check_output([sys.executable, "-c", FIRST_USE], env=environment))
+            for _ in range(4)
+        ]
+    return {"compiling": runs[0], "later": sorted(runs[1:])[1]}
+
+
+def call_costs():
+    """Seconds for a call whose kernel has almost nothing to do."""
+    paged = cases.mla(heads=1, keys=4, latent=16, page=4)
+    x, weight, histories, slots = (
+        torch.rand(1, 1, 16),
+        torch.rand(16, 4),
+        torch.rand(1, 3, 16),
+        torch.tensor([0]),
+    )
+    row = x[0]
+    calls = {
+        "kda_update": cases.kda_decode(heads=1, width=8).run,
+        "causal_conv1d_update": lambda: ha.causal_conv1d_update(x, weight, histories, slots),
+        "write_cache": lambda: ha.write_cache(histories, row, slots),
+        "mla, flat": lambda q=x[None]: ha.mla(q, histories, scale=1.0, value_dim=8),
+        "mla, paged": paged.run,
+    }
+    return {name: median_seconds(call) for name, call in calls.items()}
+
+
+def _share_of_matmuls_and_kernels(run):
+    seconds = median_seconds(run)
+    with torch.profiler.profile() as profile:
+        run()
+    counted = ("hybridattn::", "aten::mm", "aten::addmm", "aten::bmm")
+    inside = sum(event.cpu_time_total for event in profile.key_averages() if event.key.startswith(counted))
+    # The profiler slows Python down, so the whole comes from the calls without it.
+    return {"seconds": seconds, "matmuls_and_kernels": inside / 1e6 / seconds}
+
+
+def layer_costs(tokens=1500):
+    layers = {
+        "KimiDeltaAttention": ha.nn.KimiDeltaAttention(2304, heads=20),
+        "MultiHeadLatentAttention": ha.nn.MultiHeadLatentAttention(2304, heads=20),
+        "MultiHeadLatentAttention with an indexer": ha.nn.MultiHeadLatentAttention(
+            2304, heads=20, query_rank=768, indexer=ha.nn.IndexerConfig(heads=32, topk=512)
+        ),
+    }
+    x, results = torch.randn(1, tokens, 2304), {}
+    for name, layer in layers.items():
+        cache = HybridCache([layer.cache_spec], pages=256, page_size=64, max_sequences=1, dtype=torch.float32)
+        sequence = cache.add([])
+
+        def extend(count, layer=layer, cache=cache, sequence=sequence):
+            with cache.step({sequence: [0] * count}) as batch:
+                layer(x[:, :count], cache=batch.layer(0))
+
+        def forward(layer=layer):
+            result = layer(x)
+            return result[0] if isinstance(result, tuple) else result
+
+        with torch.no_grad():
+            extend(tokens)
+            results[name] = {
+                "forward": _share_of_matmuls_and_kernels(forward),
+                "decode step": _share_of_matmuls_and_kernels(lambda extend=extend: extend(1)),
+            }
+        results[name]["training step"] = _share_of_matmuls_and_kernels(lambda f=forward: f().sum().backward())
+    return results
+
+
+def _balance(costs):
+    """The items, and how busy the cores are if each takes the next item when it is free."""
+    costs, finished = costs[costs > 0].tolist(), [0.0] * CORES
+    for cost in costs:
+        heapq.heapreplace(finished, finished[0] + cost)
+    return {"items": len(costs), "busy": sum(costs) / CORES / max(finished)}
+
+
+def work_items():
+    def shaped(*shape):
+        return torch.zeros(()).expand(shape)
+
+    def keyed(q, k, v=None, indices=None, value_dim=512):
+        costs = torch.zeros(1 << 16)
+        Kernel("cpu_items:keyed")(
+            q, None, k, None, v, indices, *[None] * 6, 1.0, value_dim, 1, 0, True, CORES, costs, size=0
+        )
+        return _balance(costs)
+
+    def delta(tokens, heads):
+        x, costs = shaped(1, tokens, heads, 128), torch.zeros(1 << 16)
+        Kernel("cpu_items:delta")(x, x, x, x, x, None, None, 1.0, False, CORES, costs, size=0)
+        return _balance(costs)
+
+    cache, expanded = shaped(1, 8192, 576), shaped(1, 4096, 16, 192)
+    return {
+        "KDA prefill, T=2048, H=32": delta(2048, 32),
+        "KDA decode, H=32": delta(1, 32),
+        "Expanded prefill, T=4096, H=16": keyed(expanded, expanded, expanded, value_dim=128),
+        "MLA decode, H=16, S=8192": keyed(shaped(1, 1, 16, 576), cache),
+        "MLA decode, H=128, S=8192": keyed(shaped(1, 1, 128, 576), cache),
+        "Sparse prefill, 128 queries, H=64": keyed(
+            shaped(1, 128, 64, 576), cache, None, shaped(1, 128, 2048)
+        ),
+        "Sparse decode, H=128": keyed(shaped(1, 1, 128, 576), cache, None, shaped(1, 1, 2048)),
+        "Indexer prefill, 128 x 16384, H=64": keyed(
+            shaped(1, 128, 64, 128), shaped(1, 16384, 128), value_dim=0
+        ),
+        "Indexer decode, S=16384, H=64": keyed(shaped(1, 1, 64, 128), shaped(1, 16384, 128), value_dim=0),
+    }
+
+
+if __name__ == "__main__":
+    parts = {"start_up": start_up, "calls": call_costs, "layers": layer_costs, "items": work_items}
+    print(json.dumps({name: parts[name]() for name in sys.argv[1:] or parts}, indent=1))

@@ -1,0 +1,292 @@
+"""Rewrites the tables in docs/benchmarks.md and the README's chart, from `results/`."""
+
+import json
+import re
+import statistics
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+
+
+def load(name):
+    text = (RESULTS / name).read_text()
+    return [json.loads(line) for line in text.splitlines()] if name.endswith("l") else json.loads(text)
+
+
+def table(header, rows):
+    columns = header.split(" | ")
+    return "\n".join(
+        "| " + " | ".join(map(str, row)) + " |" for row in [columns, ["---"] * len(columns), *rows]
+    )
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def ms(seconds):
+    return figure(1e3 * seconds)
+
+
+def share(row):
+    return row["limit_seconds"] / row["seconds"]
+
+
+def headline_cases():
+    """(ours on all threads, ours on one, the fastest peer or None) for each case and dtype."""
+    rows = load("headline.jsonl")
+    threads = max(row["threads"] for row in rows)
+    for ours in (row for row in rows if row["by"] == "hybridattn" and row["threads"] == threads):
+        same = [
+            row
+            for row in rows
+            if (row["case"], row["shape"]) == (ours["case"], ours["shape"]) and "seconds" in row
+        ]
+        peers = [row for row in same if row["by"] != "hybridattn"]
+        yield (
+            ours,
+            next(row for row in same if row["threads"] == 1),
+            min(peers, key=lambda row: row["seconds"], default=None),
+        )
+
+
+def machine():
+    cases = [ours for ours, _, _ in headline_cases()]
+    peaks = {
+        dtype: statistics.median(x["peak_flops"] for x in cases if x["shape"]["dtype"] == dtype)
+        for dtype in ("f32", "bf16")
+    }
+    first = cases[0]
+    return (
+        f"{first['machine']}, {first['threads']} threads: {peaks['f32'] / 1e9:.0f} GFLOP/s in float32, "
+        f"{peaks['bf16'] / 1e9:.0f} in bfloat16, and {first['bandwidth'] / 1e9:.0f} GB/s from memory."
+    )
+
+
+def ops():
+    rows = []
+    for ours, single, peer in headline_cases():
+        versus = (
+            [peer["by"], ms(peer["seconds"]), f"{peer['seconds'] / ours['seconds']:.2f}x"]
+            if peer
+            else ["none", "", ""]
+        )
+        limit = f"{share(ours):.0%} of {ours['bound']}"
+        rows.append(
+            [
+                ours["case"],
+                ours["shape"]["dtype"],
+                ms(ours["seconds"]),
+                limit,
+                *versus,
+                f"{single['seconds'] / ours['seconds']:.2f}x",
+            ]
+        )
+    return table(
+        "Case | Type | ms | Share of the limit | Fastest peer | Its ms | Speed-up | Over one thread", rows
+    )
+
+
+def training():
+    rows, found = [], load("training.jsonl")
+    for case in dict.fromkeys(row["case"] for row in found):
+        forward, both, *peers = (row for row in found if row["case"] == case)
+        peer = "".join(
+            f"{row['seconds'] / both['seconds']:.1f}x {row['by']}" for row in peers if "seconds" in row
+        )
+        ratio = f"{both['seconds'] / forward['seconds']:.2f}x"
+        rows.append(
+            [
+                case,
+                ms(forward["seconds"]),
+                ms(both["seconds"]),
+                ratio,
+                figure(both["extra_bytes"] / 1e6),
+                peer,
+            ]
+        )
+    return table("Case | Forward ms | With backward ms | Ratio | Extra MB | Speed-up", rows)
+
+
+def sweep():
+    found = sorted(load("sweep.jsonl"), key=share)
+    families = []
+    for family in dict.fromkeys(row["family"] for row in load("sweep.jsonl")):
+        shares = [share(row) for row in found if row["family"] == family]
+        families.append(
+            [f"`{family}`", len(shares), *(f"{pick(shares):.0%}" for pick in (min, statistics.median, max))]
+        )
+    below = [
+        [f"`{row['case']}`", ms(row["seconds"]), f"{share(row):.0%} of {row['bound']}"]
+        for row in found
+        if share(row) < 0.5
+    ]
+    summary = table("Family | Cases | Worst | Median | Best", families)
+    return f"{summary}\n\n{len(below)} of {len(found)} cases are below half of their limit:\n\n" + table(
+        "Case | ms | Share", below
+    )
+
+
+def growth():
+    rows = [
+        [
+            f"`{row['case']}`",
+            ms(row["seconds"]),
+            f"{share(row):.0%}",
+            figure(max(row["extra_bytes"], 0) // 100_000 / 10),
+        ]
+        for row in load("growth.jsonl")
+    ]
+    return table("Case | ms | Share of the limit | Extra MB", rows)
+
+
+def _model_case(row):
+    return (
+        f"`{row['model']}` {row['batch']} x {row['tokens']:,}"
+        + ("" if row["dtype"] == "float32" else f", {row['dtype']}")
+        + ("" if row["allocator"] == "fair" else ", default allocator")
+    )
+
+
+def _models():
+    return sorted(
+        load("models.json"), key=lambda row: (row["model"], row["dtype"], row["tokens"], row["batch"])
+    )
+
+
+def models():
+    rows = []
+    for row in _models():
+        stock, ours = row["stock"], row["patched"]
+        missing = "not run" if "skipped" in stock else "out of memory"
+        rows.append(
+            [_model_case(row)]
+            + [
+                f"{figure(unit * stock[name])} / {figure(unit * ours[name])} = **{stock[name] / ours[name]:.2f}x**"
+                if name in stock
+                else f"{missing} / {figure(unit * ours[name])}"
+                for name, unit in (("prefill_s", 1), ("decode_s", 1e3), ("peak_bytes", 1e-9))
+            ]
+        )
+    return table("Preset, batch x tokens | Prefill s | Decode step ms | Peak GB", rows)
+
+
+def glue():
+    rows = []
+    for row in _models():
+        prefill, decode = (row["patched"]["breakdown"][phase] for phase in ("prefill", "decode"))
+        ratios = (
+            f"{part['over_linear_and_kernels']:.2f}x"
+            for part in (decode["layers"], prefill["model"], decode["model"])
+        )
+        rows.append([_model_case(row), f"{prefill['layers']['glue_share']:.1%}", *ratios])
+    return table(
+        "Preset, batch x tokens | Glue in the layers' prefill | Layers' decode | Model's prefill | Model's decode",
+        rows,
+    )
+
+
+def layers():
+    found = load("interfaces.json")["layers"]
+    rows = [
+        [name, *(f"{ms(x['seconds'])} ms, {x['matmuls_and_kernels']:.0%}" for x in phases.values())]
+        for name, phases in found.items()
+    ]
+    return table("Layer | Forward | Decode step through the cache | Training step", rows)
+
+
+def fixed_costs():
+    found = load("interfaces.json")
+    rows = [
+        ["First use, compiling every forward kernel", f"{found['start_up']['compiling']:.1f} s"],
+        ["The same in a later process", f"{found['start_up']['later']:.2f} s"],
+    ]
+    return table(
+        "What | Time",
+        rows
+        + [[f"A call of `{name}`", f"{1e6 * seconds:.1f} µs"] for name, seconds in found["calls"].items()],
+    )
+
+
+def items():
+    found = load("interfaces.json")["items"]
+    return table(
+        "One sequence | Items | Cores busy",
+        [[name, x["items"], f"{x['busy']:.0%}"] for name, x in found.items()],
+    )
+
+
+def serving():
+    found = load("serving.json")
+    first, batch = found["first_token"], found["decode_batch"]
+    return table(
+        "What | Time",
+        [
+            [
+                f"First token behind {found['settings']['prefix']:,} shared tokens, cold",
+                f"{first['cold_s']:.2f} s",
+            ],
+            ["The same for a second request", f"{first['warm_s']:.3f} s, **{first['speedup']:.0f}x** sooner"],
+            ["Preparing a decode batch of 64 sequences, repeatedly", f"{batch['prepare_us']:.0f} µs"],
+            [
+                "The same straight after the model, on cold processor caches",
+                f"{batch['prepare_after_model_us']:.0f} µs",
+            ],
+        ],
+    )
+
+
+def context_parallel():
+    rows = [
+        [
+            row["case"],
+            f"{row['tokens']:,}",
+            f"{row['bytes_received']:,}",
+            ms(row["one_process_s"]),
+            f"{row['speedup']:.2f}x",
+        ]
+        for row in load("context_parallel.json")
+    ]
+    return table("Case | Tokens | Bytes a rank receives | One process ms | Speed-up with two", rows)
+
+
+def draw_chart():
+    from matplotlib.figure import Figure
+
+    cases = [
+        (ours, peer)
+        for ours, _, peer in headline_cases()
+        if ours["shape"]["dtype"] == "f32" and "gate" not in ours["shape"]
+    ]
+    chart = Figure(figsize=(9, 4.2), layout="constrained")
+    axes, places = chart.subplots(), range(len(cases))
+    bars = axes.barh(
+        [at - 0.2 for at in places],
+        [100 * share(ours) for ours, _ in cases],
+        0.4,
+        color="#1f6feb",
+        label="hybridattn",
+    )
+    axes.bar_label(bars, [f"{peer['seconds'] / ours['seconds']:.1f}x" for ours, peer in cases], padding=3)
+    theirs = [100 * ours["limit_seconds"] / peer["seconds"] for ours, peer in cases]
+    axes.barh([at + 0.2 for at in places], theirs, 0.4, color="#aab2bd", label="fastest peer")
+    axes.set_yticks(places, [ours["case"] for ours, _ in cases])
+    axes.set(xlabel=f"% of the machine's limit (float32, {cases[0][0]['machine']})", xlim=(0, 110))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    chart.legend(loc="outside upper right", ncols=2, frameon=False)
+    chart.savefig(ROOT / "docs" / "speed.png", dpi=110)
+
+
+def main():
+    page = ROOT / "docs" / "benchmarks.md"
+    block = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    page.write_text(
+        block.sub(lambda found: f"{found[1]}{globals()[found[2]]()}\n{found[3]}", page.read_text())
+    )
+    draw_chart()
+
+
+if __name__ == "__main__":
+    main()
