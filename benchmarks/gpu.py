@@ -36,7 +36,11 @@ def run_checks(full):
     workers = ["-n", str(min(12, len(os.sched_getaffinity(0))))]
     commands = {
         "op suite": ["tests/ops", "--backend", "triton", *workers, *([] if full else ["-k", "bfloat16"])],
-        "GPU kernels' own tests": ["tests/gpu/test_attention_on_device.py", *workers],
+        "GPU kernels' own tests": [
+            "tests/gpu/test_attention_on_device.py",
+            "tests/gpu/test_triton_delta_rule.py",
+            *workers,
+        ],
         "CUDA graphs": ["tests/gpu/test_under_load.py", "-k", "cuda_graph", "-n", "4"],
         "30 equal runs": ["tests/gpu/test_under_load.py", "-k", "repeat", "-n", "4"],
     }

@@ -42,6 +42,14 @@ def serve_sparse(heads, fp8=True, tokens=4096, sequences=7, pages=512):
     _first_call(hybridattn.sparse_mla, q, _cache(fp8), units, scale=SCALE, **_served(sequences, pages))
 
 
+def serve_with_every_option(heads):
+    """int64 units and pages are prefetched too, so this takes the most shared memory."""
+    layout = {name: index.long() for name, index in _served(7, 512).items()}
+    options = {"seq_starts": _ints(7), "positions": _ints(1, 99), "sinks": meta(heads), "window": 4096}
+    q, units = meta(1, 99, heads, LATENT + ROPE), _ints(1, 99, 2048).long()
+    _first_call(hybridattn.sparse_mla, q, _cache(False), units, scale=SCALE, **layout, **options)
+
+
 def train_expanded(heads, tokens=4096, sequences=2, pages=None):
     def rows(*shape):
         return meta(sequences, tokens, *shape, grad=True)

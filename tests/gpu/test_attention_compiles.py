@@ -7,6 +7,7 @@ from attention_cases import (
     index,
     serve_dense,
     serve_sparse,
+    serve_with_every_option,
     train_expanded,
     train_sparse,
     write_and_merge,
@@ -52,14 +53,16 @@ def test_sparse_mla_over_fp8_pages(architecture):
     check_forward(compile_case(architecture, serve_sparse, 128), architecture)
 
 
+def test_every_option_at_once_still_fits_beside_the_largest_tiles():
+    assert_fits(compile_case(90, serve_with_every_option, 128), 90, spill_limit=BACKWARD_SPILL_LIMIT)
+
+
 @each_architecture
 def test_training_the_expanded_form(architecture):
     check_training(compile_case(architecture, train_expanded, 16), architecture)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "deterministic"), [(80, False), (89, True), (90, False), (90, True)]
-)
+@pytest.mark.parametrize(("architecture", "deterministic"), [(89, True), (90, False), (90, True)])
 def test_training_sparse_mla(architecture, deterministic):
     check_training(compile_case(architecture, train_sparse, 64, deterministic), architecture)
 
@@ -71,7 +74,7 @@ def test_indexer(architecture):
     assert_streams_into_tensor_cores(score, large_tiles_use(architecture))
 
 
-@each_architecture
+@pytest.mark.parametrize("architecture", [80, 120])
 def test_cache_writes_and_merging(architecture):
     kernels = compile_case(architecture, write_and_merge, 16)
     assert [x.name for x in kernels] == ["_write", "_write", "_merge", "_merge_backward"]

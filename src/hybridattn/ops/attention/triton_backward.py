@@ -93,10 +93,10 @@ def attend_backward(grad_out: Tensor, delta: Tensor, lse: Tensor, *arguments: An
 
     form = choose_form(shape, "query gradients", device)
     tiles = count_tiles(q, cu_seqlens, form.tokens)
-    gradients = rows_of(grad_q, form.key_tile), rows_of(grad_q_rope, form.rope_tile)
+    results = rows_of(grad_q, form.key_tile), rows_of(grad_q_rope, form.rope_tile)
     programs, common = tiles * form.head_blocks * form.chunks, leading_arguments(form)
     tuning = {"num_warps": form.warps, "num_stages": form.stages}
-    launch(_query_gradients, programs, q.device, *common, *gradients, tiles, **tuning)
+    launch(_query_gradients, programs, q.device, *common, *results, tiles, **tuning)
     if shape.fp8:
         return
 

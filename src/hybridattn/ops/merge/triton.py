@@ -54,7 +54,7 @@ def _launch(
         rows,
         heads,
         pairs,
-        num_warps=4,
+        num_warps=8,
     )
 
 
