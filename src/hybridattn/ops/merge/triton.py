@@ -171,12 +171,12 @@ def _merge_backward(
     peak, anchor, mass = _weigh_parts(lses, place, parts, _PARTS_AT_ONCE)
     factor, merged_lse = normalise(peak, mass, sinks, head, live)
     mean_pull = tl.zeros(mass.shape, tl.float32)
-    for part in range(parts):
+    for part in tl.range(parts, disable_licm=True):
         lse = tl.load(at(lses, (row, part, head)), live, -float("inf")).to(tl.float32)
         mean_pull += tl.exp(lse - anchor) * factor * _pull(outputs, lses, grad_out, place, part)
 
     through_lse = tl.load(at(grad_lse, (row, head)), live, 0.0) / tl.where(mass == 0, 1.0, mass)
-    for part in range(parts):
+    for part in tl.range(parts, disable_licm=True):
         lse = tl.load(at(lses, (row, part, head)), live, -float("inf")).to(tl.float32)
         weight = tl.exp(lse - anchor)
         gradient = weight * (factor * (_pull(outputs, lses, grad_out, place, part) - mean_pull) + through_lse)
