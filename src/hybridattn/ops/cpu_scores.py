@@ -5,7 +5,7 @@ matmul reads from the cache in place. Rows in another format are first *staged*:
 """
 
 from hybridattn.backends.cpu.language import Floats, Ints, Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, matmul_gathered_left, paired_gathered_left
+from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, gathered_matmul, paired_gathered_matmul
 from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import (
@@ -156,9 +156,9 @@ def multiply_keys(
     mode: int,
 ) -> None:
     if operands.paired:
-        paired_gathered_left(worker, out, gathered(keys), panel, shape, mode, out[0])
+        paired_gathered_matmul(worker, out, gathered(keys), panel, shape, mode, out[0])
     else:
-        matmul_gathered_left(worker, out, gathered(keys), panel, shape, mode, out[0])
+        gathered_matmul(worker, out, gathered(keys), panel, shape, mode, out[0])
 
 
 @step

@@ -4,7 +4,7 @@
 - A `@primitive` emits LLVM instructions where it is called.
 - A `@record` class is a pointer to its fields. `Record(address)` makes one; `record[i]` indexes an array.
 - `Vec` is one vector register of float32. `Floats` and `Ints` are pointers, with `p + i` and `p[i]`.
-- A `Matrix` is a pointer with two strides, and `matrix[i]` is its row `i`.
+- A `Matrix` is a pointer with a row stride, and `matrix[i]` is its row `i`.
 """
 
 import inspect
@@ -43,7 +43,7 @@ class _Record(_Native):
         self.fields: dict[str, tuple[int, Any]] = {}
         for name, annotation in get_type_hints(cls).items():
             self.fields[name] = self.size, _numba_type(annotation)
-            self.size += 24 if annotation is Matrix else 8
+            self.size += 16 if annotation is Matrix else 8
 
     def can_convert_to(self, _context: Any, other: Any) -> Any:
         return Conversion.safe if isinstance(other, _Record) and issubclass(self.cls, other.cls) else None
@@ -59,7 +59,7 @@ class _Model(models.PrimitiveModel):
 Vec: Any = _Native("Vec", VECTOR)
 Floats: Any = _Native("Floats", POINTER, types.float32)
 Ints: Any = _Native("Ints", POINTER, types.int64)
-Matrix: Any = _Native("Matrix", ir.LiteralStructType([POINTER, I64, I64]))
+Matrix: Any = _Native("Matrix", ir.LiteralStructType([POINTER, I64]))
 
 _TYPES: dict[Any, Any] = {int: types.int64, float: types.float32, bool: types.boolean, None: types.none}
 

@@ -1,13 +1,13 @@
 """Register-tile matrix products: `out[rows, columns] = left[rows, depth] @ right[depth, columns]`.
 
 The right operand's rows lie on vector lanes, so `columns` is rounded up to whole vectors. The left operand
-is broadcast a number at a time, and may have any strides. Every element is summed in order of depth,
+is broadcast a number at a time, so it may as well be transposed. Every element is summed in order of depth,
 whatever tile it falls in, so its bits never depend on the other rows and columns.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -32,7 +32,7 @@ from hybridattn.backends.cpu.language import (
 )
 from hybridattn.backends.cpu.prefetch import FRACTION_BITS, STEPS_PER_FETCH
 from hybridattn.backends.cpu.target import LANES, PANEL_VECTORS
-from hybridattn.backends.cpu.team import Worker
+from hybridattn.backends.cpu.team import QUEUE_CAPACITY, Worker
 from hybridattn.backends.cpu.vectors import WORDS, broadcast, constant, emit_prefetch, matrix
 
 STORE = 0  # out = product
@@ -71,21 +71,27 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Valu
     return total
 
 
-class _Operand:
-    """Addresses a Matrix, or gathered rows: a table of their addresses, and a first column."""
+Layout = Literal["rows", "transposed", "gathered"]
 
-    def __init__(self, builder: ir.IRBuilder, value: ir.Value, gathered: bool) -> None:
-        self.builder, self.gathered = builder, gathered
-        self.base, self.first, self.second = (builder.extract_value(value, i) for i in range(3))
+
+class _Operand:
+    """Addresses a Matrix, its transpose, or gathered rows: a table of their addresses, and a first column."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value, layout: Layout) -> None:
+        self.builder, self.layout = builder, layout
+        self.base, self.number = (builder.extract_value(value, i) for i in range(2))
 
     def row(self, index: ir.Value) -> ir.Value:
         builder = self.builder
-        if self.gathered:
-            return offset(builder, read(builder, offset(builder, self.base, index, 8), POINTER), self.first)
-        return offset(builder, self.base, builder.mul(index, self.first))
+        if self.layout == "gathered":
+            return offset(builder, read(builder, offset(builder, self.base, index, 8), POINTER), self.number)
+        return offset(builder, self.base, builder.mul(index, self.number) if self.layout == "rows" else index)
 
     def element(self, row: ir.Value, column: ir.Value) -> ir.Value:
-        return offset(self.builder, row, column if self.gathered else self.builder.mul(column, self.second))
+        builder = self.builder
+        return offset(
+            builder, row, builder.mul(column, self.number) if self.layout == "transposed" else column
+        )
 
 
 @contextmanager
@@ -155,12 +161,7 @@ class _Product:
             for _, pointer, variable in outputs():
                 builder.store(read(builder, pointer, VECTOR), variable)
         left_rows = [self.left.row(row) for row in rows]
-        # The steps stay a loop. Unrolled, LLVM hoists their loads and spills the sums.
-        with cgutils.for_range_slice(builder, I64(0), depth, I64(STEPS_PER_FETCH)) as (first, _):
-            self._prefetch()
-            end = call(builder, "llvm.smin.i64", I64, builder.add(first, I64(STEPS_PER_FETCH)), depth)
-            with cgutils.for_range_slice(builder, first, end, I64(1)) as (index, _):
-                self._accumulate(sums, left_rows, column, index)
+        self._run_depth(sums, left_rows, column, depth)
         with builder.if_then(builder.icmp_signed("==", mode, I64(RESCALE))):
             for row, pointer, variable in outputs():
                 factor = broadcast(builder, read(builder, offset(builder, factors, row), F32))
@@ -168,6 +169,27 @@ class _Product:
                 builder.store(multiply_add(builder, old, factor, builder.load(variable), False), variable)
         for _, pointer, variable in outputs():
             write(builder, pointer, builder.load(variable))
+
+    def _run_depth(
+        self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, depth: ir.Value
+    ) -> None:
+        builder = self.builder
+        # The cursor is held back once a tile, not at each fetch, so it may pass the queue's last entry.
+        builder.store(call(builder, "llvm.smin.i64", I64, builder.load(self.cursor), self.last), self.cursor)
+        next_step = cgutils.alloca_once_value(builder, I64(0))
+        loop, done = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed(">", depth, I64(0)), loop, done)
+        builder.position_at_end(loop)
+        self._prefetch()
+        first = builder.load(next_step)
+        builder.store(builder.add(first, I64(STEPS_PER_FETCH)), next_step)
+        # An exit after each step also keeps LLVM from hoisting later steps' loads, which would spill the sums.
+        for i in range(STEPS_PER_FETCH):
+            self._accumulate(sums, left_rows, column, builder.add(first, I64(i)))
+            following = builder.append_basic_block() if i + 1 < STEPS_PER_FETCH else loop
+            more = builder.icmp_signed("<", first, builder.sub(depth, I64(i + 1)))
+            builder.cbranch(more, following, done).set_weights([99, 1])
+            builder.position_at_end(done if following is loop else following)
 
     def _accumulate(
         self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, index: ir.Value
@@ -183,16 +205,14 @@ class _Product:
     def _prefetch(self) -> None:
         builder = self.builder
         cursor = builder.load(self.cursor)
-        entry = offset(builder, self.queue, builder.lshr(cursor, I64(FRACTION_BITS)), 8)
-        address = read(builder, entry, POINTER)
+        index = builder.and_(builder.lshr(cursor, I64(FRACTION_BITS)), I64(QUEUE_CAPACITY - 1))
+        address = read(builder, offset(builder, self.queue, index, 8), POINTER)
         emit_prefetch(builder, address)
         emit_prefetch(builder, offset(builder, address, 64, 1))
-        builder.store(
-            call(builder, "llvm.smin.i64", I64, builder.add(cursor, self.pace), self.last), self.cursor
-        )
+        builder.store(builder.add(cursor, self.pace), self.cursor)
 
 
-def _define(gathered: str | None, paired: bool) -> Any:
+def _define(left_layout: Layout, right_layout: Layout, paired: bool = False) -> Any:
     @primitive
     def emit(
         builder: ir.IRBuilder,
@@ -205,8 +225,11 @@ def _define(gathered: str | None, paired: bool) -> Any:
         factors: Floats,
     ) -> None:
         builder.function.attributes.add("noinline")  # A tile needs every register to itself.
-        named = {"out": out, "left": left, "right": right}
-        operands = [_Operand(builder, value, name == gathered) for name, value in named.items()]
+        operands = [
+            _Operand(builder, out, "rows"),
+            _Operand(builder, left, left_layout),
+            _Operand(builder, right, right_layout),
+        ]
         rows, columns, depth = (builder.extract_value(shape, i) for i in range(3))
         _Product(builder, worker, operands, paired).emit(rows, columns, depth, mode, factors)
 
@@ -226,12 +249,14 @@ def _define(gathered: str | None, paired: bool) -> Any:
     return product
 
 
-matmul = _define(None, False)
-matmul_gathered_left = _define("left", False)
-matmul_gathered_right = _define("right", False)
+matmul = _define("rows", "rows")
+# These take the transpose of their left operand.
+matmul_t = _define("transposed", "rows")
+matmul_t_gathered = _define("transposed", "gathered")
+gathered_matmul = _define("gathered", "rows")
 # Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
-paired_matmul = _define(None, True) if target.BF16_DOT else matmul
-paired_gathered_left = _define("left", True) if target.BF16_DOT else matmul_gathered_left
+paired_matmul_t = _define("transposed", "rows", True) if target.BF16_DOT else matmul_t
+paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul
 
 
 @primitive

@@ -28,8 +28,8 @@ from hybridattn.backends.cpu.vectors import LINE, ceil_div, floats_at, ints_at, 
 
 JOB_OFFSET = 128  # from the header to the job record
 _WORKER_OFFSET = 128  # from a worker's counter, which others touch, to its record
-_QUEUE_OFFSET = 15 * RECORD_BYTES
-QUEUE_CAPACITY = (CONTROL_BYTES - _QUEUE_OFFSET) // 8
+QUEUE_CAPACITY = 4096
+_QUEUE_OFFSET = CONTROL_BYTES - 8 * QUEUE_CAPACITY
 _FLUSH_DENORMALS = 0x8040
 
 

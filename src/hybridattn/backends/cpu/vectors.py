@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from hybridattn.backends.cpu.language import (
     F32,
@@ -183,22 +184,13 @@ def prefetch(builder: ir.IRBuilder, address: int) -> None:
 
 
 @primitive
-def matrix(builder: ir.IRBuilder, first: Floats, row_stride: int, column_stride: int = 1) -> Matrix:
-    value = ir.Constant(Matrix.llvm_type, ir.Undefined)
-    for index, item in enumerate((first, row_stride, column_stride)):
-        value = builder.insert_value(value, item, index)
-    return value
+def matrix(builder: ir.IRBuilder, first: Floats, row_stride: int) -> Matrix:
+    return cgutils.make_anonymous_struct(builder, (first, row_stride))
 
 
 @primitive
 def row_stride(builder: ir.IRBuilder, rows: Matrix) -> int:
     return builder.extract_value(rows, 1)
-
-
-@inline
-def transposed(rows: Matrix) -> Matrix:
-    """A view, for the left operand of a matmul."""
-    return matrix(rows[0], 1, row_stride(rows))
 
 
 @inline

@@ -7,7 +7,7 @@ import math
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.maths import LOG2_E, exp2
-from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, matmul, matmul_gathered_right
+from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, matmul, matmul_t_gathered
 from hybridattn.backends.cpu.prefetch import queue_row, start_prefetch
 from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix, new_record
@@ -20,7 +20,6 @@ from hybridattn.backends.cpu.vectors import (
     floats_at,
     load,
     store,
-    transposed,
     whole_vectors,
 )
 from hybridattn.ops.attention.cpu_kernel import STRIP, full_tile_rows, plan_tiles
@@ -161,10 +160,10 @@ def _differentiate_strip(job: Job, worker: Worker, work: Work, first_row: int) -
         for key in range(keys, block.count):
             fill(weights[key], 0.0, LANES)
             fill(grads[key], 0.0, LANES)
-    grads, out = transposed(corner(work.grad_scores, 0, first_row)), corner(work.grad_queries, first_row)
-    matmul_gathered_right(worker, out, grads, gathered(block.mains), (rows, job.q.width, keys), ADD, work.lse)
+    grads, out = corner(work.grad_scores, 0, first_row), corner(work.grad_queries, first_row)
+    matmul_t_gathered(worker, out, grads, gathered(block.mains), (rows, job.q.width, keys), ADD, work.lse)
     out = corner(out, 0, work.rope_column)
-    matmul_gathered_right(
+    matmul_t_gathered(
         worker, out, grads, gathered(block.ropes), (rows, job.q_rope.width, keys), ADD, work.lse
     )
 

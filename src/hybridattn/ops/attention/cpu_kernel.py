@@ -9,7 +9,7 @@ import math
 from hybridattn.backends.cpu.formats import load_pairs
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.maths import LN_2, LOG2_E, exp2
-from hybridattn.backends.cpu.matmul import RESCALE, STORE, gathered, matmul_gathered_right, paired_matmul
+from hybridattn.backends.cpu.matmul import RESCALE, STORE, gathered, matmul_t_gathered, paired_matmul_t
 from hybridattn.backends.cpu.prefetch import start_prefetch
 from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
 from hybridattn.backends.cpu.team import (
@@ -35,7 +35,6 @@ from hybridattn.backends.cpu.vectors import (
     load,
     scale_row,
     store,
-    transposed,
 )
 from hybridattn.ops.attention.cpu_online import (
     Partial,
@@ -160,16 +159,16 @@ def _attend_strip(job: Job, worker: Worker, work: Work, partial: Partial, first_
         )
         store(partial.maxima + row, maxima)
         store(work.factors + lane, factors)
-    out, weights = corner(partial.values, first_row), transposed(work.scores)
+    out, weights = corner(partial.values, first_row), work.scores
     mode = RESCALE if work.started[first_row // STRIP] else STORE
     work.started[first_row // STRIP] = 1.0
     if paired:
-        paired_matmul(
+        paired_matmul_t(
             worker, out, weights, work.value_pairs, (rows, job.value_dim, (keys + 1) // 2), mode, work.factors
         )
     else:
         values = gathered(value_rows(job, block))
-        matmul_gathered_right(worker, out, weights, values, (rows, job.value_dim, keys), mode, work.factors)
+        matmul_t_gathered(worker, out, weights, values, (rows, job.value_dim, keys), mode, work.factors)
 
 
 @step

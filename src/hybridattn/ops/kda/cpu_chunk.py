@@ -13,7 +13,7 @@ import math
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
 from hybridattn.backends.cpu.maths import exp, exp_with_error
-from hybridattn.backends.cpu.matmul import RESCALE, STORE, matmul
+from hybridattn.backends.cpu.matmul import RESCALE, STORE, matmul, matmul_t
 from hybridattn.backends.cpu.prefetch import queue_row
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
@@ -30,7 +30,6 @@ from hybridattn.backends.cpu.vectors import (
     scale_row,
     splat,
     store,
-    transposed,
 )
 
 CHUNK = 16
@@ -312,4 +311,4 @@ def multiply_lower(
 @inline
 def advance_state(worker: Worker, chunk: Chunk, state: Matrix) -> None:
     shape = (chunk.key_dim, chunk.columns, chunk.tokens)
-    matmul(worker, state, transposed(chunk.carried), chunk.updates, shape, RESCALE, chunk.state_decay)
+    matmul_t(worker, state, chunk.carried, chunk.updates, shape, RESCALE, chunk.state_decay)

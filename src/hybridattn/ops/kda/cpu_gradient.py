@@ -6,7 +6,7 @@ cumulative sums would cancel to noise under strong gates.
 """
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.matmul import ADD, RESCALE, STORE, matmul
+from hybridattn.backends.cpu.matmul import ADD, RESCALE, STORE, matmul, matmul_t
 from hybridattn.backends.cpu.prefetch import queue_bytes, queue_row, start_prefetch
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix, new_record
@@ -26,7 +26,6 @@ from hybridattn.backends.cpu.vectors import (
     splat,
     store,
     transpose,
-    transposed,
     whole_vectors,
 )
 from hybridattn.ops.cpu_tokens import longest_sequence, sequence_count, span_of
@@ -161,8 +160,8 @@ def _through_products(
             fill(reads[tokens + i], 0.0, columns)
     square = (tokens, columns, tokens)
     matmul(worker, grad.updates, chunk.carried, grad.state, (tokens, columns, key_dim), STORE, unused)
-    matmul(worker, grad.updates, transposed(chunk.mixing), corner(reads, tokens), square, ADD, unused)
-    matmul(worker, reads, transposed(chunk.inverse), grad.updates, square, STORE, unused)
+    matmul_t(worker, grad.updates, chunk.mixing, corner(reads, tokens), square, ADD, unused)
+    matmul_t(worker, reads, chunk.inverse, grad.updates, square, STORE, unused)
     for i in range(tokens):
         write_row(row_of(job.grad_v, chunk.row, first + i, chunk.head), reads[i], columns)
     transpose(grad.reads_by_column, reads, 2 * tokens, columns)
@@ -174,7 +173,7 @@ def _through_products(
     for c in range(key_dim):
         grad.later[c] = dot(state[c], grad.state[c], columns) * chunk.state_decay[c]
     shape = (key_dim, columns, 2 * tokens)
-    matmul(worker, grad.state, transposed(chunk.readers), reads, shape, RESCALE, chunk.state_decay)
+    matmul_t(worker, grad.state, chunk.readers, reads, shape, RESCALE, chunk.state_decay)
 
 
 @step
