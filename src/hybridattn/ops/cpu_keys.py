@@ -6,12 +6,15 @@ Blocks of slots start at fixed multiples, so a query's sums never depend on the 
 
 from hybridattn.backends.cpu.language import Floats, Ints, Record, inline, record, step
 from hybridattn.backends.cpu.prefetch import queue_bytes
+from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, new_floats, new_ints, new_record
 from hybridattn.backends.cpu.tensors import Tensor, get_int32, integer_at, item_bytes, locate, put_int32
 from hybridattn.backends.cpu.vectors import address_of, ceil_div, whole_vectors
 from hybridattn.ops.cpu_tokens import span_of
 
 KEY_BLOCK = 96  # a multiple of every tile height and vector width
+# CPUs with 256-bit vectors have small L2 caches, which hold only half a block of rows wider than this.
+_WIDE_ROW = 320 if LANES == 8 else 1 << 62
 
 
 @record
@@ -43,6 +46,7 @@ class Sequence(Record):
     tokens: int
     start: int  # the first key that is not padding
     length: int
+    block: int  # slots in a block
     unit: int  # tokens in a unit of the selection
     first_slot: int  # No query of the sequence sees a slot outside of these.
     end_slot: int
@@ -104,6 +108,7 @@ def select_sequence(job: KeyedJob, sequence: Sequence, n: int) -> None:
     keys = span_of(job.k, job.cu_seqlens_k, n)
     sequence.length = integer_at(job.seq_lens, n) if job.seq_lens.present else keys.end - keys.first
     sequence.start = integer_at(job.seq_starts, n) if job.seq_starts.present else 0
+    sequence.block = KEY_BLOCK // 2 if job.q.width > _WIDE_ROW else KEY_BLOCK
     sequence.unit = min(job.block_size, max(sequence.length, 1))
     sequence.page, sequence.page_row, sequence.page_first = keys.row, keys.first, 0
     sequence.page_end = 0 if job.page_table.present else sequence.length
@@ -164,6 +169,11 @@ def select_group(job: KeyedJob, sequence: Sequence, group: Group, first_token: i
         group.first_slot, group.end_slot = 0, units * sequence.unit
 
 
+@inline
+def blocks_of(sequence: Sequence, group: Group) -> tuple[int, int]:
+    return group.first_slot // sequence.block, ceil_div(group.end_slot, sequence.block)
+
+
 @step
 def seen_by_rows(group: Group, block: KeyBlock, first_row: int, rows: int) -> tuple[int, bool]:
     """How many leading keys of the block hold all that those rows see, and whether any must be masked."""
@@ -210,7 +220,7 @@ def list_keys(
 ) -> None:
     """Lists the keys in block `index` of the slots that some row of the group sees."""
     block.count, block.lowest, block.highest = 0, sequence.length, 0
-    slot, end_slot = index * KEY_BLOCK, min((index + 1) * KEY_BLOCK, group.end_slot)
+    slot, end_slot = index * sequence.block, min((index + 1) * sequence.block, group.end_slot)
     head = group.first_head if job.v.present else 0
     unit_size = sequence.unit if job.indices.present else end_slot
     place, unit_count = slot // max(unit_size, 1), ceil_div(sequence.length, sequence.unit)

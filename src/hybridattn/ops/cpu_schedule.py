@@ -8,11 +8,12 @@ that would finish after the rest of the work is *spread*, with runs of its segme
 from hybridattn.backends.cpu.language import Record, inline, record, size_of, step
 from hybridattn.backends.cpu.team import Worker, new_record, private_bytes
 from hybridattn.backends.cpu.vectors import ceil_div
-from hybridattn.ops.cpu_keys import KEY_BLOCK, KeyedJob, Sequence, select_sequence, visible_range
+from hybridattn.ops.cpu_keys import KeyedJob, Sequence, select_sequence, visible_range
 from hybridattn.ops.cpu_tokens import sequence_count, span_of
 
 _ITEMS_PER_SEQUENCE = 128  # enough for a large machine to share one sequence
-_SHORTEST_SEGMENT = 2  # blocks
+_SHORTEST_SEGMENT = 192  # slots; twice that where there are enough rows to share out as well
+_MANY_ROWS = 64
 _RUNS_PER_WORKER = 4
 _ROWS_PER_READ = 8  # Reading a key takes about as long as scoring it against this many queries.
 
@@ -63,14 +64,15 @@ def list_tiles(job: KeyedJob, plan: Plan, sequence: Sequence, full_rows: int) ->
     index, heads = 0, job.q.size2
     for n in range(sequence_count(job.q, job.cu_seqlens)):
         select_sequence(job, sequence, n)
-        first_block = sequence.first_slot // KEY_BLOCK
-        blocks = max(ceil_div(sequence.end_slot, KEY_BLOCK) - first_block, 1)
+        first_block = sequence.first_slot // sequence.block
+        blocks = max(ceil_div(sequence.end_slot, sequence.block) - first_block, 1)
         if job.v.present:
             own_tiles = ceil_div(sequence.tokens, full_rows) * heads
         else:
             own_tiles = ceil_div(sequence.tokens * heads, full_rows)
+        shortest = _SHORTEST_SEGMENT * (2 if sequence.tokens * heads >= _MANY_ROWS else 1)
         segment_blocks = max(
-            ceil_div(blocks, ceil_div(_ITEMS_PER_SEQUENCE, max(own_tiles, 1))), _SHORTEST_SEGMENT
+            ceil_div(blocks, ceil_div(_ITEMS_PER_SEQUENCE, max(own_tiles, 1))), shortest // sequence.block
         )
         for first_head in range(0, heads, plan.tile_heads):
             # Later tokens see more keys. Taking them first leaves short items for the end.
@@ -84,7 +86,7 @@ def list_tiles(job: KeyedJob, plan: Plan, sequence: Sequence, full_rows: int) ->
                 tile.first_block, tile.segment_blocks = first_block, segment_blocks
                 tile.segments = ceil_div(blocks, segment_blocks)
                 first, end = visible_range(job, sequence, tile.first_token + tile.tokens - 1)
-                keys = min(max(end - first, 0), blocks * KEY_BLOCK) + KEY_BLOCK
+                keys = min(max(end - first, 0), blocks * sequence.block) + sequence.block
                 tile.cost = keys * (tile.tokens * tile.heads + _ROWS_PER_READ)
                 index += 1
 

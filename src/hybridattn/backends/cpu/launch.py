@@ -20,6 +20,7 @@ CONTROL_BYTES = 48 * 1024
 SMALL_JOB = 1 << 14
 
 _PAGE = 4096
+_HUGE_PAGE = 2 << 20
 _forked = False
 
 
@@ -50,8 +51,10 @@ class _Scratch(threading.local):
             self.private = (private * 5 // 4 // _PAGE + 1) * _PAGE
         if shared > self.shared:
             self.shared = shared * 5 // 4
-        self.buffer = np.empty(_PAGE + HEADER_BYTES + self.threads * self.private + self.shared, np.uint8)
-        start = -self.buffer.ctypes.data % _PAGE
+        # NumPy asks for huge pages for an array this large. They spread the scratch evenly over the L2 cache.
+        size = 2 * _HUGE_PAGE + HEADER_BYTES + self.threads * self.private + self.shared
+        self.buffer = np.empty(size, np.uint8)
+        start = -self.buffer.ctypes.data % _HUGE_PAGE
         self.header = self.buffer[start : start + HEADER_BYTES].view(np.int64)
         self.header[:7] = 0, 0, self.private, self.shared, self.threads, id(None), _tensor_reader()
         self.address = self.header.ctypes.data

@@ -31,9 +31,9 @@ from hybridattn.backends.cpu.language import (
     write,
 )
 from hybridattn.backends.cpu.prefetch import FRACTION_BITS, STEPS_PER_FETCH
-from hybridattn.backends.cpu.target import LANES, PANEL_VECTORS
+from hybridattn.backends.cpu.target import LANES, PANEL, PANEL_VECTORS
 from hybridattn.backends.cpu.team import QUEUE_CAPACITY, Worker
-from hybridattn.backends.cpu.vectors import WORDS, broadcast, constant, emit_prefetch, matrix
+from hybridattn.backends.cpu.vectors import LINE, WORDS, broadcast, constant, emit_prefetch, matrix
 
 STORE = 0  # out = product
 ADD = 1  # out += product, continuing the same chain of sums
@@ -69,6 +69,13 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Valu
         x, y = (extract(builder.bitcast(x, WORDS), constant(WORDS, operand)) for x in (a, b))
         total = multiply_add(builder, builder.bitcast(x, VECTOR), builder.bitcast(y, VECTOR), total, False)
     return total
+
+
+def _pin(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Emits no instruction, but keeps later loads behind `value`. Hoisted, they would spill the tile's sums."""
+    if target.SHAPE != target.NATIVE:
+        return value
+    return builder.asm(ir.FunctionType(VECTOR, [VECTOR]), "", "=v,0" if target.X86 else "=w,0", [value], True)
 
 
 Layout = Literal["rows", "transposed", "gathered"]
@@ -160,6 +167,8 @@ class _Product:
         with builder.if_then(builder.icmp_signed("==", mode, I64(ADD))):
             for _, pointer, variable in outputs():
                 builder.store(read(builder, pointer, VECTOR), variable)
+        for _, pointer, _ in list(outputs())[:: min(LINE // LANES, vectors)]:
+            emit_prefetch(builder, pointer)
         left_rows = [self.left.row(row) for row in rows]
         self._run_depth(sums, left_rows, column, depth)
         with builder.if_then(builder.icmp_signed("==", mode, I64(RESCALE))):
@@ -177,19 +186,12 @@ class _Product:
         # The cursor is held back once a tile, not at each fetch, so it may pass the queue's last entry.
         builder.store(call(builder, "llvm.smin.i64", I64, builder.load(self.cursor), self.last), self.cursor)
         next_step = cgutils.alloca_once_value(builder, I64(0))
-        loop, done = builder.append_basic_block(), builder.append_basic_block()
-        builder.cbranch(builder.icmp_signed(">", depth, I64(0)), loop, done)
-        builder.position_at_end(loop)
-        self._prefetch()
-        first = builder.load(next_step)
-        builder.store(builder.add(first, I64(STEPS_PER_FETCH)), next_step)
-        # An exit after each step also keeps LLVM from hoisting later steps' loads, which would spill the sums.
-        for i in range(STEPS_PER_FETCH):
-            self._accumulate(sums, left_rows, column, builder.add(first, I64(i)))
-            following = builder.append_basic_block() if i + 1 < STEPS_PER_FETCH else loop
-            more = builder.icmp_signed("<", first, builder.sub(depth, I64(i + 1)))
-            builder.cbranch(more, following, done).set_weights([99, 1])
-            builder.position_at_end(done if following is loop else following)
+        for unrolled in (STEPS_PER_FETCH, 1):
+            with _while_fits(builder, next_step, unrolled, depth) as first:
+                if unrolled > 1:
+                    self._prefetch()
+                for i in range(unrolled):
+                    self._accumulate(sums, left_rows, column, builder.add(first, I64(i)))
 
     def _accumulate(
         self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, index: ir.Value
@@ -197,10 +199,16 @@ class _Product:
         builder = self.builder
         first = offset(builder, self.right.row(index), column)
         rights = [read(builder, offset(builder, first, j * LANES), VECTOR) for j in range(len(sums[0]))]
+        if self.right.layout == "gathered" and PANEL == LINE:
+            emit_prefetch(builder, offset(builder, first, LINE))  # The CPU sees no stream in one line a row.
         for row, totals in zip(left_rows, sums):
             left = broadcast(builder, read(builder, self.left.element(row, index), F32))
-            for right, total in zip(rights, totals):
-                builder.store(multiply_add(builder, left, right, builder.load(total), self.paired), total)
+            values = [
+                multiply_add(builder, left, right, builder.load(total), self.paired)
+                for right, total in zip(rights, totals)
+            ]
+            for total, value in zip(totals, values):
+                builder.store(_pin(builder, value), total)
 
     def _prefetch(self) -> None:
         builder = self.builder

@@ -14,7 +14,6 @@ from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_
 from hybridattn.backends.cpu.tensors import Row, Tensor, float_at, read_row, row_of, write_row
 from hybridattn.backends.cpu.vectors import (
     add_scaled,
-    ceil_div,
     corner,
     fill,
     floats_at,
@@ -30,6 +29,7 @@ from hybridattn.ops.cpu_keys import (
     KeyBlock,
     KeyedJob,
     Sequence,
+    blocks_of,
     list_keys,
     new_group,
     new_key_block,
@@ -216,8 +216,9 @@ def _differentiate_block(job: Job, worker: Worker, work: Work) -> None:
 def _differentiate_group(job: Job, worker: Worker, work: Work) -> None:
     group = work.group
     _read_group(job, work)
-    list_keys(job, work.sequence, group, work.upcoming, group.first_slot // KEY_BLOCK, False)
-    for index in range(group.first_slot // KEY_BLOCK, ceil_div(group.end_slot, KEY_BLOCK)):
+    first, end = blocks_of(work.sequence, group)
+    list_keys(job, work.sequence, group, work.upcoming, first, False)
+    for index in range(first, end):
         work.block, work.upcoming = work.upcoming, work.block
         list_keys(job, work.sequence, group, work.upcoming, index + 1, False)
         queue_keys(job, worker, work.upcoming)

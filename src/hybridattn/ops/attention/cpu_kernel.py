@@ -11,7 +11,7 @@ from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, rec
 from hybridattn.backends.cpu.maths import LN_2, LOG2_E, exp2
 from hybridattn.backends.cpu.matmul import RESCALE, STORE, gathered, matmul_t_gathered, paired_matmul_t
 from hybridattn.backends.cpu.prefetch import start_prefetch
-from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
+from hybridattn.backends.cpu.target import BF16_DOT, LANES
 from hybridattn.backends.cpu.team import (
     Worker,
     claim,
@@ -51,6 +51,7 @@ from hybridattn.ops.cpu_keys import (
     KeyBlock,
     KeyedJob,
     Sequence,
+    blocks_of,
     list_keys,
     new_group,
     new_key_block,
@@ -72,7 +73,7 @@ from hybridattn.ops.cpu_schedule import (
 from hybridattn.ops.cpu_scores import Operands, new_operands, pack_queries, score_keys, stage_keys, value_rows
 from hybridattn.ops.cpu_softmax import share_of_keys
 
-STRIP = max(PANEL, 48)
+STRIP = 64
 _TILE_NUMBERS = 120 * 1024  # A tile's queries and outputs together, which should stay near the L2 cache.
 _FOLD_ROWS = 4
 
@@ -216,8 +217,11 @@ def _segment_result(job: Job, tile: Tile, segment: int, first_row: int) -> Parti
 @step
 def _attend_group(job: Job, worker: Worker, work: Work, tile: Tile, item: int) -> None:
     group, (first_segment, end_segment) = work.group, segments_of(tile, item)
-    first = max(first_block_of(tile, first_segment), group.first_slot // KEY_BLOCK)
-    last = min(first_block_of(tile, end_segment), ceil_div(group.end_slot, KEY_BLOCK))
+    first, last = blocks_of(work.sequence, group)
+    first, last = (
+        max(first, first_block_of(tile, first_segment)),
+        min(last, first_block_of(tile, end_segment)),
+    )
     if first < last:
         list_keys(job, work.sequence, group, work.upcoming, first, work.operands.paired)
         pack_queries(job, work.operands, work.sequence, group)

@@ -35,6 +35,7 @@ from hybridattn.ops.cpu_keys import (
     KeyBlock,
     KeyedJob,
     Sequence,
+    blocks_of,
     list_keys,
     new_group,
     new_key_block,
@@ -151,8 +152,8 @@ def _score_item(job: Job, worker: Worker, work: Work, tile: Tile, item: int, sco
         read_row(work.weights + token * group.heads, weights, job.q.size2)
     pack_queries(job, work.operands, sequence, group)
     first_segment, end_segment = segments_of(tile, item)
-    first = max(first_block_of(tile, first_segment), group.first_slot // KEY_BLOCK)
-    end = min(first_block_of(tile, end_segment), ceil_div(group.end_slot, KEY_BLOCK))
+    first, end = blocks_of(sequence, group)
+    first, end = max(first, first_block_of(tile, first_segment)), min(end, first_block_of(tile, end_segment))
     list_keys(job, sequence, group, work.upcoming, first, False)
     for index in range(first, end):
         work.block, work.upcoming = work.upcoming, work.block
