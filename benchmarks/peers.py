@@ -30,7 +30,7 @@ def _onnx_runtime(node, inputs, outputs):
         bind = binding.bind_input if name in inputs else binding.bind_output
         bind(name, "cpu", 0, onnx.TensorProto.FLOAT, list(x.shape), x.data_ptr())
 
-    def run(_alive=inputs, out=outputs["o"]):
+    def run(_alive=(inputs, outputs), out=outputs["o"]):
         session.run_with_iobinding(binding)
         return out
 

@@ -142,3 +142,12 @@ def test_fp8_scale_applies_once_to_keys_and_values(ops):
     row[16:].view(torch.float32).fill_(0.5)
     out, lse = ops.mla(torch.eye(1, 16).view(1, 1, 1, 16), row.view(1, 1, 20), scale=1, return_lse=True)
     assert_close((out[..., 0], lse), (4.0, 4.0))
+
+
+@pytest.mark.parametrize("bad", [-2, 1000, 7])
+def test_one_bad_slot_among_many_is_refused(bad):
+    cache, slots = torch.zeros(10, 100, 4), torch.arange(1000)
+    slots[500:600], slots[300] = -1, bad
+    with pytest.raises(ValueError, match=f"slots .*{bad}"):
+        hybridattn.write_cache(cache, torch.ones(1000, 4), slots)
+    assert not cache.any()

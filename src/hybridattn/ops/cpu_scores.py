@@ -15,6 +15,7 @@ from hybridattn.backends.cpu.tensors import (
     Row,
     Tensor,
     is_dense,
+    prefetch_row,
     read_row,
     row_of,
     write_row,
@@ -25,6 +26,7 @@ from hybridattn.ops.cpu_keys import KEY_BLOCK, Group, KeyBlock, KeyedJob, Sequen
 
 # Rows of one head lie a large power of two apart and evict each other. This many queries repay a copy.
 _COPY_FOR_ROWS = 32
+_LOOK_AHEAD = 3  # rows of one head, which no hardware prefetcher foresees
 
 
 @record
@@ -89,6 +91,11 @@ def pack_rows(
     for lane in range(LANES):
         if first + lane < group.rows and group.first_head + head < tensor.size2:
             source = row_of(tensor, sequence.row, group.first_token + token, group.first_head + head)
+            if group.heads == 1 and token + _LOOK_AHEAD < group.tokens:
+                prefetch_row(
+                    row_of(tensor, sequence.row, group.first_token + token + _LOOK_AHEAD, group.first_head),
+                    tensor.width,
+                )
             _stage_row(operands, operands.square[lane], source, tensor.width)
         else:
             fill(operands.square[lane], 0.0, depth)
@@ -113,6 +120,8 @@ def _stage(operands: Operands, out: Matrix, tensor: Tensor, addresses: Ints, cou
     usable = is_dense(tensor, BFLOAT16 if operands.paired else FLOAT32) and tensor.width % LANES == 0
     if tensor.present and (copy or not usable):
         for at in range(count):
+            if copy and at + _LOOK_AHEAD < count:
+                prefetch_row(Row(addresses[at + _LOOK_AHEAD], tensor.dtype, tensor.step), tensor.width)
             _stage_row(operands, out[at], Row(addresses[at], tensor.dtype, tensor.step), tensor.width)
             addresses[at] = address_of(out[at])
 

@@ -76,6 +76,7 @@ class Operator:
         _LIBRARY.define(f"{name}({arguments}, str backend) -> ({', '.join(['Tensor'] * results)})")
         _LIBRARY.impl(name, self._run_kernel, "CompositeExplicitAutograd")
         self._op = getattr(torch.ops.hybridattn, name).default
+        self._dispatch = self._op._op  # without the Python wrapper that only tracing needs
         torch.library.register_fake(self._op, lambda *args: _unpack(allocate(*args[:-1])), lib=_LIBRARY)
         if self._written is None:
             torch.library.register_autograd(self._op, self._backward, setup_context=self._save, lib=_LIBRARY)
@@ -88,7 +89,7 @@ class Operator:
         if not compiling and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
             # Passing through the autograd kernel would cost more than a small decode step.
             with torch._C._AutoDispatchBelowAutograd():
-                return self._op(*args, backend)
+                return self._dispatch(*args, backend)
         if self._written is None or not torch.is_grad_enabled():
             return self._op(*args, backend)
         with torch.no_grad():

@@ -1,5 +1,7 @@
 """Where each sequence's keys lie and which of them a query sees: checks for attention and the indexer."""
 
+from itertools import accumulate
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -73,17 +75,19 @@ def check_layout_values(
             if not 0 <= start <= room[n]:
                 raise ValueError(f"seq_starts[{n}] is {start}, outside the cache's 0 to {room[n]} rows")
     if positions is not None:
-        _check_positions(positions.numpy().ravel(), np.repeat(lengths, np.array(queries, dtype=np.int64)))
+        _check_positions(positions.tolist(), queries, lengths)
     if page_table is not None:
         _check_pages(page_table.numpy(), lengths, pages, page_size)
 
 
-def _check_positions(positions: np.ndarray, lengths: np.ndarray) -> None:
-    # Padding queries have position 0, even in a sequence with no keys.
-    bad = (positions < 0) | (positions >= np.maximum(lengths, 1))
-    if bad.any():
-        at = bad.argmax()
-        raise ValueError(f"positions holds {positions[at]}, outside its sequence's seq_lens of {lengths[at]}")
+def _check_positions(rows: list[list[int]], queries: list[int], lengths: list[int]) -> None:
+    if len(rows) != len(lengths):  # packed
+        rows = [rows[0][end - count : end] for count, end in zip(queries, accumulate(queries))]
+    for own, length in zip(rows, lengths):
+        # Padding queries have position 0, even in a sequence with no keys.
+        if own and not 0 <= min(own) <= max(own) < (length or 1):
+            bad = min(own) if min(own) < 0 else max(own)
+            raise ValueError(f"positions holds {bad}, outside its sequence's seq_lens of {length}")
 
 
 def _check_pages(table: np.ndarray, lengths: list[int], pages: int, page_size: int) -> None:

@@ -92,12 +92,11 @@ class Kernel:
         self._entry = 0
 
     def __call__(self, *args: Any, size: int = SMALL_JOB) -> None:
-        bridge = _bridge()
         if not self._entry:
-            self._entry = entry_address(self.name)
+            self._bridge, self._entry = _bridge(), entry_address(self.name)
         threads = 1 if size < SMALL_JOB else thread_count()
         if threads > _scratch.threads:
             _scratch.grow(threads)
         # A kernel that lacks memory says how much it wants, before it has written anything.
-        while bridge(args, self._entry, threads, _scratch.address):
+        while self._bridge(args, self._entry, threads, _scratch.address):
             _scratch.grow(threads, *_scratch.header[:2].tolist())

@@ -4,8 +4,19 @@ import math
 
 from llvmlite import ir
 
-from hybridattn.backends.cpu.language import VECTOR, Vec, inline, primitive
-from hybridattn.backends.cpu.vectors import WORDS, at_least, constant, fma, if_less, magnitude, splat
+from hybridattn.backends.cpu.language import VECTOR, Floats, Vec, inline, primitive, step
+from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.vectors import (
+    WORDS,
+    at_least,
+    constant,
+    fma,
+    if_less,
+    load,
+    magnitude,
+    splat,
+    store,
+)
 
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
@@ -35,11 +46,9 @@ def exp2(x: Vec) -> Vec:
 @inline
 def _small_expm1(r: Vec) -> Vec:
     """exp(r) - 1 for |r| <= ln(2) / 2."""
-    series = fma(splat(1.3933641e-3), r, splat(8.3691485e-3))
-    series = fma(series, r, splat(4.1666465e-2))
-    series = fma(series, r, splat(1.6666505e-1))
-    series = fma(series, r, splat(0.5))
-    return fma(series, r * r, r)
+    square = r * r
+    high = fma(splat(1.3933641e-3), square, fma(splat(8.3691485e-3), r, splat(4.1666465e-2)))
+    return fma(fma(high, square, fma(splat(1.6666505e-1), r, splat(0.5))), square, r)
 
 
 @inline
@@ -56,7 +65,7 @@ def _reduce(x: Vec) -> tuple[Vec, Vec]:
 def exp(x: Vec) -> Vec:
     """exp(x) for x <= 88."""
     power, excess = _reduce(x)
-    return (excess + 1.0) * power
+    return fma(excess, power, power)
 
 
 @inline
@@ -67,32 +76,42 @@ def exp_with_error(x: Vec) -> tuple[Vec, Vec]:
     return rounded * power, (excess - (rounded - 1.0)) * power
 
 
+@step
+def fill_smalls(smalls: Floats, row: Floats, count: int) -> None:
+    """exp(-|x|) for a row. The functions below take it as `small`.
+
+    As a pass of its own, its chain of dependent instructions is short enough for the CPU to overlap.
+    """
+    for c in range(0, count, LANES):
+        store(smalls + c, exp(0.0 - magnitude(load(row + c))))
+
+
 @inline
-def sigmoid(x: Vec) -> Vec:
-    small = exp(0.0 - magnitude(x))
+def sigmoid(x: Vec, small: Vec) -> Vec:
     return if_less(x, splat(0.0), small, splat(1.0)) / (small + 1.0)
 
 
 @inline
-def sigmoid_slope(x: Vec) -> Vec:
-    small = exp(0.0 - magnitude(x))
+def sigmoid_slope(small: Vec) -> Vec:
     return small / ((small + 1.0) * (small + 1.0))
 
 
 @inline
-def silu_slope(x: Vec) -> Vec:
-    return fma(x, sigmoid_slope(x), sigmoid(x))
+def silu_slope(x: Vec, small: Vec) -> Vec:
+    return fma(x, sigmoid_slope(small), sigmoid(x, small))
 
 
 @inline
-def softplus(x: Vec) -> Vec:
+def _log1p(small: Vec) -> Vec:
     # log(1 + e) = 2 atanh(s) with s = e / (2 + e), which is at most 1/3.
-    small = exp(0.0 - magnitude(x))
     s = small / (small + 2.0)
     square = s * s
-    series = fma(splat(2 / 13), square, splat(2 / 11))
-    series = fma(series, square, splat(2 / 9))
-    series = fma(series, square, splat(2 / 7))
-    series = fma(series, square, splat(2 / 5))
-    series = fma(series, square, splat(2 / 3))
-    return fma(fma(series, square, splat(2.0)), s, at_least(x, splat(0.0)))
+    fourth = square * square
+    high = fma(fma(splat(2 / 13), fourth, splat(2 / 9)), fourth, splat(2 / 5))
+    low = fma(fma(splat(2 / 11), fourth, splat(2 / 7)), fourth, splat(2 / 3))
+    return fma(fma(high, square, low), square * s, s + s)
+
+
+@inline
+def softplus(x: Vec, small: Vec) -> Vec:
+    return at_least(x, splat(0.0)) + _log1p(small)

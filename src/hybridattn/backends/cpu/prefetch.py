@@ -6,7 +6,7 @@ from hybridattn.backends.cpu.language import I64, Ints, inline, primitive, write
 from hybridattn.backends.cpu.target import PANEL
 from hybridattn.backends.cpu.team import QUEUE_CAPACITY, Worker
 from hybridattn.backends.cpu.tensors import Row, item_bytes
-from hybridattn.backends.cpu.vectors import broadcast
+from hybridattn.backends.cpu.vectors import broadcast, prefetch
 
 ENTRY_BYTES = 128  # Each entry of the queue stands for two cache lines.
 STEPS_PER_FETCH = 4  # of a register tile
@@ -34,6 +34,14 @@ def queue_bytes(worker: Worker, address: int, count: int) -> None:
 def queue_row(worker: Worker, row: Row, count: int) -> None:
     if row.step == item_bytes(row.dtype):
         queue_bytes(worker, row.address, count * row.step)
+
+
+@inline
+def finish_prefetch(worker: Worker) -> None:
+    """Fetches what the matmuls were too short to reach."""
+    for entry in range(worker.cursor >> FRACTION_BITS, (worker.last >> FRACTION_BITS) + 1):
+        prefetch(worker.queue[entry])
+        prefetch(worker.queue[entry] + 64)
 
 
 @inline

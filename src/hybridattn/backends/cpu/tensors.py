@@ -30,6 +30,7 @@ from hybridattn.backends.cpu.vectors import address_of, first_lane, floats_at, l
 
 # DLPack's type code, and above it the number of bits.
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = 2 | 32 << 8, 2 | 16 << 8, 4 | 16 << 8, 1 | 8 << 8
+_STREAM_DISTANCE = 1536  # bytes
 
 
 @record
@@ -200,3 +201,9 @@ def set_float(tensor: Tensor, i: int, j: int, k: int, value: float) -> None:
 def prefetch_row(row: Row, count: int) -> None:
     for at in range(0, count * item_bytes(row.dtype), 64):
         prefetch(row.address + at)
+
+
+@inline
+def prefetch_after(row: Row, count: int) -> None:
+    """For a kernel that walks a tensor in order: fetches as much as this row holds, a little further on."""
+    prefetch_row(Row(row.address + _STREAM_DISTANCE, row.dtype, row.step), count)

@@ -10,8 +10,8 @@ from hybridattn.backends.cpu.formats import load_pairs
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.maths import LN_2, LOG2_E, exp2
 from hybridattn.backends.cpu.matmul import RESCALE, STORE, gathered, matmul_t_gathered, paired_matmul_t
-from hybridattn.backends.cpu.prefetch import start_prefetch
-from hybridattn.backends.cpu.target import BF16_DOT, LANES
+from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_row, start_prefetch
+from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
 from hybridattn.backends.cpu.team import (
     Worker,
     claim,
@@ -95,7 +95,6 @@ class Work(Record):
     scores: Matrix
     factors: Floats
     value_pairs: Matrix
-    started: Floats  # For each strip, whether it has values to rescale.
     whole: int  # the addresses of two Partials
     part: int
 
@@ -124,7 +123,6 @@ def _new_work(job: Job, worker: Worker, rows: int) -> Work:
     work.operands = new_operands(job, worker, rows, paired)
     work.scores, work.factors = new_matrix(worker, KEY_BLOCK, min(STRIP, rows)), new_floats(worker, STRIP)
     work.value_pairs = new_matrix(worker, KEY_BLOCK // 2 if paired else 0, job.value_dim)
-    work.started = new_floats(worker, ceil_div(rows, STRIP))
     work.whole = private_bytes(worker, partial_bytes(rows, job.value_dim))
     work.part = private_bytes(worker, partial_bytes(rows, job.value_dim))
     return work
@@ -140,11 +138,12 @@ def _pair_values(job: Job, work: Work) -> None:
 
 
 @step
-def _attend_strip(job: Job, worker: Worker, work: Work, partial: Partial, first_row: int) -> None:
+def _attend_strip(
+    job: Job, worker: Worker, work: Work, partial: Partial, first_row: int, rows: int, mode: int
+) -> None:
     group, block, paired = work.group, work.block, work.operands.paired
-    rows = min(STRIP, group.rows - first_row)
     keys, masked = seen_by_rows(group, block, first_row, rows)
-    if keys == 0:
+    if keys == 0 and mode == RESCALE:
         return
     score_keys(worker, work.operands, group, block, work.scores, keys, first_row, rows)
     for lane in range(0, rows, LANES):
@@ -161,8 +160,6 @@ def _attend_strip(job: Job, worker: Worker, work: Work, partial: Partial, first_
         store(partial.maxima + row, maxima)
         store(work.factors + lane, factors)
     out, weights = corner(partial.values, first_row), work.scores
-    mode = RESCALE if work.started[first_row // STRIP] else STORE
-    work.started[first_row // STRIP] = 1.0
     if paired:
         paired_matmul_t(
             worker, out, weights, work.value_pairs, (rows, job.value_dim, (keys + 1) // 2), mode, work.factors
@@ -179,19 +176,37 @@ def _attend_blocks(
     """Attends over blocks `first` to `end`. The first is already listed, and prefetching runs up to `last`."""
     group, paired = work.group, work.operands.paired
     clear(partial, group.rows)
-    fill(work.started, 0.0, ceil_div(group.rows, STRIP))
     for index in range(first, end):
         work.block, work.upcoming = work.upcoming, work.block
         if index + 1 < last:
             list_keys(job, work.sequence, group, work.upcoming, index + 1, paired)
             queue_keys(job, worker, work.upcoming)
+        else:
+            for row in range(group.rows):
+                token, head = divmod(row, group.heads)
+                out = row_of(job.out, work.sequence.row, group.first_token + token, group.first_head + head)
+                queue_row(worker, out, job.value_dim)
         depth = (job.q.width + job.value_dim) // (2 if paired else 1)
         start_prefetch(worker, work.block.count * max(group.rows, LANES) * depth)
         stage_keys(job, work.operands, group, work.block)
         if paired:
             _pair_values(job, work)
         for first_row in range(0, group.rows, STRIP):
-            _attend_strip(job, worker, work, partial, first_row)
+            end_row = min(first_row + STRIP, group.rows)
+            # On the causal diagonal, narrower strips skip more of the keys that they do not see.
+            masked = seen_by_rows(group, work.block, first_row, end_row - first_row)[1]
+            width = PANEL if masked else STRIP
+            for row in range(first_row, end_row, width):
+                _attend_strip(
+                    job,
+                    worker,
+                    work,
+                    partial,
+                    row,
+                    min(width, end_row - row),
+                    RESCALE if index > first else STORE,
+                )
+        finish_prefetch(worker)
 
 
 @step

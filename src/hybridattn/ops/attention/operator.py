@@ -45,7 +45,7 @@ def _allocate_gradients(_grad_out: Tensor, _delta: Tensor, lse: Tensor, *rest: A
     """Queries' gradients are written. Those of keys and values are added to, so they start as float32 zeros."""
     queries, keys = rest[:2], rest[2:5]
     return (
-        *(lse.new_empty(0) if x is None else x.new_empty(x.shape) for x in queries),
+        *(lse.new_empty(0) if x is None else x.new_empty(*x.shape) for x in queries),
         *(lse.new_zeros(0 if x is None or x.dtype is torch.uint8 else x.shape) for x in keys),
     )
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,8 @@ from hybridattn.ops import checks
 from hybridattn.ops.attention.api import Rows, halves
 from hybridattn.ops.dispatch import Backend, Operator, choose_backend
 from hybridattn.ops.fp8 import LOST_GRADIENTS, infer_latent_dim
+
+_FEW_SLOTS = 256
 
 
 def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | None = None) -> None:
@@ -52,7 +55,13 @@ def _apart(rows: Tensor | None, cache: Tensor) -> Tensor | None:
 
 
 def _check_values(cache: Tensor, _rows: Tensor, _rope: Any, slots: Tensor) -> None:
-    checks.check_slot_values("slots", slots.tolist(), cache.shape[0] * cache.shape[1])
+    capacity = cache.shape[0] * cache.shape[1]
+    if slots.shape[0] > _FEW_SLOTS:
+        # Python would take longer over a prompt's slots than the kernel does, so it only words the error.
+        ordered = np.sort(slots.numpy())
+        if ordered[0] >= -1 and ordered[-1] < capacity and np.diff(ordered[ordered >= 0]).all():
+            return
+    checks.check_slot_values("slots", slots.tolist(), capacity)
 
 
 # For an FP8 cache, `rows` is exactly the latent. Each scale is the smallest power of two, and at least

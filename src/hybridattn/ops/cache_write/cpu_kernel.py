@@ -2,7 +2,16 @@
 
 from hybridattn.backends.cpu.language import Record, record
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
-from hybridattn.backends.cpu.tensors import UINT8, Tensor, integer_at, row_of, view_row, write_row
+from hybridattn.backends.cpu.tensors import (
+    UINT8,
+    Tensor,
+    integer_at,
+    prefetch_after,
+    prefetch_row,
+    row_of,
+    view_row,
+    write_row,
+)
 from hybridattn.backends.cpu.vectors import ceil_div
 from hybridattn.ops.cpu_fp8 import quantise, rope_of
 
@@ -25,7 +34,9 @@ def write(job: Job, worker: Worker) -> None:
         return
     for item in claim(worker, ceil_div(tokens, _ITEM_ROWS)):
         for token in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, tokens)):
-            slot = integer_at(job.slots, token)
+            slot, later = integer_at(job.slots, token), integer_at(job.slots, min(token + 2, tokens - 1))
+            prefetch_row(row_of(job.cache, later // page_size, later % page_size), job.cache.width)
+            prefetch_after(row_of(job.rows, token), width)
             if slot < 0:
                 continue
             target = row_of(job.cache, slot // page_size, slot % page_size)

@@ -81,7 +81,7 @@ def _check_filter(
 def _allocate(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     _bias, _history, cu_seqlens, _silu = rest
     sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return x.new_empty(x.shape), x.new_empty(sequences, weight.shape[1] - 1, x.shape[2])
+    return x.new_empty(*x.shape), x.new_empty(sequences, weight.shape[1] - 1, x.shape[2])
 
 
 def _check_values(x: Tensor, *rest: Any) -> None:
@@ -97,7 +97,7 @@ def _check_update_values(x: Tensor, *rest: Any) -> None:
 
 def _allocate_gradients(_: Tensor, grad_final: Tensor, x: Tensor, weight: Tensor, *_rest: Any) -> Any:
     sums = (weight.shape, weight.shape[:1], grad_final.shape)  # weight, bias, history
-    return x.new_empty(x.shape), *(x.new_empty(shape, dtype=torch.float32) for shape in sums)
+    return x.new_empty(*x.shape), *(x.new_empty(shape, dtype=torch.float32) for shape in sums)
 
 
 _ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? history, Tensor? cu_seqlens, bool silu"
@@ -123,6 +123,6 @@ _UPDATE = Operator(
     "Tensor? cu_seqlens, Tensor? save_slots, bool silu",
     results=1,
     module="conv.{}",
-    allocate=lambda x, *_: (x.new_empty(x.shape),),
+    allocate=lambda x, *_: (x.new_empty(*x.shape),),
     check_values=_check_update_values,
 )

@@ -1,14 +1,14 @@
 """The causal convolution and its gradient on the CPU. A work item is a band of channels."""
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.maths import sigmoid, silu_slope
+from hybridattn.backends.cpu.maths import fill_smalls, sigmoid, silu_slope
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import Row, Tensor, locate, prefetch_row, read_row, row_of, write_row
 from hybridattn.backends.cpu.vectors import add_scaled, ceil_div, fill, fma, load, store, whole_vectors
 from hybridattn.ops.cpu_tokens import Span, pool_slots, save_slot, sequence_count, span_of
 
-_WIDEST_BAND = 512
+_WIDEST_BAND = 256
 _PREFETCH_TOKENS = 4
 
 
@@ -52,6 +52,7 @@ class Band(Record):
     mask: int
     inputs: Matrix
     sums: Floats
+    smalls: Floats  # for the activation
 
 
 @step
@@ -64,6 +65,7 @@ def _new_band(job: Job, worker: Worker) -> Band:
     band.weights = new_matrix(worker, band.taps, band.widest)
     band.inputs = new_matrix(worker, band.mask + 1, band.widest)
     band.bias, band.sums = new_floats(worker, band.widest), new_floats(worker, band.widest)
+    band.smalls = new_floats(worker, band.widest)
     return band
 
 
@@ -108,13 +110,19 @@ def _convolve(job: Job, band: Band, span: Span, token: int) -> None:
     read_row(newest, row_of(job.x, span.row, token, column=band.first), band.width)
     if token + _PREFETCH_TOKENS < span.end:
         prefetch_row(row_of(job.x, span.row, token + _PREFETCH_TOKENS, column=band.first), band.width)
-        prefetch_row(row_of(job.out, span.row, token + _PREFETCH_TOKENS, column=band.first), band.width)
     so_far = band.bias
-    for tap in range(band.taps):
-        x, weight = band.inputs[(oldest + tap) & band.mask], band.weights[tap]
+    for tap in range(0, band.taps - 1, 2):
+        x, following = band.inputs[(oldest + tap) & band.mask], band.inputs[(oldest + tap + 1) & band.mask]
         for c in range(0, band.width, LANES):
-            store(band.sums + c, fma(load(x + c), load(weight + c), load(so_far + c)))
+            total = fma(load(x + c), load(band.weights[tap] + c), load(so_far + c))
+            store(band.sums + c, fma(load(following + c), load(band.weights[tap + 1] + c), total))
         so_far = band.sums
+    for c in range(0, band.width if band.taps & 1 else 0, LANES):
+        store(band.sums + c, fma(load(newest + c), load(band.weights[band.taps - 1] + c), load(so_far + c)))
+    if token + _PREFETCH_TOKENS < span.end:
+        prefetch_row(row_of(job.out, span.row, token + _PREFETCH_TOKENS, column=band.first), band.width)
+    if job.silu:
+        fill_smalls(band.smalls, band.sums, band.width)
 
 
 @step
@@ -131,7 +139,7 @@ def _advance(job: ForwardJob, band: Band, n: int) -> None:
         _convolve(job, band, span, token)
         if job.silu:
             for c in range(0, band.width, LANES):
-                store(y + c, load(y + c) * sigmoid(load(y + c)))
+                store(y + c, load(y + c) * sigmoid(load(y + c), load(band.smalls + c)))
         write_row(row_of(job.out, span.row, token, column=band.first), y, band.width)
         if save_slot(job.save_slots, span.row, token) >= 0:
             _write_history(
@@ -196,7 +204,9 @@ def backward(job: BackwardJob, worker: Worker) -> None:
                 read_row(grad, row_of(job.grad_out, span.row, token, column=band.first), band.width)
                 if job.silu:
                     for c in range(0, band.width, LANES):
-                        store(grad + c, load(grad + c) * silu_slope(load(band.sums + c)))
+                        store(
+                            grad + c, load(grad + c) * silu_slope(load(band.sums + c), load(band.smalls + c))
+                        )
                 add_scaled(grad_bias, grad, 1.0, band.width)
                 for tap in range(band.taps):
                     x, grad_x = band.inputs[(oldest + tap) & band.mask], ring[(oldest + tap) & band.mask]

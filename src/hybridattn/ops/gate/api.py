@@ -38,7 +38,7 @@ def kda_gate(
 
 
 def _allocate_gradients(grad: Tensor, raw: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return raw.new_empty(raw.shape), grad.new_empty(raw.shape[2]), grad.new_empty(raw.shape[2:])
+    return raw.new_empty(*raw.shape), grad.new_empty(raw.shape[2]), grad.new_empty(raw.shape[2:])
 
 
 _ARGUMENTS = "Tensor raw, Tensor a_log, Tensor? dt_bias, float? lower_bound"
@@ -47,7 +47,7 @@ _GATE = Operator(
     _ARGUMENTS,
     results=1,
     module="gate.{}",
-    allocate=lambda raw, *_: (raw.new_empty(raw.shape, dtype=torch.float32),),
+    allocate=lambda raw, *_: (raw.new_empty(*raw.shape, dtype=torch.float32),),
     gradient=lambda run, args, _, grad: run(_BACKWARD, grad, *args),
 )
 _BACKWARD: Operator = Operator(

@@ -3,11 +3,20 @@
 A token is a row of K channels for each head. With one gate a head, it is a single row of all heads.
 """
 
-from hybridattn.backends.cpu.language import Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.maths import exp, sigmoid, sigmoid_slope, softplus
+from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.maths import exp, fill_smalls, sigmoid, sigmoid_slope, softplus
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
-from hybridattn.backends.cpu.tensors import Tensor, float_at, read_row, row_of, view_row, write_row
+from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix
+from hybridattn.backends.cpu.tensors import (
+    Row,
+    Tensor,
+    float_at,
+    prefetch_after,
+    read_row,
+    row_of,
+    view_row,
+    write_row,
+)
 from hybridattn.backends.cpu.vectors import ceil_div, fill, fma, load, store
 
 _ITEM_NUMBERS = 1 << 14
@@ -51,11 +60,24 @@ def _read_parameters(job: Job, rates: Matrix, biases: Matrix) -> None:
             fill(biases[row], 0.0, width)
 
 
+@step
+def _read_arguments(
+    job: Job, out: Floats, smalls: Floats, raw_row: Row, rates: Floats, biases: Floats
+) -> None:
+    """What the softplus or the sigmoid is taken of."""
+    raw = view_row(out, raw_row, job.raw.width)
+    prefetch_after(raw_row, job.raw.width)
+    for c in range(0, job.raw.width, LANES):
+        z = load(raw + c) + load(biases + c)
+        store(out + c, z * load(rates + c) if job.bounded else z)
+    fill_smalls(smalls, out, job.raw.width)
+
+
 @kernel
 def forward(job: Job, worker: Worker) -> None:
     tokens, rows, width = job.raw.size0 * job.raw.size1, _rows_per_token(job), job.raw.width
     rates, biases = new_matrix(worker, rows, width), new_matrix(worker, rows, width)
-    g = new_matrix(worker, 1, width)[0]
+    arguments, g = new_floats(worker, width), new_floats(worker, width)
     if not has_memory(worker):
         return
     _read_parameters(job, rates, biases)
@@ -64,13 +86,14 @@ def forward(job: Job, worker: Worker) -> None:
         for token in range(item * run, min(item * run + run, tokens)):
             b, t = token // job.raw.size1, token % job.raw.size1
             for row in range(rows):
-                raw = view_row(g, row_of(job.raw, b, t, row), width)
+                _read_arguments(job, arguments, g, row_of(job.raw, b, t, row), rates[row], biases[row])
+                prefetch_after(row_of(job.out, b, t, row), width)
                 for c in range(0, width, LANES):
-                    z, rate = load(raw + c) + load(biases[row] + c), load(rates[row] + c)
-                    store(
-                        g + c,
-                        job.lower_bound * sigmoid(rate * z) if job.bounded else -1.0 * rate * softplus(z),
-                    )
+                    z, small = load(arguments + c), load(g + c)
+                    if job.bounded:
+                        store(g + c, job.lower_bound * sigmoid(z, small))
+                    else:
+                        store(g + c, 0.0 - load(rates[row] + c) * softplus(z, small))
                 write_row(row_of(job.out, b, t, row), g, width)
 
 
@@ -79,7 +102,7 @@ def backward(job: BackwardJob, worker: Worker) -> None:
     tokens, rows, width = job.raw.size0 * job.raw.size1, _rows_per_token(job), job.raw.width
     rates, biases = new_matrix(worker, rows, width), new_matrix(worker, rows, width)
     a_log_sums, bias_sums = new_matrix(worker, rows, width), new_matrix(worker, rows, width)
-    spare = new_matrix(worker, 2, width)
+    spare = new_matrix(worker, 3, width)
     if not has_memory(worker):
         return
     _read_parameters(job, rates, biases)
@@ -91,17 +114,18 @@ def backward(job: BackwardJob, worker: Worker) -> None:
         for token in range(stripe * tokens // stripes, (stripe + 1) * tokens // stripes):
             b, t = token // job.raw.size1, token % job.raw.size1
             for row in range(rows):
-                raw = view_row(spare[0], row_of(job.raw, b, t, row), width)
+                _read_arguments(job, spare[0], spare[2], row_of(job.raw, b, t, row), rates[row], biases[row])
                 grad = view_row(spare[1], row_of(job.grad, b, t, row), width)
                 for c in range(0, width, LANES):
-                    z, rate = load(raw + c) + load(biases[row] + c), load(rates[row] + c)
+                    z, small, rate = load(spare[0] + c), load(spare[2] + c), load(rates[row] + c)
                     if job.bounded:
-                        grad_z = load(grad + c) * rate * job.lower_bound * sigmoid_slope(rate * z)
-                        a_log_sum = fma(grad_z, z, load(a_log_sums[row] + c))
+                        scaled = load(grad + c) * job.lower_bound * sigmoid_slope(small)
+                        grad_z = scaled * rate
+                        a_log_sum = fma(scaled, z, load(a_log_sums[row] + c))
                     else:
                         scaled = load(grad + c) * rate * -1.0
-                        grad_z = scaled * sigmoid(z)
-                        a_log_sum = fma(scaled, softplus(z), load(a_log_sums[row] + c))
+                        grad_z = scaled * sigmoid(z, small)
+                        a_log_sum = fma(scaled, softplus(z, small), load(a_log_sums[row] + c))
                     store(a_log_sums[row] + c, a_log_sum)
                     store(bias_sums[row] + c, load(bias_sums[row] + c) + grad_z)
                     store(spare[0] + c, grad_z)

@@ -2,11 +2,11 @@
 
 from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
 from hybridattn.backends.cpu.matmul import ADD
-from hybridattn.backends.cpu.prefetch import start_prefetch
+from hybridattn.backends.cpu.prefetch import queue_bytes, start_prefetch
 from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
 from hybridattn.backends.cpu.tensors import FLOAT32, Tensor, is_dense, locate, row_of, write_row
-from hybridattn.backends.cpu.vectors import address_of, ceil_div, corner, fill, floats_at, matrix
+from hybridattn.backends.cpu.vectors import ceil_div, corner, fill, floats_at, matrix
 from hybridattn.ops.cpu_tokens import Span, longest_sequence, pool_slots, save_slot, sequence_count, span_of
 from hybridattn.ops.kda.cpu_chunk import (
     CHUNK,
@@ -24,8 +24,8 @@ from hybridattn.ops.kda.cpu_chunk import (
 )
 from hybridattn.ops.kda.cpu_recurrent import ROWS_AT_ONCE, advance_token
 
-# Sequences of up to this many new tokens take the recurrence, which can work on the pool in place.
-_RECURRENT_TOKENS = 3
+# Sequences of up to this many new tokens take the recurrence.
+_RECURRENT_TOKENS = 4
 
 
 @record
@@ -51,10 +51,7 @@ def _save_if_asked(job: Job, chunk: Chunk, state: Matrix, token: int) -> None:
 
 
 @step
-def _run_chunks(
-    job: Job, worker: Worker, chunk: Chunk, state: Matrix, span: Span, start: int, slot: int
-) -> None:
-    read_state(chunk, state, job.initial_state, start)
+def _run_chunks(job: Job, worker: Worker, chunk: Chunk, state: Matrix, span: Span, upcoming: int) -> None:
     first = span.first
     while first < span.end:
         # A token whose state is to be saved ends its chunk.
@@ -63,7 +60,9 @@ def _run_chunks(
             end += 1
         tokens = end - first
         queue_tokens(job, worker, chunk, job.out, end, min(end + CHUNK, span.end))
-        start_prefetch(worker, 2 * tokens * chunk.key_dim * chunk.columns)
+        if end == span.end:
+            queue_bytes(worker, upcoming, 4 * chunk.key_dim * chunk.columns)
+        start_prefetch(worker, 3 * tokens * chunk.key_dim * chunk.columns)
         prepare_chunk(job, chunk, first, tokens, job.q.present)
         solve_updates(job, worker, chunk, state, first, job.q.present)
         if job.q.present:
@@ -74,7 +73,6 @@ def _run_chunks(
         advance_state(worker, chunk, state)
         _save_if_asked(job, chunk, state, end - 1)
         first = end
-    write_state(chunk, state, job.final_state, slot)
 
 
 @inline
@@ -88,23 +86,38 @@ def _in_place(chunk: Chunk, states: Tensor, slot: int) -> Matrix:
 
 
 @step
-def _run_tokens(
-    job: Job, chunk: Chunk, scratch: Matrix, span: Span, start: int, slot: int, upcoming: int
+def _run_sequence(
+    job: Job, worker: Worker, chunk: Chunk, scratch: Matrix, span: Span, start: int, slot: int, upcoming: int
 ) -> None:
-    if start >= 0 and _fits_in_place(job.initial_state):
+    """`upcoming` is the address of the state that this worker expects next."""
+    tokens = span.end - span.first
+    # The rows of a pool share too few cache sets, so a copy pays for itself after one chunk.
+    in_place = tokens <= CHUNK and _fits_in_place(job.final_state)
+    state = before = _in_place(chunk, job.final_state, slot) if in_place else scratch
+    recurrent = 0 < tokens <= _RECURRENT_TOKENS
+    if start >= 0 and _fits_in_place(job.initial_state) and (recurrent or (in_place and job.slots.present)):
         before = _in_place(chunk, job.initial_state, start)
     else:
-        before = scratch
-        read_state(chunk, scratch, job.initial_state, start)
+        read_state(chunk, state, job.initial_state, start)
         for padding in range(chunk.key_dim, ceil_div(chunk.key_dim, ROWS_AT_ONCE) * ROWS_AT_ONCE):
-            fill(scratch[padding], 0.0, chunk.columns)
-    after = _in_place(chunk, job.final_state, slot) if _fits_in_place(job.final_state) else scratch
-    for token in range(span.first, span.end):
-        _write_output(job, chunk, token, advance_token(job, chunk, token, before, after, upcoming))
-        _save_if_asked(job, chunk, after, token)
-        before = after
-    if not _fits_in_place(job.final_state):
-        write_state(chunk, scratch, job.final_state, slot)
+            fill(state[padding], 0.0, chunk.columns)
+    if recurrent:
+        for token in range(span.first, span.end):
+            _write_output(job, chunk, token, advance_token(job, chunk, token, before, state, upcoming))
+            _save_if_asked(job, chunk, state, token)
+            before = state
+    else:
+        _run_chunks(job, worker, chunk, state, span, upcoming)
+    if not in_place:
+        write_state(chunk, state, job.final_state, slot)
+
+
+@step
+def _upcoming_state(job: Job, item: int, slices: int) -> int:
+    n, head = divmod(item // slices, job.v.size2)
+    n = min(n, sequence_count(job.v, job.cu_seqlens) - 1)
+    slot = max(pool_slots(job.initial_state, job.slots, job.fresh, n)[1], 0)
+    return locate(job.initial_state if job.initial_state.present else job.final_state, slot, head)
 
 
 @step
@@ -131,12 +144,7 @@ def forward(job: Job, worker: Worker) -> None:
             fill(chunk.spare, 0.0, chunk.columns)
             for token in range(span.first, span.end):
                 _write_output(job, chunk, token, chunk.spare)
-        elif 0 < span.end - span.first <= _RECURRENT_TOKENS:
-            later_n, later_head = divmod((item + worker.size) // slices, heads)
-            upcoming = address_of(state[0])
-            if later_n < sequences and job.initial_state.present:
-                later_slot = pool_slots(job.initial_state, job.slots, job.fresh, later_n)[1]
-                upcoming = locate(job.initial_state, max(later_slot, 0), later_head)
-            _run_tokens(job, chunk, state, span, start, slot, upcoming)
         else:
-            _run_chunks(job, worker, chunk, state, span, start, slot)
+            _run_sequence(
+                job, worker, chunk, state, span, start, slot, _upcoming_state(job, item + worker.size, slices)
+            )

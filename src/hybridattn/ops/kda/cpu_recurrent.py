@@ -40,7 +40,8 @@ def _read_through(chunk: Chunk, state: Matrix, ahead: int) -> None:
 @step
 def _rewrite(chunk: Chunk, before: Matrix, after: Matrix, ahead: int) -> None:
     update = chunk.updates[0]
-    for c in range(0, chunk.key_dim, 2):
+    # Backwards, because the rows that were read last are still in the L1 cache.
+    for c in range((chunk.key_dim - 1) & -2, -1, -2):
         decay0, error0, k0 = splat(chunk.state_decay[c]), splat(chunk.decay_error[c]), splat(chunk.k[0][c])
         decay1, error1 = splat(chunk.state_decay[c + 1]), splat(chunk.decay_error[c + 1])
         k1 = splat(chunk.k[0][c + 1])

@@ -60,7 +60,7 @@ def _allocate(outputs: Tensor, lses: Tensor, _sinks: Tensor | None) -> tuple[Ten
 def _allocate_gradients(_grad_out: Tensor, grad_lse: Tensor, *args: Any) -> tuple[Tensor, ...]:
     outputs, lses, _sinks = args
     # The sinks' gradient comes for each row, still to be summed.
-    return outputs.new_empty(outputs.shape), lses.new_empty(lses.shape), grad_lse.new_empty(grad_lse.shape)
+    return outputs.new_empty(*outputs.shape), lses.new_empty(lses.shape), grad_lse.new_empty(grad_lse.shape)
 
 
 def _gradient(run: Callable[..., Any], args: list[Any], _: Any, *result_gradients: Tensor) -> list[Tensor]:

@@ -41,7 +41,7 @@ def gated_rms_norm(
 
 
 def _allocate_gradients(_grad: Tensor, x: Tensor, gate: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape), gate.new_empty(x.shape), x.new_empty(x.shape[3], dtype=torch.float32)
+    return x.new_empty(*x.shape), gate.new_empty(*x.shape), x.new_empty(x.shape[3], dtype=torch.float32)
 
 
 # Launchers always see [B,T,H,V].
@@ -51,7 +51,7 @@ _NORM = Operator(
     _ARGUMENTS,
     results=1,
     module="norm.{}",
-    allocate=lambda x, *_: (x.new_empty(x.shape),),
+    allocate=lambda x, *_: (x.new_empty(*x.shape),),
     gradient=lambda run, args, _, grad: run(_BACKWARD, grad, *args),
 )
 _BACKWARD: Operator = Operator(

@@ -3,10 +3,10 @@
 import math
 
 from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
-from hybridattn.backends.cpu.maths import sigmoid, sigmoid_slope, silu_slope
+from hybridattn.backends.cpu.maths import fill_smalls, sigmoid, sigmoid_slope, silu_slope
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
-from hybridattn.backends.cpu.tensors import Tensor, read_row, row_of, view_row, write_row
+from hybridattn.backends.cpu.tensors import Tensor, prefetch_after, read_row, row_of, view_row, write_row
 from hybridattn.backends.cpu.vectors import add_scaled, ceil_div, dot, fill, fma, load, store
 
 _ITEM_NUMBERS = 1 << 14
@@ -57,10 +57,14 @@ def forward(job: Job, worker: Worker) -> None:
             for head in range(heads):
                 x = view_row(spare[0], row_of(job.x, b, t, head), width)
                 gate = view_row(spare[1], row_of(job.gate, b, t, head), width)
+                prefetch_after(row_of(job.x, b, t, head), width)
+                prefetch_after(row_of(job.gate, b, t, head), width)
+                prefetch_after(row_of(job.out, b, t, head), width)
                 inverse_rms = _inverse_rms(job, x)
+                fill_smalls(y, gate, width)
                 for c in range(0, width, LANES):
-                    z = load(gate + c)
-                    opened = sigmoid(z) * z if job.silu else sigmoid(z)
+                    z, small = load(gate + c), load(y + c)
+                    opened = sigmoid(z, small) * z if job.silu else sigmoid(z, small)
                     store(y + c, load(x + c) * load(weight + c) * opened * inverse_rms)
                 write_row(row_of(job.out, b, t, head), y, width)
 
@@ -83,10 +87,11 @@ def backward(job: BackwardJob, worker: Worker) -> None:
                 gate = view_row(spare[1], row_of(job.gate, b, t, head), width)
                 grad = view_row(spare[2], row_of(job.grad, b, t, head), width)
                 inverse_rms = _inverse_rms(job, x)
+                fill_smalls(grad_x, gate, width)
                 for c in range(0, width, LANES):
-                    z, scaled = load(gate + c), load(grad + c) * inverse_rms
-                    opened = sigmoid(z) * z if job.silu else sigmoid(z)
-                    slope = silu_slope(z) if job.silu else sigmoid_slope(z)
+                    z, small, scaled = load(gate + c), load(grad_x + c), load(grad + c) * inverse_rms
+                    opened = sigmoid(z, small) * z if job.silu else sigmoid(z, small)
+                    slope = silu_slope(z, small) if job.silu else sigmoid_slope(small)
                     store(grad_x + c, scaled * opened * load(weight + c))
                     store(grad_gate + c, scaled * slope * load(weight + c) * load(x + c))
                     store(grad_weight + c, fma(scaled * opened, load(x + c), load(grad_weight + c)))
