@@ -163,7 +163,8 @@ def models():
         rows.append(
             [_model_case(row)]
             + [
-                f"{figure(unit * stock[name])} / {figure(unit * ours[name])} = **{stock[name] / ours[name]:.2f}x**"
+                f"{figure(unit * stock[name])} / {figure(unit * ours[name])} = "
+                f"**{stock[name] / ours[name]:.2f}x**"
                 if name in stock
                 else f"{missing} / {figure(unit * ours[name])}"
                 for name, unit in (("prefill_s", 1), ("decode_s", 1e3), ("peak_bytes", 1e-9))
@@ -182,7 +183,7 @@ def glue():
         )
         rows.append([_model_case(row), f"{prefill['layers']['glue_share']:.1%}", *ratios])
     return table(
-        "Preset, batch x tokens | Glue in the layers' prefill | Layers' decode | Model's prefill | Model's decode",
+        "Case | Glue in the layers' prefill | Layers' decode | Model's prefill | Model's decode",
         rows,
     )
 

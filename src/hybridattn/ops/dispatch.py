@@ -51,7 +51,7 @@ class Operator:
     and inside the op, where `torch.compile` does not trace it.
 
     `gradient(run, arguments, results, *result_gradients)` returns the gradients of the leading arguments;
-    `run(op, *arguments)` calls another op on the same back end, and `results` is empty unless `keeps_results`.
+    `run(op, *arguments)` calls another op on the same back end. `results` is empty unless `keeps_results`.
     """
 
     def __init__(

@@ -72,7 +72,7 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Valu
 
 
 def _pin(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Emits no instruction, but keeps later loads behind `value`. Hoisted, they would spill the tile's sums."""
+    """Emits no instruction, but keeps later loads behind `value`. Hoisted, they would spill the sums."""
     if target.SHAPE != target.NATIVE:
         return value
     return builder.asm(ir.FunctionType(VECTOR, [VECTOR]), "", "=v,0" if target.X86 else "=w,0", [value], True)

@@ -173,7 +173,7 @@ def _attend_strip(
 def _attend_blocks(
     job: Job, worker: Worker, work: Work, partial: Partial, first: int, end: int, last: int
 ) -> None:
-    """Attends over blocks `first` to `end`. The first is already listed, and prefetching runs up to `last`."""
+    """Attends over blocks `first` to `end`. The first is already listed, and prefetching stops at `last`."""
     group, paired = work.group, work.operands.paired
     clear(partial, group.rows)
     for index in range(first, end):

@@ -42,7 +42,7 @@ def _check_values(
 
 
 def _allocate_gradients(_grad_out: Tensor, _delta: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """Queries' gradients are written. Those of keys and values are added to, so they start as float32 zeros."""
+    """Queries' gradients are written. Those of keys and values are added to, so they are float32 zeros."""
     queries, keys = rest[:2], rest[2:5]
     return (
         *(lse.new_empty(0) if x is None else x.new_empty(*x.shape) for x in queries),
