@@ -2,10 +2,19 @@
 
 Queries are transposed once, so that they lie on the vector lanes. Keys are the broadcast operand, which a
 matmul reads from the cache in place. Rows in another format are first *staged*: converted into scratch.
+Queries that would leave many lanes empty take four lanes each, and are packed in *quads* of four numbers.
 """
 
 from hybridattn.backends.cpu.language import Floats, Ints, Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, gathered_matmul, paired_gathered_matmul
+from hybridattn.backends.cpu.matmul import (
+    ADD,
+    STORE,
+    gathered,
+    gathered_matmul,
+    paired_gathered_matmul,
+    paired_quad_matmul,
+    quad_matmul,
+)
 from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import (
@@ -20,10 +29,22 @@ from hybridattn.backends.cpu.tensors import (
     row_of,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import address_of, corner, fill, matrix, transpose, whole_vectors
+from hybridattn.backends.cpu.vectors import (
+    address_of,
+    ceil_div,
+    copy_quad,
+    corner,
+    fill,
+    matrix,
+    quad_sums,
+    store,
+    transpose,
+    whole_vectors,
+)
 from hybridattn.ops.cpu_fp8 import dequantise, rope_of
 from hybridattn.ops.cpu_keys import KEY_BLOCK, Group, KeyBlock, KeyedJob, Sequence
 
+STRIP = 64  # rows that are scored at once
 # Rows of one head lie a large power of two apart and evict each other. This many queries repay a copy.
 _COPY_FOR_ROWS = 32
 _LOOK_AHEAD = 3  # rows of one head, which no hardware prefetcher foresees
@@ -32,9 +53,12 @@ _LOOK_AHEAD = 3  # rows of one head, which no hardware prefetcher foresees
 @record
 class Operands(Record):
     paired: bool  # Operands are bfloat16 pairs, not float32.
+    quads: bool
     main_depth: int  # in 32-bit words
     rope_depth: int
     queries: Floats  # a [depth, PANEL] matrix for each PANEL rows
+    quad_queries: Matrix  # [depth / 4, rows * 4]
+    quad_scores: Matrix  # [keys, a strip of rows * 4]
     mains: Matrix  # staged rows
     ropes: Matrix
     values: Matrix
@@ -45,10 +69,12 @@ class Operands(Record):
 @step
 def new_operands(job: KeyedJob, worker: Worker, rows: int, paired: bool) -> Operands:
     operands, main_dim, rope_dim = Operands(new_record(worker)), job.q.width, job.q_rope.width
-    operands.paired = paired
+    operands.paired, operands.quads = paired, False
     operands.main_depth = (main_dim + 1) // 2 if paired else main_dim
     operands.rope_depth = (rope_dim + 1) // 2 if paired else rope_dim
     operands.queries = new_floats(worker, whole_vectors(rows) * packed_depth(operands))
+    operands.quad_queries = new_matrix(worker, packed_depth(operands) // 4, 4 * whole_vectors(rows))
+    operands.quad_scores = new_matrix(worker, KEY_BLOCK, 4 * min(whole_vectors(rows), STRIP))
     operands.mains = new_matrix(worker, KEY_BLOCK, operands.main_depth)
     operands.ropes = new_matrix(worker, KEY_BLOCK, operands.rope_depth)
     operands.values = new_matrix(worker, KEY_BLOCK if job.v.present else 0, job.value_dim)
@@ -100,18 +126,37 @@ def pack_rows(
         else:
             fill(operands.square[lane], 0.0, depth)
         token, head = (token, head + 1) if head + 1 < group.heads else (token + 1, 0)
-    transpose(out, operands.square, LANES, depth)
+    if not operands.quads:
+        transpose(out, operands.square, LANES, depth)
+        return
+    for lane in range(min(LANES, group.rows - first)):
+        for quad in range(ceil_div(depth, 4)):
+            copy_quad(out[quad] + 4 * lane, operands.square[lane] + 4 * quad)
+
+
+@inline
+def wants_quads(rows: int) -> bool:
+    """Quads change the order of sums, so `rows` must follow from a sequence's own sizes."""
+    return 7 * whole_vectors(rows) > 8 * rows
+
+
+@inline
+def _packed_halves(operands: Operands, group: Group, row: int) -> tuple[Matrix, Matrix]:
+    """The packed queries from `row` on, and their rope halves."""
+    if operands.quads:
+        main = corner(operands.quad_queries, 0, 4 * row)
+        return main, corner(main, whole_vectors(operands.main_depth) // 4)
+    main = panel_of(operands.queries, packed_depth(operands), group.rows, row)
+    return main, corner(main, whole_vectors(operands.main_depth))
 
 
 @step
 def pack_queries(job: KeyedJob, operands: Operands, sequence: Sequence, group: Group) -> None:
     for row in range(0, group.rows, LANES):
-        panel = panel_of(operands.queries, packed_depth(operands), group.rows, row)
-        pack_rows(operands, panel, job.q, sequence, group, row)
+        main, rope = _packed_halves(operands, group, row)
+        pack_rows(operands, main, job.q, sequence, group, row)
         if job.q_rope.present:
-            pack_rows(
-                operands, corner(panel, whole_vectors(operands.main_depth)), job.q_rope, sequence, group, row
-            )
+            pack_rows(operands, rope, job.q_rope, sequence, group, row)
 
 
 @step
@@ -164,7 +209,13 @@ def multiply_keys(
     shape: tuple[int, int, int],
     mode: int,
 ) -> None:
-    if operands.paired:
+    if operands.quads:
+        shape = (shape[0], 4 * shape[1], ceil_div(shape[2], 4))
+        if operands.paired:
+            paired_quad_matmul(worker, out, gathered(keys), panel, shape, mode, out[0])
+        else:
+            quad_matmul(worker, out, gathered(keys), panel, shape, mode, out[0])
+    elif operands.paired:
         paired_gathered_matmul(worker, out, gathered(keys), panel, shape, mode, out[0])
     else:
         gathered_matmul(worker, out, gathered(keys), panel, shape, mode, out[0])
@@ -181,15 +232,18 @@ def score_keys(
     first_row: int,
     rows: int,
 ) -> None:
-    """out[key, row - first_row] = key . query, for the block's first `keys` keys."""
-    for row in range(0, rows, PANEL):
-        panel = panel_of(operands.queries, packed_depth(operands), group.rows, first_row + row)
-        scores, columns = corner(out, 0, row), min(PANEL, rows - row)
+    """out[key, row - first_row] = key . query, for the block's first `keys` and up to a STRIP of rows."""
+    width = STRIP if operands.quads else PANEL
+    for row in range(0, rows, width):
+        (main, rope), columns = _packed_halves(operands, group, first_row + row), min(width, rows - row)
+        scores = operands.quad_scores if operands.quads else corner(out, 0, row)
         multiply_keys(
-            worker, operands, scores, block.mains, panel, (keys, columns, operands.main_depth), STORE
+            worker, operands, scores, block.mains, main, (keys, columns, operands.main_depth), STORE
         )
         if operands.rope_depth:
-            panel = corner(panel, whole_vectors(operands.main_depth))
             multiply_keys(
-                worker, operands, scores, block.ropes, panel, (keys, columns, operands.rope_depth), ADD
+                worker, operands, scores, block.ropes, rope, (keys, columns, operands.rope_depth), ADD
             )
+    for key in range(keys if operands.quads else 0):
+        for row in range(0, rows, LANES):
+            store(out[key] + row, quad_sums(operands.quad_scores[key] + 4 * row))

@@ -33,7 +33,16 @@ from hybridattn.backends.cpu.language import (
 from hybridattn.backends.cpu.prefetch import FRACTION_BITS, STEPS_PER_FETCH
 from hybridattn.backends.cpu.target import LANES, PANEL, PANEL_VECTORS
 from hybridattn.backends.cpu.team import QUEUE_CAPACITY, Worker
-from hybridattn.backends.cpu.vectors import LINE, WORDS, broadcast, constant, emit_prefetch, matrix
+from hybridattn.backends.cpu.vectors import (
+    LINE,
+    QUAD,
+    WORDS,
+    broadcast,
+    constant,
+    emit_prefetch,
+    matrix,
+    shuffle,
+)
 
 STORE = 0  # out = product
 ADD = 1  # out += product, continuing the same chain of sums
@@ -78,7 +87,8 @@ def _pin(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.asm(ir.FunctionType(VECTOR, [VECTOR]), "", "=v,0" if target.X86 else "=w,0", [value], True)
 
 
-Layout = Literal["rows", "transposed", "gathered"]
+# "quads" are gathered rows too, of which a step takes four numbers: see `quad_matmul`.
+Layout = Literal["rows", "transposed", "gathered", "quads"]
 
 
 class _Operand:
@@ -90,15 +100,18 @@ class _Operand:
 
     def row(self, index: ir.Value) -> ir.Value:
         builder = self.builder
-        if self.layout == "gathered":
+        if self.layout in ("gathered", "quads"):
             return offset(builder, read(builder, offset(builder, self.base, index, 8), POINTER), self.number)
         return offset(builder, self.base, builder.mul(index, self.number) if self.layout == "rows" else index)
 
-    def element(self, row: ir.Value, column: ir.Value) -> ir.Value:
+    def spread(self, row: ir.Value, column: ir.Value) -> ir.Value:
+        """An element of `row`, repeated over a vector."""
         builder = self.builder
-        return offset(
-            builder, row, builder.mul(column, self.number) if self.layout == "transposed" else column
-        )
+        if self.layout == "quads":
+            quad = read(builder, offset(builder, row, column, 16), QUAD)
+            return shuffle(builder, quad, quad, [lane % 4 for lane in range(LANES)])
+        distance = builder.mul(column, self.number) if self.layout == "transposed" else column
+        return broadcast(builder, read(builder, offset(builder, row, distance), F32))
 
 
 @contextmanager
@@ -202,7 +215,7 @@ class _Product:
         if self.right.layout == "gathered" and PANEL == LINE:
             emit_prefetch(builder, offset(builder, first, LINE))  # The CPU sees no stream in one line a row.
         for row, totals in zip(left_rows, sums):
-            left = broadcast(builder, read(builder, self.left.element(row, index), F32))
+            left = self.left.spread(row, index)
             values = [
                 multiply_add(builder, left, right, builder.load(total), self.paired)
                 for right, total in zip(rights, totals)
@@ -262,9 +275,13 @@ matmul = _define("rows", "rows")
 matmul_t = _define("transposed", "rows")
 matmul_t_gathered = _define("transposed", "gathered")
 gathered_matmul = _define("gathered", "rows")
+# For too few columns to fill the lanes. Four lanes share a column, each with every fourth term of its sum,
+# so there are four times the columns and a quarter of the depth.
+quad_matmul = _define("quads", "rows")
 # Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
 paired_matmul_t = _define("transposed", "rows", True) if target.BF16_DOT else matmul_t
 paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul
+paired_quad_matmul = _define("quads", "rows", True) if target.BF16_DOT else quad_matmul
 
 
 @primitive

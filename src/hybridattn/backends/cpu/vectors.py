@@ -30,6 +30,7 @@ from hybridattn.backends.cpu.language import (
 from hybridattn.backends.cpu.target import LANES
 
 WORDS = ir.VectorType(I32, LANES)
+QUAD = ir.VectorType(F32, 4)
 LINE = 16  # floats in a cache line
 
 
@@ -145,6 +146,24 @@ def row_sums(builder: ir.IRBuilder, rows: Floats) -> Vec:
     for bit in (1 << shift for shift in range(LANES.bit_length() - 1)):
         sums = [builder.fadd(*_exchange(builder, a, b, bit)) for a, b in zip(sums[::2], sums[1::2])]
     return sums[0]
+
+
+@primitive
+def quad_sums(builder: ir.IRBuilder, quads: Floats) -> Vec:
+    """The sum of each of LANES consecutive runs of four numbers."""
+    sums = [read(builder, offset(builder, quads, i * LANES), VECTOR) for i in range(4)]
+    while len(sums) > 1:
+        pairs = zip(sums[::2], sums[1::2])
+        sums = [
+            builder.fadd(*(shuffle(builder, a, b, range(odd, 2 * LANES, 2)) for odd in (0, 1)))
+            for a, b in pairs
+        ]
+    return sums[0]
+
+
+@primitive
+def copy_quad(builder: ir.IRBuilder, out: Floats, source: Floats) -> None:
+    write(builder, out, read(builder, source, QUAD))
 
 
 @primitive

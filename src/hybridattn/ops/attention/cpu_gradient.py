@@ -21,7 +21,7 @@ from hybridattn.backends.cpu.vectors import (
     store,
     whole_vectors,
 )
-from hybridattn.ops.attention.cpu_kernel import STRIP, full_tile_rows, plan_tiles
+from hybridattn.ops.attention.cpu_kernel import full_tile_rows, plan_tiles
 from hybridattn.ops.attention.cpu_online import scale_and_mask
 from hybridattn.ops.cpu_keys import (
     KEY_BLOCK,
@@ -41,6 +41,7 @@ from hybridattn.ops.cpu_keys import (
 )
 from hybridattn.ops.cpu_schedule import list_tiles
 from hybridattn.ops.cpu_scores import (
+    STRIP,
     Operands,
     multiply_keys,
     new_operands,

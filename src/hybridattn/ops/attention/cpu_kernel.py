@@ -70,10 +70,18 @@ from hybridattn.ops.cpu_schedule import (
     segments_of,
     tile_of,
 )
-from hybridattn.ops.cpu_scores import Operands, new_operands, pack_queries, score_keys, stage_keys, value_rows
+from hybridattn.ops.cpu_scores import (
+    STRIP,
+    Operands,
+    new_operands,
+    pack_queries,
+    score_keys,
+    stage_keys,
+    value_rows,
+    wants_quads,
+)
 from hybridattn.ops.cpu_softmax import share_of_keys
 
-STRIP = 64
 _TILE_NUMBERS = 120 * 1024  # A tile's queries and outputs together, which should stay near the L2 cache.
 _FOLD_ROWS = 4
 
@@ -304,6 +312,8 @@ def forward(job: Job, worker: Worker) -> None:
         tile = tile_of(plan, item)
         select_sequence(job, work.sequence, tile.n)
         work.group.first_head, work.group.heads = tile.first_head, tile.heads
+        tokens = 1 if job.indices.present else work.sequence.tokens
+        work.operands.quads = wants_quads(tokens if job.v.present else tokens * job.q.size2)
         token = tile.first_token
         while token < tile.first_token + tile.tokens:
             select_group(job, work.sequence, work.group, token, tile.first_token + tile.tokens)

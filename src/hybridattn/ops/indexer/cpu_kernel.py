@@ -19,6 +19,7 @@ from hybridattn.backends.cpu.tensors import BFLOAT16, Tensor, locate, put_int32,
 from hybridattn.backends.cpu.vectors import (
     at_least,
     ceil_div,
+    corner,
     floats_at,
     fma,
     keep_first,
@@ -54,11 +55,18 @@ from hybridattn.ops.cpu_schedule import (
     segments_of,
     tile_of,
 )
-from hybridattn.ops.cpu_scores import Operands, new_operands, pack_queries, score_keys, stage_keys
+from hybridattn.ops.cpu_scores import (
+    STRIP,
+    Operands,
+    new_operands,
+    pack_queries,
+    score_keys,
+    stage_keys,
+    wants_quads,
+)
 from hybridattn.ops.indexer.cpu_select import pool_units, select_best
 
 TILE_ROWS = 256
-_STRIP = 64
 
 
 @record
@@ -112,14 +120,19 @@ def _weigh_heads(work: Work, first_row: int, lane: int, heads: int, keys: int, c
 @step
 def _score_block(job: Job, worker: Worker, work: Work, scores: Matrix) -> None:
     group, block = work.group, work.block
-    for first_row in range(0, group.rows, _STRIP):
-        rows = min(_STRIP, group.rows - first_row)
-        score_keys(worker, work.operands, group, block, work.products, block.count, first_row, rows)
+    for first_row in range(0, group.rows, STRIP):
+        rows = min(STRIP, group.rows - first_row)
+        if not work.operands.quads:
+            score_keys(worker, work.operands, group, block, work.products, block.count, first_row, rows)
         lane = 0
         while lane < rows:
             token, head = divmod(first_row + lane, group.heads)
             heads = min(group.heads - head, rows - lane)
-            _weigh_heads(work, first_row, lane, min(heads, job.q.size2 - head), block.count, head > 0)
+            real = min(heads, job.q.size2 - head)
+            if work.operands.quads:  # A token at a time, to skip the rows that pad its heads.
+                products = corner(work.products, 0, lane)
+                score_keys(worker, work.operands, group, block, products, block.count, first_row + lane, real)
+            _weigh_heads(work, first_row, lane, real, block.count, head > 0)
             if head + heads == group.heads:
                 _store_scores(work.lane_sums, scores[token] + block.lowest, block.count)
             lane += heads
@@ -187,7 +200,8 @@ def _new_work(job: Job, worker: Worker, rows: int) -> Work:
     work.sequence, work.group = Sequence(new_record(worker)), new_group(worker, rows)
     work.block, work.upcoming = new_key_block(worker), new_key_block(worker)
     work.operands = new_operands(job, worker, rows, BF16_DOT and job.q.dtype == BFLOAT16)
-    work.products, work.weights = new_matrix(worker, KEY_BLOCK, _STRIP), new_floats(worker, rows)
+    work.operands.quads = wants_quads(job.q.size2)
+    work.products, work.weights = new_matrix(worker, KEY_BLOCK, STRIP), new_floats(worker, rows)
     work.lane_sums = new_floats(worker, KEY_BLOCK * LANES)
     return work
 
