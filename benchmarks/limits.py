@@ -1,5 +1,6 @@
 """Timing, and this machine's limits."""
 
+import resource
 import statistics
 import time
 
@@ -12,13 +13,23 @@ _ARITHMETIC, _MEMORY = Kernel("cpu_limits:arithmetic"), Kernel("cpu_limits:memor
 _STEPS = 20_000
 
 
+def _page_faults():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
 def median_seconds(run, budget=0.4):
     """The median time of a call, after a warm-up, over at least three calls (one if it takes seconds)."""
     start = time.perf_counter()
     run()
     least = 1 if time.perf_counter() - start > 2 else 3
-    while time.perf_counter() - start < budget / 8:
+    # The heap takes a few calls to stop growing, and until then they pay for page faults.
+    for _ in range(8):
+        faults = _page_faults()
+        if time.perf_counter() - start > 4:
+            break
         run()
+        if _page_faults() - faults < 100 and time.perf_counter() - start > budget / 8:
+            break
     times, start = [], time.perf_counter()
     while len(times) < least or time.perf_counter() - start < budget:
         before = time.perf_counter()

@@ -52,7 +52,7 @@ def test_kernels_assemble_to_the_targets_vector_instructions(target, instruction
     assembly = run({"HYBRIDATTN_CROSS_TARGET": target}, "-c", ASSEMBLE, ATTENTION, KDA)
     for instruction in instructions:
         assert re.search(instruction, assembly)
-    called = set(re.findall(r"(?:\bbl\s+|callq\s+|movabsq\s+\$|:abs_g0_nc:)([A-Za-z_]\w*)", assembly))
+    called = set(re.findall(r"(?:\tbl\t|callq\s+|movabsq\s+\$|:abs_g0_nc:)([A-Za-z_]\w*)", assembly))
     assert "GOMP_barrier" in called
     assert {name for name in called if not name.startswith("_ZN")} <= RUNTIME
 

@@ -6,15 +6,14 @@ Blocks of slots start at fixed multiples, so a query's sums never depend on the 
 
 from hybridattn.backends.cpu.language import Floats, Ints, Record, inline, record, step
 from hybridattn.backends.cpu.prefetch import queue_bytes
-from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.target import SMALL_L2
 from hybridattn.backends.cpu.team import Worker, new_floats, new_ints, new_record
 from hybridattn.backends.cpu.tensors import Tensor, get_int32, integer_at, item_bytes, locate, put_int32
-from hybridattn.backends.cpu.vectors import address_of, ceil_div, whole_vectors
+from hybridattn.backends.cpu.vectors import address_of, ceil_div, prefetch, whole_vectors
 from hybridattn.ops.cpu_tokens import span_of
 
 KEY_BLOCK = 96  # a multiple of every tile height and vector width
-# CPUs with 256-bit vectors have small L2 caches, which hold only half a block of rows wider than this.
-_WIDE_ROW = 320 if LANES == 8 else 1 << 62
+_WIDE_ROW = 320  # A small L2 cache holds only half a block of wider rows.
 
 
 @record
@@ -108,7 +107,7 @@ def select_sequence(job: KeyedJob, sequence: Sequence, n: int) -> None:
     keys = span_of(job.k, job.cu_seqlens_k, n)
     sequence.length = integer_at(job.seq_lens, n) if job.seq_lens.present else keys.end - keys.first
     sequence.start = integer_at(job.seq_starts, n) if job.seq_starts.present else 0
-    sequence.block = KEY_BLOCK // 2 if job.q.width > _WIDE_ROW else KEY_BLOCK
+    sequence.block = KEY_BLOCK // 2 if SMALL_L2 and job.q.width > _WIDE_ROW else KEY_BLOCK
     sequence.unit = min(job.block_size, max(sequence.length, 1))
     sequence.page, sequence.page_row, sequence.page_first = keys.row, keys.first, 0
     sequence.page_end = 0 if job.page_table.present else sequence.length
@@ -247,6 +246,10 @@ def _queue_rows(worker: Worker, tensor: Tensor, addresses: Ints, count: int) -> 
 
 @step
 def queue_keys(job: KeyedJob, worker: Worker, block: KeyBlock) -> None:
+    # Selected rows lie on pages of their own: see `queue_row`.
+    for at in range(block.count if job.indices.present else 0):
+        prefetch(block.mains[at])
+        prefetch(block.mains[at] + job.k.width * job.k.step - 1)
     _queue_rows(worker, job.k, block.mains, block.count)
     _queue_rows(worker, job.k_rope, block.ropes, block.count)
     _queue_rows(worker, job.v, block.values, block.count)

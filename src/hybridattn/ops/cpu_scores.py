@@ -47,6 +47,7 @@ from hybridattn.ops.cpu_keys import KEY_BLOCK, Group, KeyBlock, KeyedJob, Sequen
 STRIP = 64  # rows that are scored at once
 # Rows of one head lie a large power of two apart and evict each other. This many queries repay a copy.
 _COPY_FOR_ROWS = 32
+_QUAD_COST = 48  # Adding up a row's quads takes as long as this many multiply-adds.
 _LOOK_AHEAD = 3  # rows of one head, which no hardware prefetcher foresees
 
 
@@ -135,9 +136,9 @@ def pack_rows(
 
 
 @inline
-def wants_quads(rows: int) -> bool:
+def wants_quads(operands: Operands, rows: int) -> bool:
     """Quads change the order of sums, so `rows` must follow from a sequence's own sizes."""
-    return 7 * whole_vectors(rows) > 8 * rows
+    return (whole_vectors(rows) - rows) * packed_depth(operands) > _QUAD_COST * whole_vectors(rows)
 
 
 @inline

@@ -33,6 +33,8 @@ def queue_bytes(worker: Worker, address: int, count: int) -> None:
 @inline
 def queue_row(worker: Worker, row: Row, count: int) -> None:
     if row.step == item_bytes(row.dtype):
+        # One head's rows lie on pages of their own. Touched back to back, their address translations overlap.
+        prefetch(row.address)
         queue_bytes(worker, row.address, count * row.step)
 
 

@@ -11,7 +11,7 @@ from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, rec
 from hybridattn.backends.cpu.maths import LN_2, LOG2_E, exp2
 from hybridattn.backends.cpu.matmul import RESCALE, STORE, gathered, matmul_t_gathered, paired_matmul_t
 from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_row, start_prefetch
-from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
+from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL, SMALL_L2
 from hybridattn.backends.cpu.team import (
     Worker,
     claim,
@@ -82,7 +82,7 @@ from hybridattn.ops.cpu_scores import (
 )
 from hybridattn.ops.cpu_softmax import share_of_keys
 
-_TILE_NUMBERS = 120 * 1024  # A tile's queries and outputs together, which should stay near the L2 cache.
+_TILE_NUMBERS = (60 if SMALL_L2 else 120) * 1024  # a tile's queries and outputs together
 _FOLD_ROWS = 4
 
 
@@ -109,7 +109,8 @@ class Work(Record):
 
 @inline
 def full_tile_rows(job: KeyedJob) -> int:
-    return min(ceil_div(_TILE_NUMBERS // (job.q.width + job.q_rope.width + job.value_dim) + 1, 64) * 64, 384)
+    numbers = 2 * _TILE_NUMBERS if job.v.present else _TILE_NUMBERS  # More rows share the copy of a head's keys.
+    return min(ceil_div(numbers // (job.q.width + job.q_rope.width + job.value_dim) + 1, 64) * 64, 384)
 
 
 @step
@@ -313,7 +314,7 @@ def forward(job: Job, worker: Worker) -> None:
         select_sequence(job, work.sequence, tile.n)
         work.group.first_head, work.group.heads = tile.first_head, tile.heads
         tokens = 1 if job.indices.present else work.sequence.tokens
-        work.operands.quads = wants_quads(tokens if job.v.present else tokens * job.q.size2)
+        work.operands.quads = wants_quads(work.operands, tokens if job.v.present else tokens * job.q.size2)
         token = tile.first_token
         while token < tile.first_token + tile.tokens:
             select_group(job, work.sequence, work.group, token, tile.first_token + tile.tokens)

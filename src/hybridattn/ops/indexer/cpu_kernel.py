@@ -200,7 +200,7 @@ def _new_work(job: Job, worker: Worker, rows: int) -> Work:
     work.sequence, work.group = Sequence(new_record(worker)), new_group(worker, rows)
     work.block, work.upcoming = new_key_block(worker), new_key_block(worker)
     work.operands = new_operands(job, worker, rows, BF16_DOT and job.q.dtype == BFLOAT16)
-    work.operands.quads = wants_quads(job.q.size2)
+    work.operands.quads = wants_quads(work.operands, job.q.size2)
     work.products, work.weights = new_matrix(worker, KEY_BLOCK, STRIP), new_floats(worker, rows)
     work.lane_sums = new_floats(worker, KEY_BLOCK * LANES)
     return work

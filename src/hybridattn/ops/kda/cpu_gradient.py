@@ -22,6 +22,7 @@ from hybridattn.backends.cpu.vectors import (
     lane_sum,
     load,
     row_stride,
+    row_sums,
     scale_row,
     splat,
     store,
@@ -117,10 +118,10 @@ def _replay(
     chunk.keeps_history, state = False, checkpoints
     for token in range(first, end, CHUNK):
         following = _checkpoint(chunk, state, 1) if keeps else state
-        queue_tokens(job, worker, chunk, job.v, token + CHUNK, min(token + 2 * CHUNK, end))
+        queue_tokens(job, worker, chunk, job.grad_out, token + CHUNK, min(token + 2 * CHUNK, end), False)
         if keeps:
             _queue_checkpoint(worker, chunk, following)
-        start_prefetch(worker, CHUNK * chunk.key_dim * chunk.columns)
+        start_prefetch(worker, 2 * CHUNK * chunk.key_dim * chunk.columns)
         chunk.updates = corner(state, chunk.key_dim)
         prepare_chunk(job, chunk, token, min(CHUNK, end - token), False)
         solve_updates(job, worker, chunk, state, token, False)
@@ -142,6 +143,26 @@ def _times_state(
 
 
 @step
+def _multiply_lower_t(worker: Worker, chunk: Chunk, out: Matrix, lower: Matrix, right: Matrix, mode: int) -> None:
+    """Multiplies by the transpose of a lower-triangular matrix, skipping most of its zeros."""
+    for first in range(0, chunk.tokens, 6):
+        shape = (min(6, chunk.tokens - first), chunk.columns, chunk.tokens - first)
+        matmul_t(worker, corner(out, first), corner(lower, first, first), corner(right, first), shape, mode, chunk.spare)
+
+
+@step
+def _through_state_decay(chunk: Chunk, grad: Gradients, state: Matrix) -> None:
+    for first in range(0, chunk.key_dim, LANES):
+        fill(chunk.lane_sums, 0.0, LANES * LANES)
+        for c in range(first, min(first + LANES, chunk.key_dim)):
+            total = splat(0.0)
+            for j in range(0, chunk.columns, LANES):
+                total = fma(load(state[c] + j), load(grad.state[c] + j), total)
+            store(chunk.lane_sums + (c - first) * LANES, total)
+        store(grad.later + first, row_sums(chunk.lane_sums) * load(chunk.state_decay + first))
+
+
+@step
 def _through_products(
     job: Job, worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix, first: int
 ) -> None:
@@ -158,10 +179,9 @@ def _through_products(
             read_row(reads[tokens + i], row_of(job.grad_out, chunk.row, first + i, chunk.head), columns)
         else:
             fill(reads[tokens + i], 0.0, columns)
-    square = (tokens, columns, tokens)
     matmul(worker, grad.updates, chunk.carried, grad.state, (tokens, columns, key_dim), STORE, unused)
-    matmul_t(worker, grad.updates, chunk.mixing, corner(reads, tokens), square, ADD, unused)
-    matmul_t(worker, reads, chunk.inverse, grad.updates, square, STORE, unused)
+    _multiply_lower_t(worker, chunk, grad.updates, chunk.mixing, corner(reads, tokens), ADD)
+    _multiply_lower_t(worker, chunk, reads, chunk.inverse, grad.updates, STORE)
     for i in range(tokens):
         write_row(row_of(job.grad_v, chunk.row, first + i, chunk.head), reads[i], columns)
     transpose(grad.reads_by_column, reads, 2 * tokens, columns)
@@ -169,9 +189,7 @@ def _through_products(
     matmul(worker, grad.pairs, reads, grad.updates_by_column, (2 * tokens, tokens, columns), STORE, unused)
     _times_state(worker, chunk, grad, grad.readers, state, grad.reads_by_column, 2 * tokens)
     _times_state(worker, chunk, grad, grad.carried, grad.state, grad.updates_by_column, tokens)
-    fill(grad.later, 0.0, key_dim)
-    for c in range(key_dim):
-        grad.later[c] = dot(state[c], grad.state[c], columns) * chunk.state_decay[c]
+    _through_state_decay(chunk, grad, state)
     shape = (key_dim, columns, 2 * tokens)
     matmul_t(worker, grad.state, chunk.readers, reads, shape, RESCALE, chunk.state_decay)
 
@@ -247,7 +265,7 @@ def _reverse(
             )
             queue_row(worker, row_of(job.grad_v, chunk.row, max(i - CHUNK, first), chunk.head), chunk.columns)
         if index > 0:
-            queue_tokens(job, worker, chunk, job.grad_out, token - CHUNK, token)
+            queue_tokens(job, worker, chunk, job.grad_out, token - CHUNK, token, job.q.present)
             _queue_checkpoint(worker, chunk, _checkpoint(chunk, checkpoints, index - 1))
         start_prefetch(worker, 6 * CHUNK * chunk.key_dim * chunk.columns)
         chunk.updates = corner(state, chunk.key_dim)

@@ -59,7 +59,7 @@ def _run_chunks(job: Job, worker: Worker, chunk: Chunk, state: Matrix, span: Spa
         while end < min(first + CHUNK, span.end) and save_slot(job.save_slots, span.row, end - 1) < 0:
             end += 1
         tokens = end - first
-        queue_tokens(job, worker, chunk, job.out, end, min(end + CHUNK, span.end))
+        queue_tokens(job, worker, chunk, job.out, end, min(end + CHUNK, span.end), job.q.present)
         if end == span.end:
             queue_bytes(worker, upcoming, 4 * chunk.key_dim * chunk.columns)
         start_prefetch(worker, 3 * tokens * chunk.key_dim * chunk.columns)
