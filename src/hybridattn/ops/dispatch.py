@@ -9,6 +9,8 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
+from hybridattn.backends.cpu.pages import prefer_huge_pages
+
 Backend = Literal["cpu", "triton", "reference"]
 
 _LIBRARY = torch.library.Library("hybridattn", "DEF")
@@ -109,6 +111,8 @@ class Operator:
         args, backend = args[:-1], args[-1]
         self._check(args)
         results = self._allocate(*args)
+        if backend == "cpu":
+            prefer_huge_pages(results)
         _find(self._module, backend, self.name)(*args, *results)
         if self._written is not None:
             torch.autograd.graph.increment_version(args[self._written])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hybridattn.backends.cpu.compiler import entry_address
+from hybridattn.backends.cpu.pages import HUGE_PAGE
 
 # The scratch buffer: a header, then each worker's private bytes, then shared bytes.
 HEADER_BYTES = 8192
@@ -20,7 +21,6 @@ CONTROL_BYTES = 48 * 1024
 SMALL_JOB = 1 << 14
 
 _PAGE = 4096
-_HUGE_PAGE = 2 << 20
 _forked = False
 
 
@@ -52,9 +52,9 @@ class _Scratch(threading.local):
         if shared > self.shared:
             self.shared = shared * 5 // 4
         # NumPy asks for huge pages for an array this large. They spread the scratch evenly over the L2 cache.
-        size = 2 * _HUGE_PAGE + HEADER_BYTES + self.threads * self.private + self.shared
+        size = 2 * HUGE_PAGE + HEADER_BYTES + self.threads * self.private + self.shared
         self.buffer = np.empty(size, np.uint8)
-        start = -self.buffer.ctypes.data % _HUGE_PAGE
+        start = -self.buffer.ctypes.data % HUGE_PAGE
         self.header = self.buffer[start : start + HEADER_BYTES].view(np.int64)
         self.header[:7] = 0, 0, self.private, self.shared, self.threads, id(None), _tensor_reader()
         self.address = self.header.ctypes.data
