@@ -8,11 +8,13 @@ from torch import Tensor
 HUGE_PAGE = 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)
 
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 
 def prefer_huge_pages(fresh: tuple[Tensor, ...]) -> None:
-    """Faulting a large result in by 4 KB pages can take as long as computing it. NumPy gives the same advice."""
+    """Faulting a large result in by 4 KB pages can take as long as computing it."""
     for tensor in fresh:
         if tensor.nbytes >= 2 * HUGE_PAGE:
             start = tensor.data_ptr() + -tensor.data_ptr() % HUGE_PAGE

@@ -76,6 +76,13 @@ def store(builder: ir.IRBuilder, pointer: Floats, value: Vec) -> None:
 
 
 @primitive
+def stream(builder: ir.IRBuilder, pointer: Floats, value: Vec) -> None:
+    """Stores to an aligned place past the caches, for data that is not read again soon."""
+    access = builder.store(value, builder.bitcast(pointer, VECTOR.as_pointer()), align=4 * LANES)
+    access.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+@primitive
 def splat(builder: ir.IRBuilder, value: float) -> Vec:
     return broadcast(builder, value)
 

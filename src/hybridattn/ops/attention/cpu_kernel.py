@@ -109,7 +109,9 @@ class Work(Record):
 
 @inline
 def full_tile_rows(job: KeyedJob) -> int:
-    numbers = 2 * _TILE_NUMBERS if job.v.present else _TILE_NUMBERS  # More rows share the copy of a head's keys.
+    numbers = (
+        2 * _TILE_NUMBERS if job.v.present else _TILE_NUMBERS
+    )  # More rows share the copy of a head's keys.
     return min(ceil_div(numbers // (job.q.width + job.q_rope.width + job.value_dim) + 1, 64) * 64, 384)
 
 

@@ -156,7 +156,9 @@ def read_value(tensor: Tensor, chunk: Chunk, token: int) -> Floats:
 
 
 @step
-def queue_tokens(job: Inputs, worker: Worker, chunk: Chunk, outputs: Tensor, first: int, end: int, with_queries: bool) -> None:
+def queue_tokens(
+    job: Inputs, worker: Worker, chunk: Chunk, outputs: Tensor, first: int, end: int, with_queries: bool
+) -> None:
     """Queues those tokens' inputs for prefetching, with queries also their rows of `outputs`."""
     for token in range(first, end):
         queue_row(worker, row_of(job.k, chunk.row, token, chunk.key_head), chunk.key_dim)
@@ -167,7 +169,9 @@ def queue_tokens(job: Inputs, worker: Worker, chunk: Chunk, outputs: Tensor, fir
         queue_row(worker, row_of(job.v, chunk.row, token, chunk.head, chunk.first_column), chunk.columns)
         if with_queries:
             queue_row(worker, row_of(job.q, chunk.row, token, chunk.key_head), chunk.key_dim)
-            queue_row(worker, row_of(outputs, chunk.row, token, chunk.head, chunk.first_column), chunk.columns)
+            queue_row(
+                worker, row_of(outputs, chunk.row, token, chunk.head, chunk.first_column), chunk.columns
+            )
 
 
 @step

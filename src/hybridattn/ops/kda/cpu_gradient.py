@@ -26,6 +26,7 @@ from hybridattn.backends.cpu.vectors import (
     scale_row,
     splat,
     store,
+    stream,
     transpose,
     whole_vectors,
 )
@@ -112,23 +113,28 @@ def _queue_checkpoint(worker: Worker, chunk: Chunk, checkpoint: Matrix) -> None:
 
 @step
 def _replay(
-    job: Job, worker: Worker, chunk: Chunk, checkpoints: Matrix, first: int, end: int, keeps: bool
+    job: Job,
+    worker: Worker,
+    chunk: Chunk,
+    state: Matrix,
+    checkpoints: Matrix,
+    first: int,
+    end: int,
+    keeps: bool,
 ) -> None:
-    """Advances checkpoint 0 over those tokens: in place, or leaving a checkpoint for each chunk."""
-    chunk.keeps_history, state = False, checkpoints
+    """Advances `state` over those tokens, and if it `keeps` them, leaves a checkpoint for each chunk."""
+    chunk.keeps_history = False
     for token in range(first, end, CHUNK):
-        following = _checkpoint(chunk, state, 1) if keeps else state
+        checkpoint = _checkpoint(chunk, checkpoints, (token - first) // CHUNK if keeps else 0)
         queue_tokens(job, worker, chunk, job.grad_out, token + CHUNK, min(token + 2 * CHUNK, end), False)
-        if keeps:
-            _queue_checkpoint(worker, chunk, following)
         start_prefetch(worker, 2 * CHUNK * chunk.key_dim * chunk.columns)
-        chunk.updates = corner(state, chunk.key_dim)
+        chunk.updates = corner(checkpoint, chunk.key_dim)
+        for c in range(chunk.key_dim if keeps else 0):
+            for j in range(0, chunk.columns, LANES):
+                stream(checkpoint[c] + j, load(state[c] + j))
         prepare_chunk(job, chunk, token, min(CHUNK, end - token), False)
         solve_updates(job, worker, chunk, state, token, False)
-        if keeps:
-            _copy_state(chunk, following, state)
-        advance_state(worker, chunk, following)
-        state = following
+        advance_state(worker, chunk, state)
 
 
 @step
@@ -143,11 +149,21 @@ def _times_state(
 
 
 @step
-def _multiply_lower_t(worker: Worker, chunk: Chunk, out: Matrix, lower: Matrix, right: Matrix, mode: int) -> None:
+def _multiply_lower_t(
+    worker: Worker, chunk: Chunk, out: Matrix, lower: Matrix, right: Matrix, mode: int
+) -> None:
     """Multiplies by the transpose of a lower-triangular matrix, skipping most of its zeros."""
     for first in range(0, chunk.tokens, 6):
         shape = (min(6, chunk.tokens - first), chunk.columns, chunk.tokens - first)
-        matmul_t(worker, corner(out, first), corner(lower, first, first), corner(right, first), shape, mode, chunk.spare)
+        matmul_t(
+            worker,
+            corner(out, first),
+            corner(lower, first, first),
+            corner(right, first),
+            shape,
+            mode,
+            chunk.spare,
+        )
 
 
 @step
@@ -282,7 +298,7 @@ def backward(job: Job, worker: Worker) -> None:
     chunks = ceil_div(longest_sequence(job.v, job.cu_seqlens), CHUNK)
     affordable = _CHECKPOINT_BYTES // (4 * worker.size * (key_dim + CHUNK) * value_dim)
     window = min(min(max(affordable, 16), _LONGEST_WINDOW), chunks)
-    checkpoints = new_matrix(worker, (window + 1) * (key_dim + CHUNK), value_dim)
+    checkpoints = new_matrix(worker, window * (key_dim + CHUNK), value_dim)
     window_starts = new_matrix(worker, ceil_div(chunks, window) * (key_dim + CHUNK), value_dim)
     if not has_memory(worker):
         return
@@ -298,12 +314,20 @@ def backward(job: Job, worker: Worker) -> None:
             start = _checkpoint(chunk, window_starts, index)
             _copy_state(chunk, start, _checkpoint(chunk, window_starts, index - 1))
             _replay(
-                job, worker, chunk, start, span.first + (index - 1) * reach, span.first + index * reach, False
+                job,
+                worker,
+                chunk,
+                start,
+                checkpoints,
+                span.first + (index - 1) * reach,
+                span.first + index * reach,
+                False,
             )
         read_state(chunk, grad.state, job.grad_final_state, n)
         for index in range(windows - 1, -1, -1):
             first, end = span.first + index * reach, min(span.first + (index + 1) * reach, span.end)
-            _copy_state(chunk, checkpoints, _checkpoint(chunk, window_starts, index))
-            _replay(job, worker, chunk, checkpoints, first, end, True)
+            _replay(
+                job, worker, chunk, _checkpoint(chunk, window_starts, index), checkpoints, first, end, True
+            )
             _reverse(job, worker, chunk, grad, checkpoints, first, end)
         write_state(chunk, grad.state, job.grad_initial_state, n)
