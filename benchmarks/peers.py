@@ -10,6 +10,8 @@ import torch
 from cases import SCALE
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from hybridattn.backends.cpu.target import BF16_DOT
+
 
 def _onnx_runtime(node, inputs, outputs):
     import onnx.parser
@@ -117,11 +119,12 @@ def scores_then_topk(library, q, k, weights):
 
 
 FLOAT32, BOTH = ["f32"], ["f32", "bf16"]
+MATMUL = BOTH if BF16_DOT else FLOAT32  # Without those instructions, a bfloat16 matmul is 30 times slower.
 # family -> name -> (set-up, dtypes)
 PEERS = {
     "kda": {
         "onnxruntime LinearAttention": (linear_attention, FLOAT32),
-        "transformers chunks": (transformers_chunks, BOTH),
+        "transformers chunks": (transformers_chunks, FLOAT32),
     },
     "kda_decode": {"onnxruntime LinearAttention": (linear_attention, FLOAT32)},
     "attention": {
@@ -130,12 +133,12 @@ PEERS = {
         "zentorch SDPA": (partial(padded_attention, "zentorch"), BOTH),
     },
     "mla": {
-        "torch matmuls": (partial(latent_attention, None), BOTH),
+        "torch matmuls": (partial(latent_attention, None), MATMUL),
         "torch SDPA": (partial(latent_attention, "torch"), BOTH),
         "zentorch SDPA": (partial(latent_attention, "zentorch"), BOTH),
     },
     "indexer": {
-        "torch matmul + topk": (partial(scores_then_topk, "torch"), BOTH),
-        "zentorch matmul + topk": (partial(scores_then_topk, "zentorch"), BOTH),
+        "torch matmul + topk": (partial(scores_then_topk, "torch"), MATMUL),
+        "zentorch matmul + topk": (partial(scores_then_topk, "zentorch"), MATMUL),
     },
 }
