@@ -102,11 +102,10 @@ def training():
                 ms(forward["seconds"]),
                 ms(both["seconds"]),
                 ratio,
-                figure(both["extra_bytes"] / 1e6),
                 peer,
             ]
         )
-    return table("Case | Forward ms | With backward ms | Ratio | Extra MB | Speed-up", rows)
+    return table("Case | Forward ms | With backward ms | Ratio | Speed-up", rows)
 
 
 def sweep():

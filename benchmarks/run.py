@@ -13,6 +13,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from suites import SUITES
@@ -52,8 +53,10 @@ def measure_ours(name, family, shape, bandwidth):
     problem = cases.build(family, **shape)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident_bytes("VmRSS")
-    result = problem.run()
-    row = {"extra_bytes": resident_bytes("VmHWM") - before - getattr(result, "nbytes", 0)}
+    with ThreadPoolExecutor(1) as thread:  # A new thread has no scratch memory yet.
+        result = thread.submit(problem.run).result()
+        peak_bytes = resident_bytes("VmHWM")
+    row = {"extra_bytes": peak_bytes - before - getattr(result, "nbytes", 0)}
     row["error"] = problem.error(result)
     if not row["error"] <= tolerance(family, shape.get("dtype", "f32"), True):
         raise SystemExit(f"{name}: wrong result, error {row['error']:.2g}")

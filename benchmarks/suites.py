@@ -94,6 +94,7 @@ SWEEP = [
 # The usual length, and ten times or more.
 GROWTH = [
     *_vary("kda", {}, tokens=(2048, 20_480)),
+    *_vary("kda", {"backward": True}, tokens=(4096,)),
     *_vary("mla", {"heads": 128}, keys=(8192, 81_920)),
     *_vary("attention", {"heads": 2}, tokens=(4096, 40_960)),
     *_vary("mla", {"tokens": 128, "heads": 64, "topk": 2048}, keys=(16_384, 65_536, 262_144)),
