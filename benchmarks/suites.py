@@ -49,7 +49,7 @@ def _vary(family, base, **axes):
 
 _HEADS, _WIDTHS, _HALVES = (4, 20, 40, 128), (64, 96, 128, 192), ("bf16", "f16")
 _SPARSE = {"tokens": 24, "heads": 40, "keys": 30_000, "topk": 2048}
-# One axis at a time, around shapes that no kernel was tuned to.
+# One axis at a time, around shapes other than the headline's.
 SWEEP = [
     *_vary(
         "kda", {"tokens": 1500, "heads": 20}, tokens=(100, 5000, 50_000), heads=_HEADS, width=(64, 96, 192)
