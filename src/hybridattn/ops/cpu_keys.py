@@ -169,6 +169,13 @@ def select_group(job: KeyedJob, sequence: Sequence, group: Group, first_token: i
 
 
 @inline
+def place_of(sequence: Sequence, group: Group, row: int) -> tuple[int, int, int]:
+    """The batch row, token and head of one of the group's rows."""
+    token, head = divmod(row, group.heads)
+    return sequence.row, group.first_token + token, group.first_head + head
+
+
+@inline
 def blocks_of(sequence: Sequence, group: Group) -> tuple[int, int]:
     return group.first_slot // sequence.block, ceil_div(group.end_slot, sequence.block)
 

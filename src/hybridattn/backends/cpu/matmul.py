@@ -92,17 +92,17 @@ Layout = Literal["rows", "transposed", "gathered", "quads"]
 
 
 class _Operand:
-    """Addresses a Matrix, its transpose, or gathered rows: a table of their addresses, and a first column."""
+    """Addresses a Matrix, its transpose, or gathered rows: a table of their addresses."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value, layout: Layout) -> None:
         self.builder, self.layout = builder, layout
-        self.base, self.number = (builder.extract_value(value, i) for i in range(2))
+        self.base, self.stride = (builder.extract_value(value, i) for i in range(2))
 
     def row(self, index: ir.Value) -> ir.Value:
         builder = self.builder
         if self.layout in ("gathered", "quads"):
-            return offset(builder, read(builder, offset(builder, self.base, index, 8), POINTER), self.number)
-        return offset(builder, self.base, builder.mul(index, self.number) if self.layout == "rows" else index)
+            return read(builder, offset(builder, self.base, index, 8), POINTER)
+        return offset(builder, self.base, builder.mul(index, self.stride) if self.layout == "rows" else index)
 
     def spread(self, row: ir.Value, column: ir.Value) -> ir.Value:
         """An element of `row`, repeated over a vector."""
@@ -110,7 +110,7 @@ class _Operand:
         if self.layout == "quads":
             quad = read(builder, offset(builder, row, column, 16), QUAD)
             return shuffle(builder, quad, quad, [lane % 4 for lane in range(LANES)])
-        distance = builder.mul(column, self.number) if self.layout == "transposed" else column
+        distance = builder.mul(column, self.stride) if self.layout == "transposed" else column
         return broadcast(builder, read(builder, offset(builder, row, distance), F32))
 
 
@@ -290,6 +290,6 @@ def _as_floats(builder: ir.IRBuilder, table: Ints) -> Floats:
 
 
 @inline
-def gathered(table: Ints, first_column: int = 0) -> Matrix:
+def gathered(table: Ints) -> Matrix:
     """An operand whose row `i` lies at the address `table[i]`."""
-    return matrix(_as_floats(table), first_column)
+    return matrix(_as_floats(table), 0)

@@ -5,7 +5,7 @@ With P the weights and dS = scale P (grad_out . v - delta):  dq = dS k,  dk = dS
 
 import math
 
-from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.language import Floats, Matrix, Record, record, step
 from hybridattn.backends.cpu.maths import LOG2_E, exp2
 from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, matmul, matmul_t_gathered
 from hybridattn.backends.cpu.prefetch import queue_row, start_prefetch
@@ -34,6 +34,7 @@ from hybridattn.ops.cpu_keys import (
     new_group,
     new_key_block,
     page_and_row,
+    place_of,
     queue_keys,
     seen_by_rows,
     select_group,
@@ -108,12 +109,6 @@ def _new_work(job: Job, worker: Worker, rows: int) -> Work:
     return work
 
 
-@inline
-def _place_of(work: Work, row: int) -> tuple[int, int, int]:
-    token, head = divmod(row, work.group.heads)
-    return work.sequence.row, work.group.first_token + token, work.group.first_head + head
-
-
 @step
 def _read_group(job: Job, work: Work) -> None:
     group = work.group
@@ -122,7 +117,7 @@ def _read_group(job: Job, work: Work) -> None:
         panel = panel_of(work.packed_grad_out, whole_vectors(job.value_dim), group.rows, row)
         pack_rows(work.operands, panel, job.grad_out, work.sequence, group, row)
     for row in range(group.rows):
-        b, token, head = _place_of(work, row)
+        b, token, head = place_of(work.sequence, group, row)
         read_row(work.queries[row], row_of(job.q, b, token, head), job.q.width)
         read_row(work.queries[row] + work.rope_column, row_of(job.q_rope, b, token, head), job.q_rope.width)
         read_row(work.grad_out[row], row_of(job.grad_out, b, token, head), job.value_dim)
@@ -225,7 +220,7 @@ def _differentiate_group(job: Job, worker: Worker, work: Work) -> None:
         queue_keys(job, worker, work.upcoming)
         _differentiate_block(job, worker, work)
     for row in range(group.rows):
-        b, token, head = _place_of(work, row)
+        b, token, head = place_of(work.sequence, group, row)
         write_row(row_of(job.grad_q, b, token, head), work.grad_queries[row], job.q.width)
         write_row(
             row_of(job.grad_q_rope, b, token, head),

@@ -55,6 +55,7 @@ from hybridattn.ops.cpu_keys import (
     list_keys,
     new_group,
     new_key_block,
+    place_of,
     queue_keys,
     seen_by_rows,
     select_group,
@@ -194,9 +195,8 @@ def _attend_blocks(
             queue_keys(job, worker, work.upcoming)
         else:
             for row in range(group.rows):
-                token, head = divmod(row, group.heads)
-                out = row_of(job.out, work.sequence.row, group.first_token + token, group.first_head + head)
-                queue_row(worker, out, job.value_dim)
+                b, token, head = place_of(work.sequence, group, row)
+                queue_row(worker, row_of(job.out, b, token, head), job.value_dim)
         depth = (job.q.width + job.value_dim) // (2 if paired else 1)
         start_prefetch(worker, work.block.count * max(group.rows, LANES) * depth)
         stage_keys(job, work.operands, group, work.block)
@@ -265,10 +265,8 @@ def _attend_group(job: Job, worker: Worker, work: Work, tile: Tile, item: int) -
                 fold(whole, partial, row, job.value_dim)
     if tile.items == 1:
         for row in range(group.rows):
-            token, head = divmod(row, group.heads)
-            _write_result(
-                job, whole, row, work.sequence.row, group.first_token + token, group.first_head + head
-            )
+            b, token, head = place_of(work.sequence, group, row)
+            _write_result(job, whole, row, b, token, head)
 
 
 @step
