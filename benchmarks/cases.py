@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import normalize, softplus
 
 import hybridattn as ha
+from hybridattn.ops.linear.api import linear
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "fp8": torch.bfloat16}
 SCALE = 192**-0.5
@@ -194,6 +195,19 @@ def indexer(
     flops = 2 * heads * width * scored
     return Problem(
         lambda: ha.index_topk(**inputs, **options, **placed), error, flops, traffic, inputs, dtype == "bf16"
+    )
+
+
+def projection(tokens=2048, inputs=2304, outputs=4096, dtype="f32"):
+    """Several weights in turn, so that a decode step finds none of them in a cache."""
+    x = randn(1, tokens, inputs, dtype=dtype)
+    weights = randn(8 if tokens <= 64 else 1, outputs, inputs, dtype=dtype).unbind()
+    return Problem(
+        lambda: [linear(x, weight) for weight in weights][-1],
+        lambda out: relative_error(out[:, -8:], x[:, -8:].double() @ weights[-1].double().T),
+        2 * tokens * inputs * outputs * len(weights),
+        nbytes(*weights) + len(weights) * x.nbytes * (inputs + outputs) // inputs,
+        {"x": x, "weights": weights},
     )
 
 

@@ -5,8 +5,8 @@
     python benchmarks/models.py mla dsa --tokens 64 2048 --batch 1 8
     python benchmarks/models.py dsa:32768 --no-stock
 
-Each run has a process of its own. "Linear" counts `nn.Linear` and MLA's up-projections, "kernels" the calls
-of `torch.ops.hybridattn`, and "glue" all else: Python, copies, and stock norms, RoPE and activations.
+Each run has a process of its own. "Linear" counts `nn.Linear` and MLA's up-projections, "kernels" the other
+calls of `torch.ops.hybridattn`, and "glue" all else: Python, copies, and stock norms, RoPE and activations.
 """
 
 import argparse
@@ -51,11 +51,12 @@ class Breakdown:
 
         device, seconds, running = model.device, self.seconds[phase], self._running
 
-        def timed(function, part):
-            leaf = part in ("linear", "kernels")
+        def timed(function, usual_part):
+            leaf = usual_part in ("linear", "kernels")
 
             @wraps(function)
             def wrapper(*args, **kwargs):
+                part = "linear" if usual_part == "kernels" and args[0].name == "linear" else usual_part
                 if part in running or (leaf and running & {"linear", "kernels"}):
                     return function(*args, **kwargs)
                 running.add(part)
@@ -69,7 +70,10 @@ class Breakdown:
 
             return wrapper
 
-        layer_classes = {type(module) for module in model.modules() if isinstance(module, PatchedLayer)}
+        layers = [
+            x for x in model.modules() if isinstance(x, PatchedLayer) and not isinstance(x, torch.nn.Linear)
+        ]
+        layer_classes = {type(layer) for layer in layers}
         watched = [(torch.nn.functional, "linear", "linear"), (torch, "bmm", "linear")]
         watched += [(Operator, "__call__", "kernels"), (type(model), "forward", "model")]
         watched += [(layer_class, "forward", "layers") for layer_class in layer_classes]

@@ -48,6 +48,7 @@ def test_only_the_patched_instance_uses_the_kernels():
         "index_topk",
         "kda",
         "kda_gate",
+        "linear",
     }
     assert kernels_used(stock) == kernels_used(build("glm5_next")) == set()
     assert set(reasons(stock).values()) == {"patch has not been called"}
@@ -166,7 +167,7 @@ def test_lora_on_every_linear_layer(name, patch_first):
         targets = {
             key.rpartition(".")[2]
             for key, x in model.named_modules()
-            if "self_attn" in key and type(x) is torch.nn.Linear
+            if "self_attn" in key and isinstance(x, torch.nn.Linear)
         }
         return peft.get_peft_model(
             model, peft.LoraConfig(r=4, target_modules=sorted(targets), init_lora_weights=False)
@@ -273,7 +274,7 @@ def test_custom_masks(kind):
     stock, patched = shared_pair("deepseek_v3")
     mask = custom_masks()[kind]
     assert_same(*(model(prompts(), attention_mask=mask).logits for model in (patched, stock)))
-    assert bool(kernels_used(patched, attention_mask=mask)) == (kind in ("prefix", "additive"))
+    assert ("attend" in kernels_used(patched, attention_mask=mask)) == (kind in ("prefix", "additive"))
 
 
 def test_bidirectional_attention():

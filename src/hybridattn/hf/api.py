@@ -10,6 +10,7 @@ from hybridattn.hf.delta import DeltaLayer
 from hybridattn.hf.indexer import Indexer
 from hybridattn.hf.latent import LatentAttention
 from hybridattn.hf.layer import PatchedLayer, has_own_forward, install, uninstall
+from hybridattn.hf.projection import patch_projections, unpatch_projections
 from hybridattn.hf.stack import StackHook
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -58,6 +59,7 @@ def patch(model: Model) -> Model:
         if refusals[name] is None:
             if not isinstance(module, PatchedLayer):
                 install(module, mixin)
+            patch_projections(module)
             stacks.add(_stack_around(model, name))
     for stack in stacks - {None}:
         stack.register_forward_pre_hook(StackHook(stack), with_kwargs=True)
@@ -69,6 +71,7 @@ def unpatch(model: Model) -> Model:
     for _, module, _ in _layers(model):
         if isinstance(module, PatchedLayer):
             uninstall(module)
+    unpatch_projections(model)
     _remove_hooks(model)
     return model
 

@@ -72,6 +72,11 @@ def _set_class(module: Any, new: Any) -> None:
     module.__class__ = new
 
 
+def stock_type(module: nn.Module) -> type:
+    """The class that `module` would have if it were not patched."""
+    return vars(type(module)).get("stock_class", type(module))
+
+
 def has_own_forward(module: nn.Module) -> bool:
     """Whether something other than accelerate's device hook has replaced this instance's forward."""
     own = module.__dict__
@@ -91,7 +96,7 @@ def is_bypassable(module: nn.Module, weight: Tensor) -> bool:
 
 def weight_obstacle(name: str, module: Any, plain_class: type) -> str | None:
     """Why the kernels cannot work from this child's weight."""
-    actual = type(module)
+    actual = stock_type(module)
     if actual is not plain_class:
         return f"{name} is a {actual.__module__}.{actual.__name__}, not a plain {plain_class.__name__}"
     weight = module.weight

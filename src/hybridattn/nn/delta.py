@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hybridattn.cache import DeltaSpec, DeltaStore, LayerCache
 from hybridattn.nn.inputs import check_inputs, check_sizes
+from hybridattn.nn.projection import Projection
 from hybridattn.ops.checks import accumulator_dtype
 from hybridattn.ops.conv.api import causal_conv1d, causal_conv1d_update
 from hybridattn.ops.gate.api import kda_gate
@@ -44,19 +45,19 @@ class KimiDeltaAttention(nn.Module):
         self.low_rank_gates = low_rank_gates
         self.cache_spec = DeltaSpec(heads=heads, key_dim=head_dim, value_dim=head_dim, conv_size=conv_size)
         width = heads * head_dim
-        self.q_proj = nn.Linear(hidden_size, width, bias=False)
-        self.k_proj = nn.Linear(hidden_size, width, bias=False)
-        self.v_proj = nn.Linear(hidden_size, width, bias=False)
+        self.q_proj = Projection(hidden_size, width, bias=False)
+        self.k_proj = Projection(hidden_size, width, bias=False)
+        self.v_proj = Projection(hidden_size, width, bias=False)
         self.conv1d = nn.Conv1d(3 * width, 3 * width, conv_size, groups=3 * width, bias=False)
         self.forget_gate = ForgetGate(hidden_size, heads, head_dim, lower_bound, low_rank_gates)
-        self.b_proj = nn.Linear(hidden_size, heads, bias=False)
+        self.b_proj = Projection(hidden_size, heads, bias=False)
         if low_rank_gates:
-            self.g_a_proj = nn.Linear(hidden_size, head_dim, bias=False)
-            self.g_b_proj = nn.Linear(head_dim, width, bias=False)
+            self.g_a_proj = Projection(hidden_size, head_dim, bias=False)
+            self.g_b_proj = Projection(head_dim, width, bias=False)
         else:
-            self.g_proj = nn.Linear(hidden_size, width, bias=False)
+            self.g_proj = Projection(hidden_size, width, bias=False)
         self.o_norm = GatedNorm(head_dim, norm_eps)
-        self.o_proj = nn.Linear(width, hidden_size, bias=False)
+        self.o_proj = Projection(width, hidden_size, bias=False)
 
     def forward(
         self, x: Tensor, *, cache: LayerCache | None = None, cu_seqlens: Tensor | None = None
@@ -117,10 +118,10 @@ class ForgetGate(nn.Module):
         self.dt_bias = nn.Parameter(torch.empty(heads * head_dim))
         self.A_log = nn.Parameter(torch.empty(heads))
         if low_rank:
-            self.f_a_proj = nn.Linear(hidden_size, head_dim, bias=False)
-            self.f_b_proj = nn.Linear(head_dim, heads * head_dim, bias=False)
+            self.f_a_proj = Projection(hidden_size, head_dim, bias=False)
+            self.f_b_proj = Projection(head_dim, heads * head_dim, bias=False)
         else:
-            self.f_proj = nn.Linear(hidden_size, heads * head_dim, bias=False)
+            self.f_proj = Projection(hidden_size, heads * head_dim, bias=False)
         self.register_load_state_dict_pre_hook(_flatten_a_log)
         self.reset_parameters()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hybridattn.nn.inputs import check_sizes
+from hybridattn.nn.projection import Projection
 from hybridattn.nn.rotary import Pairing, Rope
 
 
@@ -51,10 +52,10 @@ class Indexer(nn.Module):
             )
         self.config, self.rope_dim = config, rope_dim
         self.rope = rope and replace(rope, pairing=config.pairing)
-        self.wq_b = nn.Linear(query_width, config.heads * config.head_dim, bias=False)
-        self.wk = nn.Linear(hidden_size, config.head_dim, bias=False)
+        self.wq_b = Projection(query_width, config.heads * config.head_dim, bias=False)
+        self.wk = Projection(hidden_size, config.head_dim, bias=False)
         self.k_norm = nn.LayerNorm(config.head_dim, eps=1e-6)
-        self.weights_proj = nn.Linear(hidden_size, config.heads, bias=False)
+        self.weights_proj = Projection(hidden_size, config.heads, bias=False)
 
     def forward(
         self, x: Tensor, query_input: Tensor, positions: Tensor | None

@@ -10,6 +10,7 @@ from hybridattn.cache import LatentSpec, LatentStore, LayerCache
 from hybridattn.nn.indexer import Indexer, IndexerConfig, Selection
 from hybridattn.nn.inputs import check_inputs, check_sizes
 from hybridattn.nn.keys import Group, group_sequences, longest_packed, packed_layout, paged_layout
+from hybridattn.nn.projection import Projection, is_plain
 from hybridattn.nn.rotary import Rope, default_positions
 from hybridattn.ops import checks
 from hybridattn.ops.attention.api import Rows
@@ -17,6 +18,7 @@ from hybridattn.ops.attention.forms import Form, choose_form, latent_attention
 from hybridattn.ops.cache_write.api import write_cache
 from hybridattn.ops.indexer.api import index_topk
 from hybridattn.ops.indexer.training import index_scores, indexer_kl_loss
+from hybridattn.ops.linear.api import linear
 
 _PLAIN_ROPE = Rope()
 
@@ -71,16 +73,16 @@ class MultiHeadLatentAttention(nn.Module):
         self._folded: tuple[Any, ...] | None = None
 
         if query_rank is None:
-            self.q_proj = nn.Linear(hidden_size, heads * (nope_dim + rope_dim), bias=False)
+            self.q_proj = Projection(hidden_size, heads * (nope_dim + rope_dim), bias=False)
         else:
-            self.q_a_proj = nn.Linear(hidden_size, query_rank, bias=bias)
+            self.q_a_proj = Projection(hidden_size, query_rank, bias=bias)
             self.q_a_layernorm = _RMSNorm(query_rank, norm_eps)
-            self.q_b_proj = nn.Linear(query_rank, heads * (nope_dim + rope_dim), bias=False)
-        self.kv_a_proj_with_mqa = nn.Linear(hidden_size, latent_dim + rope_dim, bias=bias)
+            self.q_b_proj = Projection(query_rank, heads * (nope_dim + rope_dim), bias=False)
+        self.kv_a_proj_with_mqa = Projection(hidden_size, latent_dim + rope_dim, bias=bias)
         self.kv_a_layernorm = _RMSNorm(latent_dim, norm_eps)
-        self.kv_b_proj = nn.Linear(latent_dim, heads * (nope_dim + value_dim), bias=False)
-        self.o_proj = nn.Linear(heads * value_dim, hidden_size, bias=bias)
-        self.g_proj = nn.Linear(hidden_size, heads, bias=False) if output_gate else None
+        self.kv_b_proj = Projection(latent_dim, heads * (nope_dim + value_dim), bias=False)
+        self.o_proj = Projection(heads * value_dim, hidden_size, bias=bias)
+        self.g_proj = Projection(hidden_size, heads, bias=False) if output_gate else None
         self.indexer = None
         if isinstance(indexer, IndexerConfig):
             self.indexer = Indexer(indexer, hidden_size, query_rank or hidden_size, self.rope, rope_dim)
@@ -157,7 +159,7 @@ class MultiHeadLatentAttention(nn.Module):
         if self.g_proj is not None:
             out = out * self.g_proj(x).sigmoid().unsqueeze(-1)
         out = out.flatten(2)
-        out = self.o_proj(out) if folded is None else F.linear(out, folded, self.o_proj.bias)
+        out = self.o_proj(out) if folded is None else linear(out, folded, self.o_proj.bias)
         return (out, *extras) if extras else out
 
     def _check_sparsity(
@@ -230,7 +232,7 @@ class MultiHeadLatentAttention(nn.Module):
         """[hidden_size,H*R], or None where this call cannot use it."""
         if torch.compiler.is_compiling() or any(group.form != "absorbed" for group in groups):
             return None
-        if type(self.kv_b_proj) is not nn.Linear or type(self.o_proj) is not nn.Linear:
+        if not (is_plain(self.kv_b_proj) and is_plain(self.o_proj)):
             return None
         sources = self.kv_b_proj.weight, self.o_proj.weight
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in sources):
@@ -297,7 +299,7 @@ def _append(pages: Tensor, parts: tuple[Tensor, ...], cache: LayerCache) -> Tens
 
 def _matrix(projection: nn.Linear, like: Tensor) -> Tensor:
     """The matrix of a projection, also of one that an adapter wraps or that is quantised."""
-    if type(projection) is nn.Linear:
+    if is_plain(projection):
         return projection.weight
     return projection(torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)).T.contiguous()
 

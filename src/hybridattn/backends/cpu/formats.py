@@ -67,16 +67,6 @@ def _join(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
 
 
 @primitive
-def load_float32(builder: ir.IRBuilder, address: int) -> Vec:
-    return read(builder, builder.inttoptr(address, POINTER), VECTOR)
-
-
-@primitive
-def store_float32(builder: ir.IRBuilder, address: int, value: Vec) -> None:
-    write(builder, builder.inttoptr(address, POINTER), value)
-
-
-@primitive
 def load_bfloat16(builder: ir.IRBuilder, address: int) -> Vec:
     return _join(builder, _words(0), builder.zext(_load_shorts(builder, address), WORDS))
 

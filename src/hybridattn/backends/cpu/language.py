@@ -118,6 +118,22 @@ def inline(function: Function) -> Function:
     return step(function)
 
 
+def specialised(*values: int) -> Callable[[Function], Function]:
+    """A step without a result that is inlined once for each value of its first argument, a constant there."""
+
+    def decorate(function: Function) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Sequence[ir.Value]) -> ir.Value:
+            for value in values:
+                with builder.if_then(builder.icmp_signed("==", args[0], I64(value))):
+                    _call_step(function, context, builder, [I64(value), *args[1:]])
+            return context.get_dummy_value()
+
+        _declare(emit, inspect.signature(inline(function)), emit)
+        return emit
+
+    return decorate
+
+
 class _Iterator(types.SimpleIteratorType):
     def __init__(self, function: Callable[..., int]) -> None:
         super().__init__(f"iterator of {function.__qualname__}", types.int64)

@@ -18,10 +18,12 @@ from hybridattn.backends.cpu.language import (
     VECTOR,
     Floats,
     Record,
+    Vec,
     inline,
     primitive,
     read,
     record,
+    specialised,
     step,
     write,
 )
@@ -111,65 +113,72 @@ def is_dense(tensor: Tensor, dtype: int) -> bool:
     return tensor.dtype == dtype and tensor.step == item_bytes(dtype)
 
 
-def _converters(load_vector: Any, store_vector: Any, get: Any, put: Any, size: int) -> tuple[Any, Any]:
-    """Dense rows convert a vector at a time. Their tails, and strided rows, pass through the stack."""
-
-    @inline
-    def read_as(out: Floats, address: int, stride: int, count: int) -> None:
-        dense = count & -LANES if stride == size else 0
-        for at in range(0, dense, LANES):
-            store(out + at, load_vector(address + at * size))
-        items = _stack_vector()
-        for at in range(dense, count, LANES):
-            store(items, splat(0.0))
-            for lane in range(min(LANES, count - at)):
-                put(address_of(items) + lane * size, get(address + (at + lane) * stride))
-            store(out + at, load_vector(address_of(items)))
-
-    @inline
-    def write_as(address: int, stride: int, source: Floats, count: int) -> None:
-        dense = count & -LANES if stride == size else 0
-        for at in range(0, dense, LANES):
-            store_vector(address + at * size, load(source + at))
-        items = _stack_vector()
-        for at in range(dense, count, LANES):
-            store_vector(address_of(items), load(source + at))
-            for lane in range(min(LANES, count - at)):
-                put(address + (at + lane) * stride, get(address_of(items) + lane * size))
-
-    return read_as, write_as
+# For a step whose first argument is a float dtype, which `load_as` and `store_as` then take without a branch.
+for_each_dtype = specialised(FLOAT32, BFLOAT16, FLOAT16)
 
 
-_read_float32, _write_float32 = _converters(
-    formats.load_float32, formats.store_float32, get_int32, put_int32, 4
-)
-_read_bfloat16, _write_bfloat16 = _converters(
-    formats.load_bfloat16, formats.store_bfloat16, get_int16, put_int16, 2
-)
-_read_float16, _write_float16 = _converters(
-    formats.load_float16, formats.store_float16, get_int16, put_int16, 2
-)
+@inline
+def load_as(dtype: int, address: int, index: int) -> Vec:
+    """A vector of a dense row, from its number `index` on."""
+    if dtype == FLOAT32:
+        return load(floats_at(address) + index)
+    address += 2 * index
+    return formats.load_bfloat16(address) if dtype == BFLOAT16 else formats.load_float16(address)
+
+
+@inline
+def store_as(dtype: int, address: int, index: int, value: Vec) -> None:
+    if dtype == FLOAT32:
+        store(floats_at(address) + index, value)
+    elif dtype == BFLOAT16:
+        formats.store_bfloat16(address + 2 * index, value)
+    else:
+        formats.store_float16(address + 2 * index, value)
+
+
+@inline
+def _copy_item(dtype: int, out: int, source: int) -> None:
+    if dtype == FLOAT32:
+        put_int32(out, get_int32(source))
+    else:
+        put_int16(out, get_int16(source))
+
+
+# Dense rows convert a vector at a time. Their tails, and strided rows, pass through the stack.
+@for_each_dtype
+def _read_as(dtype: int, out: Floats, row: Row, count: int) -> None:
+    size, items = item_bytes(dtype), _stack_vector()
+    dense = count & -LANES if row.step == size else 0
+    for at in range(0, dense, LANES):
+        store(out + at, load_as(dtype, row.address, at))
+    for at in range(dense, count, LANES):
+        store(items, splat(0.0))
+        for lane in range(min(LANES, count - at)):
+            _copy_item(dtype, address_of(items) + lane * size, row.address + (at + lane) * row.step)
+        store(out + at, load_as(dtype, address_of(items), 0))
+
+
+@for_each_dtype
+def _write_as(dtype: int, row: Row, source: Floats, count: int) -> None:
+    size, items = item_bytes(dtype), _stack_vector()
+    dense = count & -LANES if row.step == size else 0
+    for at in range(0, dense, LANES):
+        store_as(dtype, row.address, at, load(source + at))
+    for at in range(dense, count, LANES):
+        store_as(dtype, address_of(items), 0, load(source + at))
+        for lane in range(min(LANES, count - at)):
+            _copy_item(dtype, row.address + (at + lane) * row.step, address_of(items) + lane * size)
 
 
 @step
 def read_row(out: Floats, row: Row, count: int) -> None:
     """Converts `count` numbers to float32, and pads them with zeros to a whole vector."""
-    if row.dtype == FLOAT32:
-        _read_float32(out, row.address, row.step, count)
-    elif row.dtype == BFLOAT16:
-        _read_bfloat16(out, row.address, row.step, count)
-    else:
-        _read_float16(out, row.address, row.step, count)
+    _read_as(row.dtype, out, row, count)
 
 
 @step
 def write_row(row: Row, source: Floats, count: int) -> None:
-    if row.dtype == FLOAT32:
-        _write_float32(row.address, row.step, source, count)
-    elif row.dtype == BFLOAT16:
-        _write_bfloat16(row.address, row.step, source, count)
-    else:
-        _write_float16(row.address, row.step, source, count)
+    _write_as(row.dtype, row, source, count)
 
 
 @inline

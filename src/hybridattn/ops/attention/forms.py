@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hybridattn.ops import checks
 from hybridattn.ops.attention.api import Rows, attention, halves, mla, sparse_mla
 from hybridattn.ops.dispatch import Backend
 from hybridattn.ops.fp8 import decode_rows
+from hybridattn.ops.linear.api import linear, linear_per_head
 
 Form = Literal["absorbed", "expanded"]
 
@@ -20,8 +20,6 @@ GPU_TILE = 2**27
 # Fewer tokens or heads than this in a tile would cost more in matmul speed than they save in memory.
 _FEWEST_TOKENS = 128
 _FEWEST_HEADS = 4
-# Up to this many tokens, the up-projections cost what it costs to read their weights.
-_FEW_TOKENS = 16
 
 
 class _Layout(NamedTuple):
@@ -197,14 +195,14 @@ def _absorbed(
         if span.stop - start < tokens:
             nope, rope, units = (None if x is None else x[:, span] for x in (nope, rope, units))  # type: ignore[assignment]
         part = _cut(layout, start - first, span.stop - first) if tiled else layout
-        absorbed = _absorb_keys(nope, q.key_up, q.value_up)
+        absorbed = linear_per_head(nope, q.key_up.mT)
         queries = absorbed if rope is None else (absorbed, rope)
         keywords = {**part._asdict(), **options, "sinks": q.sinks, "value_dim": latent_dim}
         if units is None:
             out, lse = mla(queries, kv, **keywords)
         else:
             out, lse = sparse_mla(queries, kv, units, block_size=block_size, **keywords)
-        yield span, slice(None), out if q.value_up is None else _apply_values(out, q.key_up, q.value_up), lse
+        yield span, slice(None), out if q.value_up is None else linear_per_head(out, q.value_up), lse
 
 
 def _expanded(
@@ -229,7 +227,7 @@ def _expanded(
         )  # Padding may outlast the rows that are kept.
     for start in range(0, heads, step):
         group = slice(start, start + step)
-        expanded = F.linear(latent, up[group].flatten(0, 1)).unflatten(2, (-1, up.shape[1]))
+        expanded = linear(latent, up[group].flatten(0, 1)).unflatten(2, (-1, up.shape[1]))
         k, v = expanded.split([nope_dim, up.shape[1] - nope_dim], -1)
         nope = q.nope[:, q.span, group]
         out, lse = attention(
@@ -240,49 +238,6 @@ def _expanded(
             **keywords,
         )
         yield q.span, group, out, lse
-
-
-def _per_head(x: Tensor, weight: Tensor) -> Tensor:
-    """[B,T,H,I] times [H,I,O], as a view of a head-major result."""
-    batch, tokens, heads, width = x.shape
-    product = torch.bmm(x.reshape(batch * tokens, heads, width).transpose(0, 1), weight)
-    return product.view(heads, batch, tokens, weight.shape[2]).permute(1, 2, 0, 3)
-
-
-def _absorb_keys(q_nope: Tensor, key_up: Tensor, value_up: Tensor | None) -> Tensor:
-    up = _uncopied_weight(q_nope, key_up, value_up)
-    if up is None:
-        return _per_head(q_nope, key_up)
-    # An absorbed query is a weighted sum of its head's rows, which `embedding_bag` reads where they lie.
-    batch, tokens, heads, nope_dim = q_nope.shape
-    rows = torch.arange(heads * up.shape[1]).view(heads, 1, -1)[..., :nope_dim].expand(-1, batch * tokens, -1)
-    shares = q_nope.permute(2, 0, 1, 3).reshape(-1, nope_dim).contiguous()
-    sums = F.embedding_bag(
-        rows.reshape(shares.shape), up.flatten(0, 1), mode="sum", per_sample_weights=shares
-    )
-    return sums.view(heads, batch, tokens, -1).permute(1, 2, 0, 3)
-
-
-def _apply_values(latents: Tensor, key_up: Tensor, value_up: Tensor) -> Tensor:
-    up = _uncopied_weight(latents, key_up, value_up)
-    return (
-        _per_head(latents, value_up.mT) if up is None else _per_head(latents, up.mT)[..., key_up.shape[1] :]
-    )
-
-
-def _uncopied_weight(x: Tensor, key_up: Tensor, value_up: Tensor | None) -> Tensor | None:
-    """The whole of `kv_b_proj`'s weight, where multiplying `x` by one half of it would be slow.
-
-    On a CPU, PyTorch's 16-bit `bmm` first copies a weight that has gaps between its heads.
-    For a few tokens, that costs more than the product.
-    """
-    if x.itemsize != 2 or not x.is_cpu or x.dtype is not key_up.dtype or value_up is None:
-        return None
-    return (
-        _whole_weight(key_up, value_up)
-        if 0 < x.shape[0] * x.shape[1] <= _FEW_TOKENS and not x.requires_grad
-        else None
-    )
 
 
 def _whole_weight(key_up: Tensor, value_up: Tensor) -> Tensor | None:

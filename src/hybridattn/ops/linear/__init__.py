@@ -1,0 +1,1 @@
+"""The projections around the attention ops."""
