@@ -87,6 +87,11 @@ def _pin(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.asm(ir.FunctionType(VECTOR, [VECTOR]), "", "=v,0" if target.X86 else "=w,0", [value], True)
 
 
+def _opaque(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """Hides where an address comes from. LLVM would keep each row's in a counter of its own, on the stack."""
+    return builder.asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [pointer], True)
+
+
 # "quads" are gathered rows too, of which a step takes four numbers: see `quad_matmul`.
 Layout = Literal["rows", "transposed", "gathered", "quads"]
 
@@ -103,6 +108,15 @@ class _Operand:
         if self.layout in ("gathered", "quads"):
             return read(builder, offset(builder, self.base, index, 8), POINTER)
         return offset(builder, self.base, builder.mul(index, self.stride) if self.layout == "rows" else index)
+
+    def rows(self, indices: list[ir.Value]) -> list[ir.Value]:
+        """Consecutive rows."""
+        if self.layout != "rows":
+            return [self.row(index) for index in indices]
+        rows = [_opaque(self.builder, self.row(indices[0]))]
+        for _ in indices[1:]:
+            rows.append(_opaque(self.builder, offset(self.builder, rows[-1], self.stride)))
+        return rows
 
     def spread(self, row: ir.Value, column: ir.Value) -> ir.Value:
         """An element of `row`, repeated over a vector."""
@@ -172,8 +186,10 @@ class _Product:
         ]
 
         def outputs() -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
+            first = _opaque(builder, offset(builder, self.out.row(rows[0]), column))
             for row, variables in zip(rows, sums):
-                first = offset(builder, self.out.row(row), column)
+                if row is not rows[0]:
+                    first = _opaque(builder, offset(builder, first, self.out.stride))
                 for j, variable in enumerate(variables):
                     yield row, offset(builder, first, j * LANES), variable
 
@@ -182,7 +198,7 @@ class _Product:
                 builder.store(read(builder, pointer, VECTOR), variable)
         for _, pointer, _ in list(outputs())[:: min(LINE // LANES, vectors)]:
             emit_prefetch(builder, pointer)
-        left_rows = [self.left.row(row) for row in rows]
+        left_rows = self.left.rows(rows)
         self._run_depth(sums, left_rows, column, depth)
         with builder.if_then(builder.icmp_signed("==", mode, I64(RESCALE))):
             for row, pointer, variable in outputs():

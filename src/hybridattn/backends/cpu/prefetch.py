@@ -2,11 +2,11 @@
 
 from llvmlite import ir
 
-from hybridattn.backends.cpu.language import I64, Ints, inline, primitive, write
+from hybridattn.backends.cpu.language import I64, Ints, inline, primitive, step, write
 from hybridattn.backends.cpu.target import PANEL
 from hybridattn.backends.cpu.team import QUEUE_CAPACITY, Worker
 from hybridattn.backends.cpu.tensors import Row, item_bytes
-from hybridattn.backends.cpu.vectors import broadcast, prefetch
+from hybridattn.backends.cpu.vectors import broadcast, ceil_div, prefetch
 
 ENTRY_BYTES = 128  # Each entry of the queue stands for two cache lines.
 STEPS_PER_FETCH = 4  # of a register tile
@@ -30,12 +30,26 @@ def queue_bytes(worker: Worker, address: int, count: int) -> None:
     worker.queued += entries
 
 
+@step
+def queue_rows(worker: Worker, first: Row, stride: int, rows: int, count: int) -> None:
+    """Queues `count` numbers of each of `rows` rows, which lie `stride` bytes apart."""
+    if first.step != item_bytes(first.dtype):
+        return
+    misalignment = first.address & 63 if stride & 63 == 0 else 63
+    entries, queued = ceil_div(misalignment + count * first.step, ENTRY_BYTES), worker.queued
+    for row in range(min(rows, (QUEUE_CAPACITY - _AT_ONCE - queued) // max(entries, 1))):
+        address = (first.address + row * stride) & -64
+        # One head's rows lie on pages of their own. Touched back to back, their address translations overlap.
+        prefetch(address)
+        for entry in range(0, entries, _AT_ONCE):
+            _store_entries(worker.queue + (queued + entry), address + entry * ENTRY_BYTES)
+        queued += entries
+    worker.queued = queued
+
+
 @inline
 def queue_row(worker: Worker, row: Row, count: int) -> None:
-    if row.step == item_bytes(row.dtype):
-        # One head's rows lie on pages of their own. Touched back to back, their address translations overlap.
-        prefetch(row.address)
-        queue_bytes(worker, row.address, count * row.step)
+    queue_rows(worker, row, 0, 1, count)
 
 
 @inline

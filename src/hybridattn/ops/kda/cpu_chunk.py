@@ -14,7 +14,7 @@ import math
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
 from hybridattn.backends.cpu.maths import exp, exp_with_error
 from hybridattn.backends.cpu.matmul import RESCALE, STORE, matmul, matmul_t
-from hybridattn.backends.cpu.prefetch import queue_row
+from hybridattn.backends.cpu.prefetch import queue_rows
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import Tensor, float_at, read_row, row_of, view_row, write_row
@@ -63,7 +63,6 @@ class Chunk(Record):
     q: Matrix  # normalised and scaled
     k: Matrix  # normalised
     decay: Matrix  # a
-    prefix: Matrix  # r, from row 1
     carried: Matrix  # c_last
     readers: Matrix  # -k r for each token, and then q r for each
     reads: Matrix  # readers @ S, which become V - (k r) S and O
@@ -81,15 +80,12 @@ class Chunk(Record):
     decay_error: Floats  # what rounding r_last lost, which the next chunk makes up for
     lane_sums: Floats
     spare: Floats
-    # Every c_ij, for the gradient: see `carried_to`.
-    keeps_history: bool
-    history: Matrix
 
 
 @step
-def new_chunk(job: Inputs, worker: Worker, keeps_history: bool) -> Chunk:
+def new_chunk(job: Inputs, worker: Worker) -> Chunk:
     chunk, key_dim, value_dim = Chunk(new_record(worker)), job.k.width, job.v.width
-    chunk.key_dim, chunk.keeps_history = key_dim, keeps_history
+    chunk.key_dim, chunk.columns = key_dim, value_dim
     chunk.q, chunk.k = new_matrix(worker, CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
     chunk.decay, chunk.carried = new_matrix(worker, CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
     chunk.readers, chunk.reads = (
@@ -101,10 +97,8 @@ def new_chunk(job: Inputs, worker: Worker, keeps_history: bool) -> Chunk:
     numbers, channels = new_matrix(worker, 3, CHUNK), new_matrix(worker, 3, key_dim)
     chunk.beta, chunk.q_factor, chunk.k_factor = numbers[0], numbers[1], numbers[2]
     chunk.log_decay, chunk.state_decay, chunk.decay_error = channels[0], channels[1], channels[2]
-    chunk.prefix = new_matrix(worker, CHUNK + 1, key_dim)
     chunk.lane_sums = new_floats(worker, 2 * CHUNK * LANES)
     chunk.spare = new_floats(worker, max(key_dim, value_dim))
-    chunk.history = new_matrix(worker, CHUNK * CHUNK if keeps_history else 0, key_dim)
     return chunk
 
 
@@ -132,12 +126,12 @@ def write_state(chunk: Chunk, state: Matrix, states: Tensor, slot: int) -> None:
 
 
 @step
-def read_direction(job: Inputs, chunk: Chunk, out: Floats, tensor: Tensor, token: int, scale: float) -> float:
-    """Reads a token's q or k, normalised if asked and scaled. Returns the factor that it applied."""
-    source = view_row(out, row_of(tensor, chunk.row, token, chunk.key_head), chunk.key_dim)
-    factor = scale / math.sqrt(dot(source, source, chunk.key_dim) + 1e-6) if job.qk_l2norm else scale
-    scale_row(out, source, factor, chunk.key_dim)
-    return factor
+def view_direction(
+    job: Inputs, chunk: Chunk, spare: Floats, tensor: Tensor, token: int, scale: float
+) -> tuple[Floats, float]:
+    """A token's q or k, and the factor that normalises it if asked and scales it."""
+    source = view_row(spare, row_of(tensor, chunk.row, token, chunk.key_head), chunk.key_dim)
+    return source, scale / math.sqrt(dot(source, source, chunk.key_dim) + 1e-6) if job.qk_l2norm else scale
 
 
 @inline
@@ -155,51 +149,57 @@ def read_value(tensor: Tensor, chunk: Chunk, token: int) -> Floats:
     )
 
 
-@step
-def queue_tokens(
-    job: Inputs, worker: Worker, chunk: Chunk, outputs: Tensor, first: int, end: int, with_queries: bool
-) -> None:
-    """Queues those tokens' inputs for prefetching, with queries also their rows of `outputs`."""
-    for token in range(first, end):
-        queue_row(worker, row_of(job.k, chunk.row, token, chunk.key_head), chunk.key_dim)
-        queue_row(
-            worker, row_of(job.g, chunk.row, token, chunk.head), chunk.key_dim if job.g.axes == 4 else 1
-        )
-        queue_row(worker, row_of(job.beta, chunk.row, token, chunk.head), 1)
-        queue_row(worker, row_of(job.v, chunk.row, token, chunk.head, chunk.first_column), chunk.columns)
-        if with_queries:
-            queue_row(worker, row_of(job.q, chunk.row, token, chunk.key_head), chunk.key_dim)
-            queue_row(
-                worker, row_of(outputs, chunk.row, token, chunk.head, chunk.first_column), chunk.columns
-            )
+@inline
+def queue_keylike(worker: Worker, chunk: Chunk, tensor: Tensor, head: int, first: int, end: int) -> None:
+    """Queues those tokens of a tensor that has a number for each key channel, or only one."""
+    count = chunk.key_dim if tensor.axes == 4 else 1
+    queue_rows(worker, row_of(tensor, chunk.row, first, head), tensor.stride1, end - first, count)
+
+
+@inline
+def queue_values(worker: Worker, chunk: Chunk, tensor: Tensor, first: int, end: int) -> None:
+    row = row_of(tensor, chunk.row, first, chunk.head, chunk.first_column)
+    queue_rows(worker, row, tensor.stride1, end - first, chunk.columns)
 
 
 @step
-def _read_tokens(job: Inputs, chunk: Chunk, first: int, with_queries: bool) -> None:
-    key_dim, prefix, log_decay = chunk.key_dim, chunk.prefix, chunk.log_decay
-    fill(prefix[0], 1.0, key_dim)
+def queue_tokens(job: Inputs, worker: Worker, chunk: Chunk, first: int, end: int) -> None:
+    queue_keylike(worker, chunk, job.k, chunk.key_head, first, end)
+    queue_keylike(worker, chunk, job.g, chunk.head, first, end)
+    queue_keylike(worker, chunk, job.beta, chunk.head, first, end)
+    if job.q.present:
+        queue_keylike(worker, chunk, job.q, chunk.key_head, first, end)
+    queue_values(worker, chunk, job.v, first, end)
+
+
+@step
+def _read_tokens(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
+    """Fills in the chunk's q, k, beta, decays and readers. Without queries, q is zero."""
+    key_dim, prefix, log_decay = chunk.key_dim, chunk.state_decay, chunk.log_decay
+    chunk.tokens = tokens
+    fill(prefix, 1.0, key_dim)
     scale_row(log_decay, chunk.decay_error, 1.0, key_dim)
-    for i in range(chunk.tokens):
+    for i in range(tokens):
         q, k, decay = chunk.q[i], chunk.k[i], chunk.decay[i]
+        k_source, k_factor = view_direction(job, chunk, k, job.k, first + i, 1.0)
+        q_source, q_factor = k_source, 0.0
+        if job.q.present:
+            q_source, q_factor = view_direction(job, chunk, q, job.q, first + i, job.scale)
+        chunk.k_factor[i], chunk.q_factor[i] = k_factor, q_factor
         chunk.beta[i] = float_at(job.beta, chunk.row, first + i, chunk.head)
-        chunk.k_factor[i] = read_direction(job, chunk, k, job.k, first + i, 1.0)
-        if with_queries:
-            chunk.q_factor[i] = read_direction(job, chunk, q, job.q, first + i, job.scale)
-        else:
-            fill(q, 0.0, key_dim)
-        g, k_reader, q_reader = (
-            read_gate(job, chunk, first + i),
-            chunk.readers[i],
-            chunk.readers[chunk.tokens + i],
-        )
+        g, k_reader, q_reader = read_gate(job, chunk, first + i), chunk.readers[i], chunk.readers[tokens + i]
         for c in range(0, key_dim, LANES):
             store(decay + c, exp(load(g + c)))
+        q_scale = splat(q_factor)
         for c in range(0, key_dim, LANES):
-            r = load(prefix[i] + c) * load(decay + c)
-            store(prefix[i + 1] + c, r)
+            r = load(prefix + c) * load(decay + c)
+            k_i, q_i = load(k_source + c) * k_factor, load(q_source + c) * q_scale
+            store(prefix + c, r)
             store(log_decay + c, load(log_decay + c) + load(g + c))
-            store(k_reader + c, 0.0 - load(k + c) * r)
-            store(q_reader + c, load(q + c) * r)
+            store(k + c, k_i)
+            store(q + c, q_i)
+            store(k_reader + c, 0.0 - k_i * r)
+            store(q_reader + c, q_i * r)
     for c in range(0, key_dim, LANES):
         # Products of rounded decays would drift over thousands of tokens.
         rounded, error = exp_with_error(load(log_decay + c))
@@ -208,11 +208,9 @@ def _read_tokens(job: Inputs, chunk: Chunk, first: int, with_queries: bool) -> N
 
 
 @inline
-def _carry(
-    before: Floats, after: Floats, decay: Vec, k: Vec, q: Vec, sums: tuple[Vec, Vec]
-) -> tuple[Vec, Vec]:
-    carried = load(before) * decay
-    store(after, carried)
+def _carry(key: Floats, decay: Vec, k: Vec, q: Vec, sums: tuple[Vec, Vec]) -> tuple[Vec, Vec]:
+    carried = load(key) * decay
+    store(key, carried)
     return fma(carried, k, sums[0]), fma(carried, q, sums[1])
 
 
@@ -222,31 +220,22 @@ def _store_sums(out: Floats, sums: tuple[Vec, Vec]) -> None:
     store(out + CHUNK * LANES, sums[1])
 
 
-@inline
-def carried_to(chunk: Chunk, i: int) -> Matrix:
-    """The keys as they have decayed by token `i`, in a chunk that keeps its history."""
-    return chunk.carried if i == chunk.tokens - 1 else corner(chunk.history, i * CHUNK)
-
-
 @step
 def _carry_keys(chunk: Chunk) -> None:
     """Decays each key token by token, and takes A and P from it on the way."""
     key_dim, stride, lane_sums = chunk.key_dim, row_stride(chunk.carried), chunk.lane_sums
-    before = after = chunk.carried
     for i in range(chunk.tokens):
-        if chunk.keeps_history:
-            before, after = after, carried_to(chunk, i)
         q, k, decay = chunk.q[i], chunk.k[i], chunk.decay[i]
         # A group may reach past key i - 1. What it computes there is overwritten or masked below.
         for j in range(0, i, _GROUP):
             sums0 = sums1 = sums2 = sums3 = (splat(0.0), splat(0.0))
             for c in range(0, key_dim, LANES):
                 a, k_i, q_i = load(decay + c), load(k + c), load(q + c)
-                source, target = before[j] + c, after[j] + c
-                sums0 = _carry(source, target, a, k_i, q_i, sums0)
-                sums1 = _carry(source + stride, target + stride, a, k_i, q_i, sums1)
-                sums2 = _carry(source + 2 * stride, target + 2 * stride, a, k_i, q_i, sums2)
-                sums3 = _carry(source + 3 * stride, target + 3 * stride, a, k_i, q_i, sums3)
+                key = chunk.carried[j] + c
+                sums0 = _carry(key, a, k_i, q_i, sums0)
+                sums1 = _carry(key + stride, a, k_i, q_i, sums1)
+                sums2 = _carry(key + 2 * stride, a, k_i, q_i, sums2)
+                sums3 = _carry(key + 3 * stride, a, k_i, q_i, sums3)
             _store_sums(lane_sums + j * LANES, sums0)
             _store_sums(lane_sums + (j + 1) * LANES, sums1)
             _store_sums(lane_sums + (j + 2) * LANES, sums2)
@@ -254,7 +243,7 @@ def _carry_keys(chunk: Chunk) -> None:
         own, beta = splat(0.0), chunk.beta[i]
         for c in range(0, key_dim, LANES):
             written = load(k + c) * beta
-            store(after[i] + c, written)
+            store(chunk.carried[i] + c, written)
             own = fma(written, load(q + c), own)
         store(lane_sums + (CHUNK + i) * LANES, own)
         fill(chunk.mixing[i], 0.0, CHUNK)
@@ -278,10 +267,9 @@ def _invert_overlaps(chunk: Chunk) -> None:
 
 
 @step
-def prepare_chunk(job: Inputs, chunk: Chunk, first: int, tokens: int, with_queries: bool) -> None:
+def prepare_chunk(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
     """Computes all that does not depend on the state."""
-    chunk.tokens = tokens
-    _read_tokens(job, chunk, first, with_queries)
+    _read_tokens(job, chunk, first, tokens)
     _carry_keys(chunk)
     _invert_overlaps(chunk)
 
@@ -312,7 +300,8 @@ def multiply_lower(
         )
 
 
-@inline
-def advance_state(worker: Worker, chunk: Chunk, state: Matrix) -> None:
-    shape = (chunk.key_dim, chunk.columns, chunk.tokens)
-    matmul_t(worker, state, chunk.carried, chunk.updates, shape, RESCALE, chunk.state_decay)
+@step
+def advance_state(worker: Worker, chunk: Chunk, state: Matrix, first_row: int, rows: int) -> None:
+    out, keys = corner(state, first_row), corner(chunk.carried, 0, first_row)
+    shape = (rows, chunk.columns, chunk.tokens)
+    matmul_t(worker, out, keys, chunk.updates, shape, RESCALE, chunk.state_decay + first_row)

@@ -1,15 +1,15 @@
 """The delta rule's gradient on the CPU, in the terms of `cpu_chunk.py`.
 
-A forward pass keeps each chunk's state and updates, for a window of chunks at a time, and a reverse pass
+A forward pass leaves a checkpoint of each chunk, for a window of chunks at a time, and a reverse pass
 differentiates them. Decay is differentiated one multiplication at a time. The usual difference of two
 cumulative sums would cancel to noise under strong gates.
 """
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.matmul import ADD, RESCALE, STORE, matmul, matmul_t
-from hybridattn.backends.cpu.prefetch import queue_bytes, queue_row, start_prefetch
+from hybridattn.backends.cpu.prefetch import queue_bytes, start_prefetch
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix, new_record
+from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix, new_record, spread_stride
 from hybridattn.backends.cpu.tensors import Tensor, read_row, row_of, set_float, write_row
 from hybridattn.backends.cpu.vectors import (
     add_scaled,
@@ -21,7 +21,7 @@ from hybridattn.backends.cpu.vectors import (
     fma,
     lane_sum,
     load,
-    row_stride,
+    matrix,
     row_sums,
     scale_row,
     splat,
@@ -36,10 +36,11 @@ from hybridattn.ops.kda.cpu_chunk import (
     Chunk,
     Inputs,
     advance_state,
-    carried_to,
     new_chunk,
     prepare_chunk,
+    queue_keylike,
     queue_tokens,
+    queue_values,
     read_state,
     select_head,
     solve_updates,
@@ -71,10 +72,9 @@ class Gradients(Record):
     pairs: Matrix  # of -A for each token, and then of P
     readers: Matrix
     carried: Matrix
-    q: Floats
-    k: Floats
-    g: Floats
-    later: Floats  # the part of g's gradient that passes through the r of this token and later ones
+    state_decay: Floats  # a vector for each channel, still to be summed
+    beta: Floats  # the same for each token
+    history: Floats  # for one vector of channels: each token's r_i, and then its c_ij
     # Products over the state's columns need tokens on the lanes.
     reads_by_column: Matrix
     updates_by_column: Matrix
@@ -86,10 +86,11 @@ def _new_gradients(job: Job, worker: Worker) -> Gradients:
     grad, key_dim, value_dim = Gradients(new_record(worker)), job.k.width, job.v.width
     grad.state, grad.updates = new_matrix(worker, key_dim, value_dim), new_matrix(worker, CHUNK, value_dim)
     grad.readers, grad.carried = new_matrix(worker, 2 * CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
-    grad.pairs, channels = new_matrix(worker, 2 * CHUNK, CHUNK), new_matrix(worker, 4, key_dim)
-    grad.q, grad.k, grad.g, grad.later = channels[0], channels[1], channels[2], channels[3]
-    grad.reads_by_column = new_matrix(worker, whole_vectors(value_dim), 2 * CHUNK)
-    grad.updates_by_column = new_matrix(worker, whole_vectors(value_dim), CHUNK)
+    grad.pairs = new_matrix(worker, 2 * CHUNK, CHUNK)
+    grad.state_decay = new_floats(worker, whole_vectors(key_dim) * LANES)
+    grad.beta, grad.history = new_floats(worker, CHUNK * LANES), new_floats(worker, CHUNK * CHUNK * LANES)
+    grad.reads_by_column = new_matrix(worker, whole_vectors(value_dim), 3 * CHUNK)
+    grad.updates_by_column = corner(grad.reads_by_column, 0, 2 * CHUNK)
     grad.by_channel = new_matrix(worker, whole_vectors(key_dim), 2 * CHUNK)
     return grad
 
@@ -101,51 +102,47 @@ def _copy_state(chunk: Chunk, out: Matrix, source: Matrix) -> None:
 
 
 @inline
-def _checkpoint(chunk: Chunk, checkpoints: Matrix, index: int) -> Matrix:
-    """The state before a chunk, followed by the chunk's updates."""
-    return corner(checkpoints, index * (chunk.key_dim + CHUNK))
+def _checkpoint_floats(chunk: Chunk, state_rows: int) -> int:
+    """The state, updates, q, k, decay, inverse and mixing, three rows of numbers, and the state's decay."""
+    rows = (state_rows + CHUNK) * spread_stride(chunk.columns) + (3 * CHUNK + 1) * spread_stride(chunk.key_dim)
+    return rows + (2 * CHUNK + 3) * CHUNK
 
 
-@inline
-def _queue_checkpoint(worker: Worker, chunk: Chunk, checkpoint: Matrix) -> None:
-    queue_bytes(worker, address_of(checkpoint[0]), 4 * (chunk.key_dim + CHUNK) * row_stride(checkpoint))
+@step
+def _open_checkpoint(chunk: Chunk, checkpoints: Floats, index: int) -> Matrix:
+    """Points what the reverse pass needs of the chunk into a checkpoint. Returns the state before it."""
+    state = matrix(checkpoints + index * _checkpoint_floats(chunk, chunk.key_dim), spread_stride(chunk.columns))
+    chunk.updates = corner(state, chunk.key_dim)
+    chunk.q = matrix(chunk.updates[CHUNK], spread_stride(chunk.key_dim))
+    chunk.k, chunk.decay = corner(chunk.q, CHUNK), corner(chunk.q, 2 * CHUNK)
+    chunk.state_decay, chunk.inverse = chunk.decay[CHUNK], matrix(chunk.decay[CHUNK + 1], CHUNK)
+    chunk.mixing, numbers = corner(chunk.inverse, CHUNK), corner(chunk.inverse, 2 * CHUNK)
+    chunk.beta, chunk.q_factor, chunk.k_factor = numbers[0], numbers[1], numbers[2]
+    return state
 
 
 @step
 def _replay(
-    job: Job,
-    worker: Worker,
-    chunk: Chunk,
-    state: Matrix,
-    checkpoints: Matrix,
-    first: int,
-    end: int,
-    keeps: bool,
+    job: Job, worker: Worker, chunk: Chunk, state: Matrix, checkpoints: Floats, tokens: tuple[int, int], keeps: bool
 ) -> None:
-    """Advances `state` over those tokens, and if it `keeps` them, leaves a checkpoint for each chunk."""
-    chunk.keeps_history = False
+    """Advances `state` over a range of tokens, and if it `keeps` them, leaves a checkpoint for each chunk."""
+    first, end = tokens
     for token in range(first, end, CHUNK):
-        checkpoint = _checkpoint(chunk, checkpoints, (token - first) // CHUNK if keeps else 0)
-        queue_tokens(job, worker, chunk, job.grad_out, token + CHUNK, min(token + 2 * CHUNK, end), False)
+        kept = _open_checkpoint(chunk, checkpoints, (token - first) // CHUNK if keeps else 0)
+        queue_tokens(job, worker, chunk, token + CHUNK, min(token + 2 * CHUNK, end))
+        if keeps:
+            following = kept[chunk.key_dim] + _checkpoint_floats(chunk, chunk.key_dim)
+            queue_bytes(worker, address_of(following), 4 * _checkpoint_floats(chunk, 0))
         start_prefetch(worker, 2 * CHUNK * chunk.key_dim * chunk.columns)
-        chunk.updates = corner(checkpoint, chunk.key_dim)
-        for c in range(chunk.key_dim if keeps else 0):
-            for j in range(0, chunk.columns, LANES):
-                stream(checkpoint[c] + j, load(state[c] + j))
-        prepare_chunk(job, chunk, token, min(CHUNK, end - token), False)
+        prepare_chunk(job, chunk, token, min(CHUNK, end - token))
         solve_updates(job, worker, chunk, state, token, False)
-        advance_state(worker, chunk, state)
-
-
-@step
-def _times_state(
-    worker: Worker, chunk: Chunk, grad: Gradients, out: Matrix, state: Matrix, by_column: Matrix, rows: int
-) -> None:
-    """out = rows @ state^T, given the rows transposed."""
-    matmul(
-        worker, grad.by_channel, state, by_column, (chunk.key_dim, rows, chunk.columns), STORE, chunk.spare
-    )
-    transpose(out, grad.by_channel, chunk.key_dim, rows)
+        # A few rows at a time, so that their stores drain to memory behind the arithmetic.
+        for row in range(0, chunk.key_dim, 6):
+            rows = min(6, chunk.key_dim - row)
+            for c in range(row, row + rows if keeps else 0):
+                for j in range(0, chunk.columns, LANES):
+                    stream(kept[c] + j, load(state[c] + j))
+            advance_state(worker, chunk, state, row, rows)
 
 
 @step
@@ -167,15 +164,20 @@ def _multiply_lower_t(
 
 
 @step
-def _through_state_decay(chunk: Chunk, grad: Gradients, state: Matrix) -> None:
-    for first in range(0, chunk.key_dim, LANES):
-        fill(chunk.lane_sums, 0.0, LANES * LANES)
-        for c in range(first, min(first + LANES, chunk.key_dim)):
-            total = splat(0.0)
-            for j in range(0, chunk.columns, LANES):
-                total = fma(load(state[c] + j), load(grad.state[c] + j), total)
-            store(chunk.lane_sums + (c - first) * LANES, total)
-        store(grad.later + first, row_sums(chunk.lane_sums) * load(chunk.state_decay + first))
+def _through_state(worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix) -> None:
+    """Takes the gradients of the readers, the carried keys and the decay, and moves the state's back."""
+    key_dim, tokens, columns, unused = chunk.key_dim, chunk.tokens, chunk.columns, chunk.spare
+    matmul(worker, grad.by_channel, state, grad.reads_by_column, (key_dim, 2 * tokens, columns), STORE, unused)
+    transpose(grad.readers, grad.by_channel, key_dim, 2 * tokens)
+    matmul(worker, grad.by_channel, grad.state, grad.updates_by_column, (key_dim, tokens, columns), STORE, unused)
+    transpose(grad.carried, grad.by_channel, key_dim, tokens)
+    for c in range(key_dim):
+        total = splat(0.0)
+        for j in range(0, columns, LANES):
+            total = fma(load(state[c] + j), load(grad.state[c] + j), total)
+        store(grad.state_decay + c * LANES, total)
+    shape = (key_dim, columns, 2 * tokens)
+    matmul_t(worker, grad.state, chunk.readers, chunk.reads, shape, RESCALE, chunk.state_decay)
 
 
 @step
@@ -202,108 +204,144 @@ def _through_products(
         write_row(row_of(job.grad_v, chunk.row, first + i, chunk.head), reads[i], columns)
     transpose(grad.reads_by_column, reads, 2 * tokens, columns)
     transpose(grad.updates_by_column, chunk.updates, tokens, columns)
-    matmul(worker, grad.pairs, reads, grad.updates_by_column, (2 * tokens, tokens, columns), STORE, unused)
-    _times_state(worker, chunk, grad, grad.readers, state, grad.reads_by_column, 2 * tokens)
-    _times_state(worker, chunk, grad, grad.carried, grad.state, grad.updates_by_column, tokens)
-    _through_state_decay(chunk, grad, state)
-    shape = (key_dim, columns, 2 * tokens)
-    matmul_t(worker, grad.state, chunk.readers, reads, shape, RESCALE, chunk.state_decay)
+    for half in (0, tokens):
+        for row in range(0, tokens, LANES):
+            rows, left = min(LANES, tokens - row), corner(reads, half + row)
+            shape = (rows, row + rows, columns)
+            matmul(worker, corner(grad.pairs, half + row), left, grad.updates_by_column, shape, STORE, unused)
+    _through_state(worker, chunk, grad, state)
 
 
 @step
-def _through_decay(chunk: Chunk, grad: Gradients, i: int) -> float:
-    """Takes `grad.carried` back past token `i`. Fills in its q, k and g gradients, and returns beta's."""
-    carried, tokens, beta = carried_to(chunk, i), chunk.tokens, splat(chunk.beta[i])
-    grad_overlaps, grad_mixing, grad_beta = grad.pairs[i], grad.pairs[tokens + i], splat(0.0)
+def _restore_keys(chunk: Chunk) -> None:
+    """The readers and the carried keys, which cost less to make again than to keep."""
+    tokens = chunk.tokens
     for c in range(0, chunk.key_dim, LANES):
-        q, k, decay, r = (
-            load(chunk.q[i] + c),
-            load(chunk.k[i] + c),
-            load(chunk.decay[i] + c),
-            load(chunk.prefix[i + 1] + c),
-        )
+        r = later = splat(1.0)
+        for i in range(tokens):
+            r *= load(chunk.decay[i] + c)
+            store(chunk.readers[i] + c, 0.0 - load(chunk.k[i] + c) * r)
+            store(chunk.readers[tokens + i] + c, load(chunk.q[i] + c) * r)
+            j = tokens - 1 - i
+            store(chunk.carried[j] + c, load(chunk.k[j] + c) * chunk.beta[j] * later)
+            later *= load(chunk.decay[j] + c)
+
+
+@inline
+def _history_of(grad: Gradients, i: int) -> Floats:
+    return grad.history + i * (i + 1) // 2 * LANES
+
+
+@step
+def _through_decay(chunk: Chunk, grad: Gradients, c: int) -> None:
+    """Carries one vector of the keys' channels through the chunk, and their gradients back.
+
+    The gradients of k and q replace those of the readers, and g's replaces that of the carried keys.
+    """
+    tokens = chunk.tokens
+    store(grad.history, load(chunk.decay[0] + c))
+    for i in range(1, tokens):
+        before, now, decay = _history_of(grad, i - 1), _history_of(grad, i), load(chunk.decay[i] + c)
+        for j in range(0, i * LANES, LANES):
+            store(now + j, load(before + j) * decay)
+        store(now + i * LANES, load(chunk.k[i - 1] + c) * chunk.beta[i - 1] * decay)
+    # The part of g's gradient that passes through the r of this token and later ones.
+    later = row_sums(grad.state_decay + c * LANES) * load(chunk.state_decay + c)
+    for i in range(tokens - 1, -1, -1):
+        q, k, decay = load(chunk.q[i] + c), load(chunk.k[i] + c), load(chunk.decay[i] + c)
+        grad_overlaps, grad_mixing, history = grad.pairs[i], grad.pairs[tokens + i], _history_of(grad, i)
         # Like the readers and the pairs, k's gradient is negated until the end.
+        r, minus_k = load(history), 0.0 - k
         grad_q, minus_grad_k = load(grad.readers[tokens + i] + c) * r, load(grad.readers[i] + c) * r
-        minus_k = 0.0 - k
-        grad_g = fma(grad_q, q, fma(minus_grad_k, minus_k, load(grad.later + c)))
-        store(grad.later + c, grad_g)
+        later = fma(grad_q, q, fma(minus_grad_k, minus_k, later))
+        grad_g = later
         for j in range(i):
-            key, through_p, through_a = load(carried[j] + c), splat(grad_mixing[j]), splat(grad_overlaps[j])
+            key = load(history + (j + 1) * LANES)
+            through_p, through_a = splat(grad_mixing[j]), splat(grad_overlaps[j])
             grad_key = fma(through_p, q, fma(through_a, minus_k, load(grad.carried[j] + c)))
             grad_q, minus_grad_k = fma(through_p, key, grad_q), fma(through_a, key, minus_grad_k)
             grad_g = fma(grad_key, key, grad_g)
             store(grad.carried[j] + c, grad_key * decay)
-        grad_key = fma(splat(grad_mixing[i]), q, load(grad.carried[i] + c))
-        grad_beta = fma(grad_key, k, grad_beta)
-        store(grad.q + c, fma(splat(grad_mixing[i]), k * beta, grad_q))
-        store(grad.k + c, grad_key * beta - minus_grad_k)
-        store(grad.g + c, grad_g)
-    return lane_sum(grad_beta)
+        beta, grad_key = splat(chunk.beta[i]), fma(splat(grad_mixing[i]), q, load(grad.carried[i] + c))
+        store(grad.beta + i * LANES, fma(grad_key, k, load(grad.beta + i * LANES)))
+        store(grad.readers[tokens + i] + c, fma(splat(grad_mixing[i]), k * beta, grad_q))
+        store(grad.readers[i] + c, grad_key * beta - minus_grad_k)
+        store(grad.carried[i] + c, grad_g)
 
 
 @step
 def _through_norm(job: Job, grad: Floats, scaled: Floats, factor: float, scale: float) -> None:
     if job.qk_l2norm and scale != 0:
         add_scaled(grad, scaled, -dot(grad, scaled, job.k.width) / scale / scale, job.k.width)
-    scale_row(grad, grad, factor, job.k.width)
+    if factor != 1:
+        scale_row(grad, grad, factor, job.k.width)
 
 
 @step
 def _write_token(job: Job, chunk: Chunk, grad: Gradients, i: int, token: int) -> None:
     row, head, key_dim = chunk.row, chunk.head, chunk.key_dim
-    set_float(job.grad_beta, row, token, head, _through_decay(chunk, grad, i))
-    _through_norm(job, grad.k, chunk.k[i], chunk.k_factor[i], 1.0)
-    write_row(row_of(job.grad_k, row, token, head), grad.k, key_dim)
+    grad_k, grad_q, grad_g = grad.readers[i], grad.readers[chunk.tokens + i], grad.carried[i]
+    set_float(job.grad_beta, row, token, head, lane_sum(load(grad.beta + i * LANES)))
+    _through_norm(job, grad_k, chunk.k[i], chunk.k_factor[i], 1.0)
+    write_row(row_of(job.grad_k, row, token, head), grad_k, key_dim)
     if job.q.present:
-        _through_norm(job, grad.q, chunk.q[i], chunk.q_factor[i], job.scale)
-        write_row(row_of(job.grad_q, row, token, head), grad.q, key_dim)
+        _through_norm(job, grad_q, chunk.q[i], chunk.q_factor[i], job.scale)
+        write_row(row_of(job.grad_q, row, token, head), grad_q, key_dim)
     if job.g.axes == 4:
-        write_row(row_of(job.grad_g, row, token, head), grad.g, key_dim)
+        write_row(row_of(job.grad_g, row, token, head), grad_g, key_dim)
     else:
-        set_float(job.grad_g, row, token, head, dot(grad.g, chunk.prefix[0], key_dim))
+        fill(chunk.spare, 1.0, key_dim)
+        set_float(job.grad_g, row, token, head, dot(grad_g, chunk.spare, key_dim))
+
+
+@step
+def _queue_reverse(job: Job, worker: Worker, chunk: Chunk, first: int, token: int, end: int) -> None:
+    """Queues the gradients that this chunk writes last, and the rows that the chunk before it starts with."""
+    before = max(token - CHUNK, first)
+    queue_keylike(worker, chunk, job.grad_k, chunk.head, token, end)
+    queue_keylike(worker, chunk, job.grad_g, chunk.head, token, end)
+    queue_keylike(worker, chunk, job.grad_beta, chunk.head, token, end)
+    if job.q.present:
+        queue_keylike(worker, chunk, job.grad_q, chunk.head, token, end)
+        queue_values(worker, chunk, job.grad_out, before, token)
+    queue_values(worker, chunk, job.grad_v, before, token)
 
 
 @step
 def _reverse(
-    job: Job, worker: Worker, chunk: Chunk, grad: Gradients, checkpoints: Matrix, first: int, end: int
+    job: Job, worker: Worker, chunk: Chunk, grad: Gradients, checkpoints: Floats, first: int, end: int
 ) -> None:
-    chunk.keeps_history = True
+    size = _checkpoint_floats(chunk, chunk.key_dim)
     for index in range(ceil_div(end - first, CHUNK) - 1, -1, -1):
-        token, state = first + index * CHUNK, _checkpoint(chunk, checkpoints, index)
-        tokens = min(CHUNK, end - token)
-        for i in range(token, token + tokens):
-            queue_row(
-                worker, row_of(job.grad_q, chunk.row, i, chunk.head), chunk.key_dim if job.q.present else 0
-            )
-            queue_row(worker, row_of(job.grad_k, chunk.row, i, chunk.head), chunk.key_dim)
-            queue_row(
-                worker, row_of(job.grad_g, chunk.row, i, chunk.head), chunk.key_dim if job.g.axes == 4 else 1
-            )
-            queue_row(worker, row_of(job.grad_v, chunk.row, max(i - CHUNK, first), chunk.head), chunk.columns)
+        token, state = first + index * CHUNK, _open_checkpoint(chunk, checkpoints, index)
+        tokens = chunk.tokens = min(CHUNK, end - token)
+        _queue_reverse(job, worker, chunk, first, token, token + tokens)
         if index > 0:
-            queue_tokens(job, worker, chunk, job.grad_out, token - CHUNK, token, job.q.present)
-            _queue_checkpoint(worker, chunk, _checkpoint(chunk, checkpoints, index - 1))
+            queue_bytes(worker, address_of(state[0] + -size), 4 * size)
         start_prefetch(worker, 6 * CHUNK * chunk.key_dim * chunk.columns)
-        chunk.updates = corner(state, chunk.key_dim)
-        prepare_chunk(job, chunk, token, tokens, job.q.present)
+        _restore_keys(chunk)
         _through_products(job, worker, chunk, grad, state, token)
-        for i in range(tokens - 1, -1, -1):
+        fill(grad.beta, 0.0, tokens * LANES)
+        for c in range(0, chunk.key_dim, LANES):
+            _through_decay(chunk, grad, c)
+        for i in range(tokens):
             _write_token(job, chunk, grad, i, token + i)
 
 
 @kernel
 def backward(job: Job, worker: Worker) -> None:
     key_dim, value_dim, heads = job.k.width, job.v.width, job.v.size2
-    chunk, grad = new_chunk(job, worker, True), _new_gradients(job, worker)
+    chunk, grad = new_chunk(job, worker), _new_gradients(job, worker)
     chunks = ceil_div(longest_sequence(job.v, job.cu_seqlens), CHUNK)
-    affordable = _CHECKPOINT_BYTES // (4 * worker.size * (key_dim + CHUNK) * value_dim)
+    affordable = _CHECKPOINT_BYTES // (4 * worker.size * _checkpoint_floats(chunk, key_dim))
     window = min(min(max(affordable, 16), _LONGEST_WINDOW), chunks)
-    checkpoints = new_matrix(worker, window * (key_dim + CHUNK), value_dim)
-    window_starts = new_matrix(worker, ceil_div(chunks, window) * (key_dim + CHUNK), value_dim)
+    checkpoints = new_floats(worker, window * _checkpoint_floats(chunk, key_dim))
+    window_starts = new_matrix(worker, ceil_div(chunks, window) * key_dim, value_dim)
     if not has_memory(worker):
         return
     for padding in range(key_dim, whole_vectors(key_dim)):
         fill(grad.by_channel[padding], 0.0, 2 * CHUNK)
+        fill(grad.state_decay + padding * LANES, 0.0, LANES)
     for item in claim(worker, sequence_count(job.v, job.cu_seqlens) * heads):
         n, head = divmod(item, heads)
         span, reach = span_of(job.v, job.cu_seqlens, n), window * CHUNK
@@ -311,23 +349,12 @@ def backward(job: Job, worker: Worker) -> None:
         select_head(job, chunk, span.row, head, 0, value_dim)
         read_state(chunk, window_starts, job.initial_state, n if job.initial_state.present else -1)
         for index in range(1, windows):
-            start = _checkpoint(chunk, window_starts, index)
-            _copy_state(chunk, start, _checkpoint(chunk, window_starts, index - 1))
-            _replay(
-                job,
-                worker,
-                chunk,
-                start,
-                checkpoints,
-                span.first + (index - 1) * reach,
-                span.first + index * reach,
-                False,
-            )
+            start, end = corner(window_starts, index * key_dim), span.first + index * reach
+            _copy_state(chunk, start, corner(start, -key_dim))
+            _replay(job, worker, chunk, start, checkpoints, (end - reach, end), False)
         read_state(chunk, grad.state, job.grad_final_state, n)
         for index in range(windows - 1, -1, -1):
             first, end = span.first + index * reach, min(span.first + (index + 1) * reach, span.end)
-            _replay(
-                job, worker, chunk, _checkpoint(chunk, window_starts, index), checkpoints, first, end, True
-            )
+            _replay(job, worker, chunk, corner(window_starts, index * key_dim), checkpoints, (first, end), True)
             _reverse(job, worker, chunk, grad, checkpoints, first, end)
         write_state(chunk, grad.state, job.grad_initial_state, n)

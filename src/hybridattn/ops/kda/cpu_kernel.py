@@ -17,6 +17,7 @@ from hybridattn.ops.kda.cpu_chunk import (
     new_chunk,
     prepare_chunk,
     queue_tokens,
+    queue_values,
     read_state,
     select_head,
     solve_updates,
@@ -59,18 +60,20 @@ def _run_chunks(job: Job, worker: Worker, chunk: Chunk, state: Matrix, span: Spa
         while end < min(first + CHUNK, span.end) and save_slot(job.save_slots, span.row, end - 1) < 0:
             end += 1
         tokens = end - first
-        queue_tokens(job, worker, chunk, job.out, end, min(end + CHUNK, span.end), job.q.present)
+        queue_tokens(job, worker, chunk, end, min(end + CHUNK, span.end))
+        if job.q.present:
+            queue_values(worker, chunk, job.out, end, min(end + CHUNK, span.end))
         if end == span.end:
             queue_bytes(worker, upcoming, 4 * chunk.key_dim * chunk.columns)
         start_prefetch(worker, 3 * tokens * chunk.key_dim * chunk.columns)
-        prepare_chunk(job, chunk, first, tokens, job.q.present)
+        prepare_chunk(job, chunk, first, tokens)
         solve_updates(job, worker, chunk, state, first, job.q.present)
         if job.q.present:
             outputs = corner(chunk.reads, tokens)
             multiply_lower(worker, outputs, chunk.mixing, chunk.updates, tokens, chunk.columns, ADD)
             for i in range(tokens):
                 _write_output(job, chunk, first + i, outputs[i])
-        advance_state(worker, chunk, state)
+        advance_state(worker, chunk, state, 0, chunk.key_dim)
         _save_if_asked(job, chunk, state, end - 1)
         first = end
 
@@ -129,7 +132,7 @@ def columns_per_item(job: Inputs, worker: Worker) -> int:
 
 @kernel
 def forward(job: Job, worker: Worker) -> None:
-    chunk, state = new_chunk(job, worker, False), new_matrix(worker, job.k.width + ROWS_AT_ONCE, job.v.width)
+    chunk, state = new_chunk(job, worker), new_matrix(worker, job.k.width + ROWS_AT_ONCE, job.v.width)
     if not has_memory(worker):
         return
     sequences, heads = sequence_count(job.v, job.cu_seqlens), job.v.size2

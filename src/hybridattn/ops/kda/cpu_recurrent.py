@@ -4,8 +4,8 @@ from hybridattn.backends.cpu.language import Floats, Matrix, Vec, inline, step
 from hybridattn.backends.cpu.maths import exp_with_error
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.tensors import float_at
-from hybridattn.backends.cpu.vectors import dot, fill, fma, load, prefetch, splat, store
-from hybridattn.ops.kda.cpu_chunk import Chunk, Inputs, read_direction, read_gate, read_value
+from hybridattn.backends.cpu.vectors import dot, fill, fma, load, prefetch, scale_row, splat, store
+from hybridattn.ops.kda.cpu_chunk import Chunk, Inputs, read_gate, read_value, view_direction
 
 ROWS_AT_ONCE = 4
 
@@ -62,8 +62,10 @@ def advance_token(
     Each pass prefetches half of the dense state at the address `next_state`.
     """
     key_dim, q, k = chunk.key_dim, chunk.q[0], chunk.k[0]
-    read_direction(job, chunk, k, job.k, token, 1.0)
-    read_direction(job, chunk, q, job.q if job.q.present else job.k, token, job.scale)
+    k_source, k_factor = view_direction(job, chunk, k, job.k, token, 1.0)
+    q_source, q_factor = view_direction(job, chunk, q, job.q if job.q.present else job.k, token, job.scale)
+    scale_row(k, k_source, k_factor, key_dim)
+    scale_row(q, q_source, q_factor, key_dim)
     g = read_gate(job, chunk, token)
     for c in range(0, key_dim, LANES):
         decay, error = exp_with_error(load(g + c))

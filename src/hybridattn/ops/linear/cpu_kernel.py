@@ -6,7 +6,7 @@ first packed into the panels of the register-tile matmul.
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.matmul import ADD, STORE, matmul
-from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_bytes, queue_row, start_prefetch
+from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_bytes, queue_row, queue_rows, start_prefetch
 from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import (
@@ -155,11 +155,9 @@ def _pack_panel(job: Job, block: Block, first_output: int, first: int, depth: in
 def _queue_weights(job: Job, worker: Worker, block: Block, output: int, first: int) -> None:
     outputs, depth = min(PANEL, block.outputs - output), min(_DEPTH, job.x.width - first)
     if _lies_by_columns(job, block):
-        for i in range(depth):
-            queue_row(worker, _weight_column(job, block, output, first + i), outputs)
-    else:
-        for i in range(outputs if depth > 0 else 0):
-            queue_row(worker, _weight_row(job, block, output + i, first), depth)
+        queue_rows(worker, _weight_column(job, block, output, first), job.weight.step, depth, outputs)
+    elif depth > 0:
+        queue_rows(worker, _weight_row(job, block, output, first), block.output_stride, outputs, depth)
 
 
 @step
