@@ -32,6 +32,7 @@ from hybridattn.backends.cpu.target import LANES
 WORDS = ir.VectorType(I32, LANES)
 QUAD = ir.VectorType(F32, 4)
 LINE = 16  # floats in a cache line
+_QUAD_BITS = [bit for bit in (4, 8) if bit < LANES]  # of a lane's number, which say in which quad it lies
 
 
 def constant(vector_type: ir.VectorType, value: float) -> ir.Constant:
@@ -141,6 +142,12 @@ def _exchange(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, bit: int
     return [shuffle(builder, first, second, [lane + shift for lane in low]) for shift in (0, bit)]
 
 
+def _within_quads(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, picks: Sequence[int]) -> ir.Value:
+    """Shuffles each run of four lanes alike, which one instruction can. Picks 4 to 7 are from `second`."""
+    lanes = [quad + pick % 4 + pick // 4 * LANES for quad in range(0, LANES, 4) for pick in picks]
+    return shuffle(builder, first, second, lanes)
+
+
 def _load_square(builder: ir.IRBuilder, pointer: ir.Value, stride: ir.Value) -> list[ir.Value]:
     rows = (offset(builder, pointer, builder.mul(stride, I64(row))) for row in range(LANES))
     return [read(builder, row, VECTOR) for row in rows]
@@ -150,7 +157,12 @@ def _load_square(builder: ir.IRBuilder, pointer: ir.Value, stride: ir.Value) -> 
 def row_sums(builder: ir.IRBuilder, rows: Floats) -> Vec:
     """The sum of each of LANES consecutive vectors."""
     sums = _load_square(builder, rows, I64(LANES))
-    for bit in (1 << shift for shift in range(LANES.bit_length() - 1)):
+    for _ in range(2):
+        sums = [
+            builder.fadd(_within_quads(builder, a, b, (0, 2, 4, 6)), _within_quads(builder, a, b, (1, 3, 5, 7)))
+            for a, b in zip(sums[::2], sums[1::2])
+        ]
+    for bit in _QUAD_BITS:
         sums = [builder.fadd(*_exchange(builder, a, b, bit)) for a, b in zip(sums[::2], sums[1::2])]
     return sums[0]
 
@@ -178,9 +190,16 @@ def _transpose_square(
     builder: ir.IRBuilder, out: Floats, out_stride: int, source: Floats, stride: int
 ) -> None:
     rows = _load_square(builder, source, stride)
-    for bit in (1 << shift for shift in range(LANES.bit_length() - 1)):
+    for bit in _QUAD_BITS:
         for row in (row for row in range(LANES) if not row & bit):
             rows[row], rows[row + bit] = _exchange(builder, rows[row], rows[row + bit], bit)
+    for _ in range(2):
+        rows = [
+            _within_quads(builder, rows[row], rows[row + 2], picks)
+            for row in range(LANES)
+            if row % 4 < 2
+            for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
+        ]
     for row, value in enumerate(rows):
         write(builder, offset(builder, out, builder.mul(out_stride, I64(row))), value)
 

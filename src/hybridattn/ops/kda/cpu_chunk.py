@@ -25,6 +25,7 @@ from hybridattn.backends.cpu.vectors import (
     fma,
     keep_first,
     load,
+    matrix,
     row_stride,
     row_sums,
     scale_row,
@@ -59,10 +60,11 @@ class Chunk(Record):
     first_column: int
     columns: int
     tokens: int
-    # A row for each token.
+    # Tokens share one row of these, which stays in the L1 cache, unless the gradient keeps them.
     q: Matrix  # normalised and scaled
     k: Matrix  # normalised
     decay: Matrix  # a
+    # A row for each token.
     carried: Matrix  # c_last
     readers: Matrix  # -k r for each token, and then q r for each
     reads: Matrix  # readers @ S, which become V - (k r) S and O
@@ -76,7 +78,7 @@ class Chunk(Record):
     k_factor: Floats
     # A number for each key channel.
     log_decay: Floats  # the sum of g
-    state_decay: Floats  # r_last
+    state_decay: Floats  # r_last, and r_i on the way there
     decay_error: Floats  # what rounding r_last lost, which the next chunk makes up for
     lane_sums: Floats
     spare: Floats
@@ -86,8 +88,8 @@ class Chunk(Record):
 def new_chunk(job: Inputs, worker: Worker) -> Chunk:
     chunk, key_dim, value_dim = Chunk(new_record(worker)), job.k.width, job.v.width
     chunk.key_dim, chunk.columns = key_dim, value_dim
-    chunk.q, chunk.k = new_matrix(worker, CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
-    chunk.decay, chunk.carried = new_matrix(worker, CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
+    chunk.q, chunk.k = matrix(new_floats(worker, key_dim), 0), matrix(new_floats(worker, key_dim), 0)
+    chunk.decay, chunk.carried = matrix(new_floats(worker, key_dim), 0), new_matrix(worker, CHUNK, key_dim)
     chunk.readers, chunk.reads = (
         new_matrix(worker, 2 * CHUNK, key_dim),
         new_matrix(worker, 2 * CHUNK, value_dim),
@@ -173,38 +175,28 @@ def queue_tokens(job: Inputs, worker: Worker, chunk: Chunk, first: int, end: int
 
 
 @step
-def _read_tokens(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
-    """Fills in the chunk's q, k, beta, decays and readers. Without queries, q is zero."""
+def _read_token(job: Inputs, chunk: Chunk, i: int, token: int) -> None:
+    """Fills in a token's q, k, beta, decay and readers. Without queries, q is zero."""
     key_dim, prefix, log_decay = chunk.key_dim, chunk.state_decay, chunk.log_decay
-    chunk.tokens = tokens
-    fill(prefix, 1.0, key_dim)
-    scale_row(log_decay, chunk.decay_error, 1.0, key_dim)
-    for i in range(tokens):
-        q, k, decay = chunk.q[i], chunk.k[i], chunk.decay[i]
-        k_source, k_factor = view_direction(job, chunk, k, job.k, first + i, 1.0)
-        q_source, q_factor = k_source, 0.0
-        if job.q.present:
-            q_source, q_factor = view_direction(job, chunk, q, job.q, first + i, job.scale)
-        chunk.k_factor[i], chunk.q_factor[i] = k_factor, q_factor
-        chunk.beta[i] = float_at(job.beta, chunk.row, first + i, chunk.head)
-        g, k_reader, q_reader = read_gate(job, chunk, first + i), chunk.readers[i], chunk.readers[tokens + i]
-        for c in range(0, key_dim, LANES):
-            store(decay + c, exp(load(g + c)))
-        q_scale = splat(q_factor)
-        for c in range(0, key_dim, LANES):
-            r = load(prefix + c) * load(decay + c)
-            k_i, q_i = load(k_source + c) * k_factor, load(q_source + c) * q_scale
-            store(prefix + c, r)
-            store(log_decay + c, load(log_decay + c) + load(g + c))
-            store(k + c, k_i)
-            store(q + c, q_i)
-            store(k_reader + c, 0.0 - k_i * r)
-            store(q_reader + c, q_i * r)
+    q, k, decay, g = chunk.q[i], chunk.k[i], chunk.decay[i], read_gate(job, chunk, token)
+    k_source, k_factor = view_direction(job, chunk, k, job.k, token, 1.0)
+    q_source, q_factor = k_source, 0.0
+    if job.q.present:
+        q_source, q_factor = view_direction(job, chunk, q, job.q, token, job.scale)
+    chunk.k_factor[i], chunk.q_factor[i] = k_factor, q_factor
+    chunk.beta[i] = float_at(job.beta, chunk.row, token, chunk.head)
     for c in range(0, key_dim, LANES):
-        # Products of rounded decays would drift over thousands of tokens.
-        rounded, error = exp_with_error(load(log_decay + c))
-        store(chunk.state_decay + c, rounded)
-        store(chunk.decay_error + c, error)
+        k_i, q_i = load(k_source + c) * k_factor, load(q_source + c) * q_factor
+        store(k + c, k_i)
+        store(q + c, q_i)
+        store(decay + c, exp(load(g + c)))
+    k_reader, q_reader = chunk.readers[i], chunk.readers[chunk.tokens + i]
+    for c in range(0, key_dim, LANES):
+        r = load(prefix + c) * load(decay + c)
+        store(prefix + c, r)
+        store(log_decay + c, load(log_decay + c) + load(g + c))
+        store(k_reader + c, 0.0 - load(k + c) * r)
+        store(q_reader + c, load(q + c) * r)
 
 
 @inline
@@ -221,35 +213,33 @@ def _store_sums(out: Floats, sums: tuple[Vec, Vec]) -> None:
 
 
 @step
-def _carry_keys(chunk: Chunk) -> None:
-    """Decays each key token by token, and takes A and P from it on the way."""
+def _carry_keys(chunk: Chunk, i: int) -> None:
+    """Decays the keys up to token `i`, and takes that row of A and P from them."""
     key_dim, stride, lane_sums = chunk.key_dim, row_stride(chunk.carried), chunk.lane_sums
-    for i in range(chunk.tokens):
-        q, k, decay = chunk.q[i], chunk.k[i], chunk.decay[i]
-        # A group may reach past key i - 1. What it computes there is overwritten or masked below.
-        for j in range(0, i, _GROUP):
-            sums0 = sums1 = sums2 = sums3 = (splat(0.0), splat(0.0))
-            for c in range(0, key_dim, LANES):
-                a, k_i, q_i = load(decay + c), load(k + c), load(q + c)
-                key = chunk.carried[j] + c
-                sums0 = _carry(key, a, k_i, q_i, sums0)
-                sums1 = _carry(key + stride, a, k_i, q_i, sums1)
-                sums2 = _carry(key + 2 * stride, a, k_i, q_i, sums2)
-                sums3 = _carry(key + 3 * stride, a, k_i, q_i, sums3)
-            _store_sums(lane_sums + j * LANES, sums0)
-            _store_sums(lane_sums + (j + 1) * LANES, sums1)
-            _store_sums(lane_sums + (j + 2) * LANES, sums2)
-            _store_sums(lane_sums + (j + 3) * LANES, sums3)
-        own, beta = splat(0.0), chunk.beta[i]
+    q, k, decay = chunk.q[i], chunk.k[i], chunk.decay[i]
+    # A group may reach past key i - 1. What it computes there is overwritten or masked below.
+    for j in range(0, i, _GROUP):
+        sums0 = sums1 = sums2 = sums3 = (splat(0.0), splat(0.0))
         for c in range(0, key_dim, LANES):
-            written = load(k + c) * beta
-            store(chunk.carried[i] + c, written)
-            own = fma(written, load(q + c), own)
-        store(lane_sums + (CHUNK + i) * LANES, own)
-        fill(chunk.mixing[i], 0.0, CHUNK)
-        for j in range(0, i + 1, LANES):
-            store(chunk.overlaps[i] + j, row_sums(lane_sums + j * LANES))
-            store(chunk.mixing[i] + j, keep_first(row_sums(lane_sums + (CHUNK + j) * LANES), i + 1 - j))
+            a, k_i, q_i, key = load(decay + c), load(k + c), load(q + c), chunk.carried[j] + c
+            sums0 = _carry(key, a, k_i, q_i, sums0)
+            sums1 = _carry(key + stride, a, k_i, q_i, sums1)
+            sums2 = _carry(key + 2 * stride, a, k_i, q_i, sums2)
+            sums3 = _carry(key + 3 * stride, a, k_i, q_i, sums3)
+        _store_sums(lane_sums + j * LANES, sums0)
+        _store_sums(lane_sums + (j + 1) * LANES, sums1)
+        _store_sums(lane_sums + (j + 2) * LANES, sums2)
+        _store_sums(lane_sums + (j + 3) * LANES, sums3)
+    own, beta = splat(0.0), chunk.beta[i]
+    for c in range(0, key_dim, LANES):
+        written = load(k + c) * beta
+        store(chunk.carried[i] + c, written)
+        own = fma(written, load(q + c), own)
+    store(lane_sums + (CHUNK + i) * LANES, own)
+    fill(chunk.mixing[i], 0.0, CHUNK)
+    for j in range(0, i + 1, LANES):
+        store(chunk.overlaps[i] + j, row_sums(lane_sums + j * LANES))
+        store(chunk.mixing[i] + j, keep_first(row_sums(lane_sums + (CHUNK + j) * LANES), i + 1 - j))
 
 
 @step
@@ -269,8 +259,17 @@ def _invert_overlaps(chunk: Chunk) -> None:
 @step
 def prepare_chunk(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
     """Computes all that does not depend on the state."""
-    _read_tokens(job, chunk, first, tokens)
-    _carry_keys(chunk)
+    chunk.tokens = tokens
+    fill(chunk.state_decay, 1.0, chunk.key_dim)
+    scale_row(chunk.log_decay, chunk.decay_error, 1.0, chunk.key_dim)
+    for i in range(tokens):
+        _read_token(job, chunk, i, first + i)
+        _carry_keys(chunk, i)
+    for c in range(0, chunk.key_dim, LANES):
+        # Products of rounded decays would drift over thousands of tokens.
+        rounded, error = exp_with_error(load(chunk.log_decay + c))
+        store(chunk.state_decay + c, rounded)
+        store(chunk.decay_error + c, error)
     _invert_overlaps(chunk)
 
 
