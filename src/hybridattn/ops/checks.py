@@ -1,9 +1,12 @@
 """Argument checks that the ops share. Shape checks are traceable; value checks read CPU index tensors."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import wraps
 from itertools import pairwise
 from math import inf
 from numbers import Integral, Real
+from operator import attrgetter
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +14,11 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
 LARGEST_BLOCK = 2**20
+
+Check = TypeVar("Check", bound=Callable[..., Any])
+_PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])  # A subclass may have symbolic sizes.
+_LAYOUT_OF = attrgetter("shape", "dtype", "device")
+_REMEMBERED_LAYOUTS = 256
 
 
 def leading(name: str, tensor: Tensor, axes: str, dtypes: Collection[torch.dtype] = FLOATS) -> torch.Size:
@@ -42,6 +50,10 @@ def expect(
 def side_input(name: str, tensor: Tensor, shape: tuple[int, ...], main: Tensor) -> Tensor:
     """Checks a tensor that may have any float dtype, and narrows float64 where `main` goes to a kernel."""
     expect(name, tensor, shape, FLOATS, main.device)
+    return narrowed(tensor, main)
+
+
+def narrowed(tensor: Tensor, main: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype is torch.float64 and main.dtype is not torch.float64 else tensor
 
 
@@ -70,6 +82,27 @@ def finite(name: str, value: float) -> float:
     if not -inf < value < inf:
         raise ValueError(f"{name} must be finite, not {value}")
     return float(value)
+
+
+def once_per_layout(check: Check) -> Check:
+    """Remembers the layouts that `check` has passed, and its results. A decode loop repeats a few of them.
+
+    `check` takes tensors or None, looks only at their shapes, dtypes and devices, and returns no tensor.
+    """
+    passed: dict[Any, Any] = {}
+
+    @wraps(check)
+    def remembering(*tensors: Any) -> Any:
+        if torch.compiler.is_compiling() or not _PLAIN.issuperset(map(type, tensors)):
+            return check(*tensors)
+        layout = tuple([x if x is None else _LAYOUT_OF(x) for x in tensors])
+        if (result := passed.get(layout, passed)) is passed:
+            if len(passed) >= _REMEMBERED_LAYOUTS:
+                passed.clear()
+            result = passed[layout] = check(*tensors)
+        return result
+
+    return cast(Check, remembering)
 
 
 def has_channels(name: str, shape: torch.Size) -> None:

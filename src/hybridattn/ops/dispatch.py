@@ -107,15 +107,15 @@ class Operator:
         if self._check_values is not None and args[1 if args[0] is None else 0].is_cpu:
             self._check_values(*args)
 
-    def _run_kernel(self, *args: Any) -> Any:
-        args, backend = args[:-1], args[-1]
+    def _run_kernel(self, *call: Any) -> Any:
+        *args, backend = call
         self._check(args)
         results = self._allocate(*args)
         if backend == "cpu":
             prefer_huge_pages(results)
         _find(self._module, backend, self.name)(*args, *results)
         if self._written is not None:
-            torch.autograd.graph.increment_version(args[self._written])
+            torch._C._increment_version((args[self._written],))
         return _unpack(results)
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:

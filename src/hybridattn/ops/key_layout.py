@@ -8,6 +8,8 @@ from torch import Tensor
 
 from hybridattn.ops.checks import INDICES, count_sequences, expect, leading, range_lengths
 
+_FEW_PAGES = 256  # Python checks so many in the time that NumPy takes to start.
+
 
 def expect_layout(
     q: Tensor,
@@ -54,8 +56,7 @@ def check_layout_values(
     positions: Tensor | None,
     causal: bool,
 ) -> None:
-    batch, tokens = q.shape[:2]
-    pages, page_size = keys.shape[:2]
+    (batch, tokens, *_), (pages, page_size, *_) = q.shape, keys.shape
     queries = [tokens] * batch if cu_seqlens is None else range_lengths("cu_seqlens", cu_seqlens, tokens)
     if cu_seqlens_k is not None:
         room = range_lengths("cu_seqlens_k", cu_seqlens_k, page_size)
@@ -77,7 +78,7 @@ def check_layout_values(
     if positions is not None:
         _check_positions(positions.tolist(), queries, lengths)
     if page_table is not None:
-        _check_pages(page_table.numpy(), lengths, pages, page_size)
+        _check_pages(page_table, lengths, pages, page_size)
 
 
 def _check_positions(rows: list[list[int]], queries: list[int], lengths: list[int]) -> None:
@@ -90,8 +91,12 @@ def _check_positions(rows: list[list[int]], queries: list[int], lengths: list[in
             raise ValueError(f"positions holds {bad}, outside its sequence's seq_lens of {length}")
 
 
-def _check_pages(table: np.ndarray, lengths: list[int], pages: int, page_size: int) -> None:
-    table = table[:, : -(-max(lengths, default=0) // page_size)]
+def _check_pages(page_table: Tensor, lengths: list[int], pages: int, page_size: int) -> None:
+    if page_table.numel() <= _FEW_PAGES:
+        used = [row[: -(-length // page_size)] for row, length in zip(page_table.tolist(), lengths)]
+        if all(min(row) >= 0 and max(row) < pages for row in used if row):
+            return
+    table = page_table.numpy()[:, : -(-max(lengths, default=0) // page_size)]
     # Viewed as unsigned, one comparison finds negative pages too.
     unsigned: np.ndarray = table.view(np.uint32 if table.itemsize == 4 else np.uint64)
     if not table.size or np.maximum.reduce(unsigned, None) < pages:

@@ -159,7 +159,9 @@ def row_sums(builder: ir.IRBuilder, rows: Floats) -> Vec:
     sums = _load_square(builder, rows, I64(LANES))
     for _ in range(2):
         sums = [
-            builder.fadd(_within_quads(builder, a, b, (0, 2, 4, 6)), _within_quads(builder, a, b, (1, 3, 5, 7)))
+            builder.fadd(
+                _within_quads(builder, a, b, (0, 2, 4, 6)), _within_quads(builder, a, b, (1, 3, 5, 7))
+            )
             for a, b in zip(sums[::2], sums[1::2])
         ]
     for bit in _QUAD_BITS:

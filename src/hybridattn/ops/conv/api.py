@@ -31,10 +31,10 @@ def causal_conv1d(
     Returns:
         `y` [B,T,C] and the history [N,W-1,C] for the next call, both in the dtype of `x`.
     """
-    weight, bias, history_shape = _check_filter(x, weight, bias, activation, cu_seqlens)
+    weight, bias, history_shape = _check_filter(x, weight, bias, cu_seqlens)
     if history is not None:
         history = checks.side_input("history", history, history_shape, x)
-    return _CONV(choose_backend(backend, x), x, weight, bias, history, cu_seqlens, activation is not None)
+    return _CONV(choose_backend(backend, x), x, weight, bias, history, cu_seqlens, _is_silu(activation))
 
 
 def causal_conv1d_update(
@@ -56,25 +56,36 @@ def causal_conv1d_update(
         histories: [slots,W-1,C], in float32 or the dtype of `x`.
         slots, fresh, save_slots: as in `kda_update`.
     """
-    weight, bias, (sequences, *slot_shape) = _check_filter(x, weight, bias, activation, cu_seqlens)
-    pool_size = checks.leading("histories", histories, "slots,W-1,C")[0]
-    checks.expect("histories", histories, (pool_size, *slot_shape), (x.dtype, torch.float32), x.device)
+    _check_update(x, weight, bias, histories, slots, fresh, cu_seqlens, save_slots)
     checks.writable("histories", histories)
-    checks.expect_slots(sequences, x, slots, fresh, save_slots)
-    backend, silu = choose_backend(backend, x), activation is not None
+    weight, bias = checks.narrowed(weight, x), None if bias is None else checks.narrowed(bias, x)
+    backend, silu = choose_backend(backend, x), _is_silu(activation)
     return _UPDATE(backend, x, weight, bias, histories, slots, fresh, cu_seqlens, save_slots, silu)
 
 
+@checks.once_per_layout
+def _check_update(x: Tensor, weight: Tensor, bias: Tensor | None, histories: Tensor, *rest: Any) -> None:
+    slots, fresh, cu_seqlens, save_slots = rest
+    sequences, *slot_shape = _check_filter(x, weight, bias, cu_seqlens)[2]
+    pool_size = checks.leading("histories", histories, "slots,W-1,C")[0]
+    checks.expect("histories", histories, (pool_size, *slot_shape), (x.dtype, torch.float32), x.device)
+    checks.expect_slots(sequences, x, slots, fresh, save_slots)
+
+
+def _is_silu(activation: str | None) -> bool:
+    if activation not in ("silu", None):
+        raise ValueError(f"activation must be 'silu' or None, not {activation!r}")
+    return activation is not None
+
+
 def _check_filter(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor | None, tuple[int, int, int]]:
     batch, _, channels = checks.leading("x", x, "B,T,C")
     taps = checks.leading("weight", weight, "C,W")[1]
     weight = checks.side_input("weight", weight, (channels, max(taps, 1)), x)
     if bias is not None:
         bias = checks.side_input("bias", bias, (channels,), x)
-    if activation not in ("silu", None):
-        raise ValueError(f"activation must be 'silu' or None, not {activation!r}")
     return weight, bias, (checks.count_sequences(batch, cu_seqlens, x.device), taps - 1, channels)
 
 
@@ -123,6 +134,6 @@ _UPDATE = Operator(
     "Tensor? cu_seqlens, Tensor? save_slots, bool silu",
     results=1,
     module="conv.{}",
-    allocate=lambda x, *_: (x.new_empty(*x.shape),),
+    allocate=lambda x, *_: (torch.empty_like(x, memory_format=torch.contiguous_format),),
     check_values=_check_update_values,
 )

@@ -72,15 +72,24 @@ def kda_update(
         fresh: bool [N]. These sequences start from zero, whatever their slots hold.
         save_slots: [B,T]. Where it is not -1, the state after that token is also copied to that slot.
     """
-    g, beta, state_shape = _check_tokens(k, v, g, beta, cu_seqlens)
+    key_dim = _check_update(q, k, v, g, beta, states, slots, fresh, cu_seqlens, save_slots)
+    checks.writable("states", states)
+    scale = key_dim**-0.5 if scale is None else checks.finite("scale", scale)
+    backend, g, beta = choose_backend(backend, v), checks.narrowed(g, v), checks.narrowed(beta, v)
+    return _UPDATE(backend, q, k, v, g, beta, states, slots, fresh, cu_seqlens, save_slots, scale, qk_l2norm)
+
+
+@checks.once_per_layout
+def _check_update(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, *rest: Any
+) -> int:
+    slots, fresh, cu_seqlens, save_slots = rest
+    sequences, *slot_shape = _check_tokens(k, v, g, beta, cu_seqlens)[2]
     checks.expect("q", q, k.shape, (k.dtype,), k.device)
     pool_size = checks.leading("states", states, "slots,HV,K,V")[0]
-    checks.expect("states", states, (pool_size, *state_shape[1:]), _state_dtypes(v), v.device)
-    checks.writable("states", states)
-    checks.expect_slots(state_shape[0], v, slots, fresh, save_slots)
-    scale = state_shape[2] ** -0.5 if scale is None else checks.finite("scale", scale)
-    backend = choose_backend(backend, v)
-    return _UPDATE(backend, q, k, v, g, beta, states, slots, fresh, cu_seqlens, save_slots, scale, qk_l2norm)
+    checks.expect("states", states, (pool_size, *slot_shape), _state_dtypes(v), v.device)
+    checks.expect_slots(sequences, v, slots, fresh, save_slots)
+    return slot_shape[1]
 
 
 class Summary(NamedTuple):

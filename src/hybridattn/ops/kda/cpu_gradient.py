@@ -9,7 +9,16 @@ from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, rec
 from hybridattn.backends.cpu.matmul import ADD, RESCALE, STORE, matmul, matmul_t
 from hybridattn.backends.cpu.prefetch import queue_bytes, start_prefetch
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix, new_record, spread_stride
+from hybridattn.backends.cpu.team import (
+    Worker,
+    claim,
+    has_memory,
+    kernel,
+    new_floats,
+    new_matrix,
+    new_record,
+    spread_stride,
+)
 from hybridattn.backends.cpu.tensors import Tensor, read_row, row_of, set_float, write_row
 from hybridattn.backends.cpu.vectors import (
     add_scaled,
@@ -104,14 +113,18 @@ def _copy_state(chunk: Chunk, out: Matrix, source: Matrix) -> None:
 @inline
 def _checkpoint_floats(chunk: Chunk, state_rows: int) -> int:
     """The state, updates, q, k, decay, inverse and mixing, three rows of numbers, and the state's decay."""
-    rows = (state_rows + CHUNK) * spread_stride(chunk.columns) + (3 * CHUNK + 1) * spread_stride(chunk.key_dim)
+    rows = (state_rows + CHUNK) * spread_stride(chunk.columns) + (3 * CHUNK + 1) * spread_stride(
+        chunk.key_dim
+    )
     return rows + (2 * CHUNK + 3) * CHUNK
 
 
 @step
 def _open_checkpoint(chunk: Chunk, checkpoints: Floats, index: int) -> Matrix:
     """Points what the reverse pass needs of the chunk into a checkpoint. Returns the state before it."""
-    state = matrix(checkpoints + index * _checkpoint_floats(chunk, chunk.key_dim), spread_stride(chunk.columns))
+    state = matrix(
+        checkpoints + index * _checkpoint_floats(chunk, chunk.key_dim), spread_stride(chunk.columns)
+    )
     chunk.updates = corner(state, chunk.key_dim)
     chunk.q = matrix(chunk.updates[CHUNK], spread_stride(chunk.key_dim))
     chunk.k, chunk.decay = corner(chunk.q, CHUNK), corner(chunk.q, 2 * CHUNK)
@@ -123,7 +136,13 @@ def _open_checkpoint(chunk: Chunk, checkpoints: Floats, index: int) -> Matrix:
 
 @step
 def _replay(
-    job: Job, worker: Worker, chunk: Chunk, state: Matrix, checkpoints: Floats, tokens: tuple[int, int], keeps: bool
+    job: Job,
+    worker: Worker,
+    chunk: Chunk,
+    state: Matrix,
+    checkpoints: Floats,
+    tokens: tuple[int, int],
+    keeps: bool,
 ) -> None:
     """Advances `state` over a range of tokens, and if it `keeps` them, leaves a checkpoint for each chunk."""
     first, end = tokens
@@ -167,9 +186,13 @@ def _multiply_lower_t(
 def _through_state(worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix) -> None:
     """Takes the gradients of the readers, the carried keys and the decay, and moves the state's back."""
     key_dim, tokens, columns, unused = chunk.key_dim, chunk.tokens, chunk.columns, chunk.spare
-    matmul(worker, grad.by_channel, state, grad.reads_by_column, (key_dim, 2 * tokens, columns), STORE, unused)
+    matmul(
+        worker, grad.by_channel, state, grad.reads_by_column, (key_dim, 2 * tokens, columns), STORE, unused
+    )
     transpose(grad.readers, grad.by_channel, key_dim, 2 * tokens)
-    matmul(worker, grad.by_channel, grad.state, grad.updates_by_column, (key_dim, tokens, columns), STORE, unused)
+    matmul(
+        worker, grad.by_channel, grad.state, grad.updates_by_column, (key_dim, tokens, columns), STORE, unused
+    )
     transpose(grad.carried, grad.by_channel, key_dim, tokens)
     for c in range(key_dim):
         total = splat(0.0)
@@ -355,6 +378,8 @@ def backward(job: Job, worker: Worker) -> None:
         read_state(chunk, grad.state, job.grad_final_state, n)
         for index in range(windows - 1, -1, -1):
             first, end = span.first + index * reach, min(span.first + (index + 1) * reach, span.end)
-            _replay(job, worker, chunk, corner(window_starts, index * key_dim), checkpoints, (first, end), True)
+            _replay(
+                job, worker, chunk, corner(window_starts, index * key_dim), checkpoints, (first, end), True
+            )
             _reverse(job, worker, chunk, grad, checkpoints, first, end)
         write_state(chunk, grad.state, job.grad_initial_state, n)

@@ -6,7 +6,13 @@ first packed into the panels of the register-tile matmul.
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.matmul import ADD, STORE, matmul
-from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_bytes, queue_row, queue_rows, start_prefetch
+from hybridattn.backends.cpu.prefetch import (
+    finish_prefetch,
+    queue_bytes,
+    queue_row,
+    queue_rows,
+    start_prefetch,
+)
 from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import (
