@@ -13,7 +13,7 @@ import math
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
 from hybridattn.backends.cpu.maths import exp, exp_with_error
-from hybridattn.backends.cpu.matmul import RESCALE, STORE, matmul, matmul_t
+from hybridattn.backends.cpu.matmul import ADD, RESCALE, STORE, matmul, matmul_t
 from hybridattn.backends.cpu.prefetch import queue_rows
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
@@ -51,14 +51,19 @@ class Inputs(Record):
 
 
 @record
-class Chunk(Record):
-    # Where it lies. A worker may hold only some of the state's columns, which evolve independently.
+class Place(Record):
+    """One head of one sequence. A worker may hold only some of the state's columns, which evolve apart."""
+
     row: int
     head: int
     key_head: int
     key_dim: int
     first_column: int
     columns: int
+
+
+@record
+class Chunk(Place):
     tokens: int
     # Tokens share one row of these, which stays in the L1 cache, unless the gradient keeps them.
     q: Matrix  # normalised and scaled
@@ -105,10 +110,9 @@ def new_chunk(job: Inputs, worker: Worker) -> Chunk:
 
 
 @step
-def select_head(job: Inputs, chunk: Chunk, row: int, head: int, first_column: int, columns: int) -> None:
-    chunk.row, chunk.head, chunk.key_head = row, head, head // (job.v.size2 // job.k.size2)
-    chunk.first_column, chunk.columns = first_column, columns
-    fill(chunk.decay_error, 0.0, chunk.key_dim)
+def select_head(job: Inputs, place: Place, row: int, head: int, first_column: int, columns: int) -> None:
+    place.row, place.head, place.key_head = row, head, head // (job.v.size2 // job.k.size2)
+    place.key_dim, place.first_column, place.columns = job.k.width, first_column, columns
 
 
 @step
@@ -152,26 +156,26 @@ def read_value(tensor: Tensor, chunk: Chunk, token: int) -> Floats:
 
 
 @inline
-def queue_keylike(worker: Worker, chunk: Chunk, tensor: Tensor, head: int, first: int, end: int) -> None:
+def queue_keylike(worker: Worker, place: Place, tensor: Tensor, head: int, first: int, end: int) -> None:
     """Queues those tokens of a tensor that has a number for each key channel, or only one."""
-    count = chunk.key_dim if tensor.axes == 4 else 1
-    queue_rows(worker, row_of(tensor, chunk.row, first, head), tensor.stride1, end - first, count)
+    count = place.key_dim if tensor.axes == 4 else 1
+    queue_rows(worker, row_of(tensor, place.row, first, head), tensor.stride1, end - first, count)
 
 
 @inline
-def queue_values(worker: Worker, chunk: Chunk, tensor: Tensor, first: int, end: int) -> None:
-    row = row_of(tensor, chunk.row, first, chunk.head, chunk.first_column)
-    queue_rows(worker, row, tensor.stride1, end - first, chunk.columns)
+def queue_values(worker: Worker, place: Place, tensor: Tensor, first: int, end: int) -> None:
+    row = row_of(tensor, place.row, first, place.head, place.first_column)
+    queue_rows(worker, row, tensor.stride1, end - first, place.columns)
 
 
 @step
-def queue_tokens(job: Inputs, worker: Worker, chunk: Chunk, first: int, end: int) -> None:
-    queue_keylike(worker, chunk, job.k, chunk.key_head, first, end)
-    queue_keylike(worker, chunk, job.g, chunk.head, first, end)
-    queue_keylike(worker, chunk, job.beta, chunk.head, first, end)
+def queue_tokens(job: Inputs, worker: Worker, place: Place, first: int, end: int) -> None:
+    queue_keylike(worker, place, job.k, place.key_head, first, end)
+    queue_keylike(worker, place, job.g, place.head, first, end)
+    queue_keylike(worker, place, job.beta, place.head, first, end)
     if job.q.present:
-        queue_keylike(worker, chunk, job.q, chunk.key_head, first, end)
-    queue_values(worker, chunk, job.v, first, end)
+        queue_keylike(worker, place, job.q, place.key_head, first, end)
+    queue_values(worker, place, job.v, first, end)
 
 
 @step
@@ -274,12 +278,18 @@ def prepare_chunk(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
 
 
 @step
-def solve_updates(
-    job: Inputs, worker: Worker, chunk: Chunk, state: Matrix, first: int, with_queries: bool
-) -> None:
+def read_through(worker: Worker, chunk: Chunk, state: Matrix, readers: int, depth: int) -> None:
+    """Multiplies the first `readers` with the state, `depth` of its rows at a time."""
+    for row in range(0, chunk.key_dim, depth):
+        shape, mode = (readers, chunk.columns, min(depth, chunk.key_dim - row)), ADD if row else STORE
+        matmul(
+            worker, chunk.reads, corner(chunk.readers, 0, row), corner(state, row), shape, mode, chunk.spare
+        )
+
+
+@step
+def solve_updates(job: Inputs, worker: Worker, chunk: Chunk, first: int) -> None:
     tokens, columns, reads = chunk.tokens, chunk.columns, chunk.reads
-    readers = 2 * tokens if with_queries else tokens
-    matmul(worker, reads, chunk.readers, state, (readers, columns, chunk.key_dim), STORE, chunk.spare)
     for i in range(tokens):
         v, read = read_value(job.v, chunk, first + i), reads[i]
         for c in range(0, columns, LANES):

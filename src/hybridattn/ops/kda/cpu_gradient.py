@@ -51,6 +51,7 @@ from hybridattn.ops.kda.cpu_chunk import (
     queue_tokens,
     queue_values,
     read_state,
+    read_through,
     select_head,
     solve_updates,
     write_state,
@@ -154,7 +155,8 @@ def _replay(
             queue_bytes(worker, address_of(following), 4 * _checkpoint_floats(chunk, 0))
         start_prefetch(worker, 2 * CHUNK * chunk.key_dim * chunk.columns)
         prepare_chunk(job, chunk, token, min(CHUNK, end - token))
-        solve_updates(job, worker, chunk, state, token, False)
+        read_through(worker, chunk, state, chunk.tokens, chunk.key_dim)
+        solve_updates(job, worker, chunk, token)
         # A few rows at a time, so that their stores drain to memory behind the arithmetic.
         for row in range(0, chunk.key_dim, 6):
             rows = min(6, chunk.key_dim - row)
@@ -370,6 +372,7 @@ def backward(job: Job, worker: Worker) -> None:
         span, reach = span_of(job.v, job.cu_seqlens, n), window * CHUNK
         windows = ceil_div(span.end - span.first, reach)
         select_head(job, chunk, span.row, head, 0, value_dim)
+        fill(chunk.decay_error, 0.0, key_dim)
         read_state(chunk, window_starts, job.initial_state, n if job.initial_state.present else -1)
         for index in range(1, windows):
             start, end = corner(window_starts, index * key_dim), span.first + index * reach

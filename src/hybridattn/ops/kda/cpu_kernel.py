@@ -2,16 +2,17 @@
 
 from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
 from hybridattn.backends.cpu.matmul import ADD
-from hybridattn.backends.cpu.prefetch import queue_bytes, start_prefetch
+from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_bytes, start_prefetch
 from hybridattn.backends.cpu.target import LANES, PANEL
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
+from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import FLOAT32, Tensor, is_dense, locate, row_of, write_row
 from hybridattn.backends.cpu.vectors import ceil_div, corner, fill, floats_at, matrix
-from hybridattn.ops.cpu_tokens import Span, longest_sequence, pool_slots, save_slot, sequence_count, span_of
+from hybridattn.ops.cpu_tokens import longest_sequence, pool_slots, save_slot, sequence_count, span_of
 from hybridattn.ops.kda.cpu_chunk import (
     CHUNK,
     Chunk,
     Inputs,
+    Place,
     advance_state,
     multiply_lower,
     new_chunk,
@@ -19,14 +20,15 @@ from hybridattn.ops.kda.cpu_chunk import (
     queue_tokens,
     queue_values,
     read_state,
+    read_through,
     select_head,
     solve_updates,
     write_state,
 )
-from hybridattn.ops.kda.cpu_recurrent import ROWS_AT_ONCE, advance_token
+from hybridattn.ops.kda.cpu_recurrent import ROWS_AT_ONCE, advance_token, rewrite_state
 
-# Sequences of up to this many new tokens take the recurrence.
-_RECURRENT_TOKENS = 4
+_LONGEST_RUN = 16  # neighbouring items of a decode step that a worker claims at once
+_POOL_ROWS = 32  # of a state in a pool, whose rows share too few cache sets for a matmul to walk them all
 
 
 @record
@@ -36,6 +38,15 @@ class Job(Inputs):
     slots: Tensor
     fresh: Tensor
     save_slots: Tensor
+
+
+@record
+class Item(Place):
+    first: int  # token
+    end: int
+    start: int  # the slots of `pool_slots`
+    slot: int
+    state: int  # the address to prefetch
 
 
 @inline
@@ -52,30 +63,74 @@ def _save_if_asked(job: Job, chunk: Chunk, state: Matrix, token: int) -> None:
 
 
 @step
-def _run_chunks(job: Job, worker: Worker, chunk: Chunk, state: Matrix, span: Span, upcoming: int) -> None:
-    first = span.first
-    while first < span.end:
-        # A token whose state is to be saved ends its chunk.
-        end = first + 1
-        while end < min(first + CHUNK, span.end) and save_slot(job.save_slots, span.row, end - 1) < 0:
-            end += 1
-        tokens = end - first
-        queue_tokens(job, worker, chunk, end, min(end + CHUNK, span.end))
-        if job.q.present:
-            queue_values(worker, chunk, job.out, end, min(end + CHUNK, span.end))
-        if end == span.end:
-            queue_bytes(worker, upcoming, 4 * chunk.key_dim * chunk.columns)
-        start_prefetch(worker, 3 * tokens * chunk.key_dim * chunk.columns)
-        prepare_chunk(job, chunk, first, tokens)
-        solve_updates(job, worker, chunk, state, first, job.q.present)
-        if job.q.present:
-            outputs = corner(chunk.reads, tokens)
-            multiply_lower(worker, outputs, chunk.mixing, chunk.updates, tokens, chunk.columns, ADD)
-            for i in range(tokens):
-                _write_output(job, chunk, first + i, outputs[i])
+def _chunk_end(job: Job, item: Item, first: int) -> int:
+    """A token whose state is to be saved ends its chunk."""
+    end = first + 1
+    while end < min(first + CHUNK, item.end) and save_slot(job.save_slots, item.row, end - 1) < 0:
+        end += 1
+    return end
+
+
+@step
+def _queue_chunk(job: Job, worker: Worker, item: Item, first: int) -> None:
+    queue_tokens(job, worker, item, first, min(first + CHUNK, item.end))
+    if job.q.present:
+        queue_values(worker, item, job.out, first, min(first + CHUNK, item.end))
+
+
+@step
+def _solve_chunk(
+    job: Job, worker: Worker, chunk: Chunk, state: Matrix, first: int, end: int, depth: int
+) -> None:
+    """Does all but advance the state."""
+    tokens = end - first
+    prepare_chunk(job, chunk, first, tokens)
+    read_through(worker, chunk, state, 2 * tokens if job.q.present else tokens, depth)
+    solve_updates(job, worker, chunk, first)
+    if job.q.present:
+        outputs = corner(chunk.reads, tokens)
+        multiply_lower(worker, outputs, chunk.mixing, chunk.updates, tokens, chunk.columns, ADD)
+        for i in range(tokens):
+            _write_output(job, chunk, first + i, outputs[i])
+
+
+@step
+def _prefill(job: Job, worker: Worker, chunk: Chunk, state: Matrix, item: Item, upcoming: Item) -> None:
+    first = item.first
+    fill(chunk.decay_error, 0.0, chunk.key_dim)
+    while first < item.end:
+        end = _chunk_end(job, item, first)
+        if end < item.end:
+            _queue_chunk(job, worker, item, end)
+        else:
+            _queue_chunk(job, worker, upcoming, upcoming.first)
+            queue_bytes(worker, upcoming.state, 4 * chunk.key_dim * chunk.columns)
+        start_prefetch(worker, 3 * (end - first) * chunk.key_dim * chunk.columns)
+        _solve_chunk(job, worker, chunk, state, first, end, chunk.key_dim)
         advance_state(worker, chunk, state, 0, chunk.key_dim)
         _save_if_asked(job, chunk, state, end - 1)
         first = end
+
+
+@step
+def _decode(
+    job: Job, worker: Worker, chunk: Chunk, before: Matrix, after: Matrix, item: Item, upcoming: Item
+) -> None:
+    first = item.first
+    while first < item.end:
+        end = _chunk_end(job, item, first)
+        if end == first + 1:
+            _write_output(job, chunk, first, advance_token(job, chunk, first, before, after, upcoming.state))
+        else:
+            _queue_chunk(job, worker, upcoming, upcoming.first)
+            queue_bytes(worker, upcoming.state, 2 * chunk.key_dim * chunk.columns)
+            start_prefetch(worker, 2 * (end - first) * chunk.key_dim * chunk.columns)
+            fill(chunk.decay_error, 0.0, chunk.key_dim)
+            _solve_chunk(job, worker, chunk, before, first, end, _POOL_ROWS)
+            finish_prefetch(worker)
+            rewrite_state(worker, chunk, before, after, upcoming.state)
+        _save_if_asked(job, chunk, after, end - 1)
+        first, before = end, after
 
 
 @inline
@@ -89,38 +144,40 @@ def _in_place(chunk: Chunk, states: Tensor, slot: int) -> Matrix:
 
 
 @step
-def _run_sequence(
-    job: Job, worker: Worker, chunk: Chunk, scratch: Matrix, span: Span, start: int, slot: int, upcoming: int
-) -> None:
-    """`upcoming` is the address of the state that this worker expects next."""
-    tokens = span.end - span.first
-    # The rows of a pool share too few cache sets, so a copy pays for itself after one chunk.
-    in_place = tokens <= CHUNK and _fits_in_place(job.final_state)
-    state = before = _in_place(chunk, job.final_state, slot) if in_place else scratch
-    recurrent = 0 < tokens <= _RECURRENT_TOKENS
-    if start >= 0 and _fits_in_place(job.initial_state) and (recurrent or (in_place and job.slots.present)):
-        before = _in_place(chunk, job.initial_state, start)
+def _run_item(job: Job, worker: Worker, chunk: Chunk, scratch: Matrix, item: Item, upcoming: Item) -> None:
+    select_head(job, chunk, item.row, item.head, item.first_column, item.columns)
+    if item.slot < 0:
+        fill(chunk.spare, 0.0, chunk.columns)
+        for token in range(item.first, item.end):
+            _write_output(job, chunk, token, chunk.spare)
+        return
+    # For more than a chunk, a copy of the state pays for itself.
+    decodes = 0 < item.end - item.first <= CHUNK
+    in_place = decodes and _fits_in_place(job.final_state)
+    state = before = _in_place(chunk, job.final_state, item.slot) if in_place else scratch
+    if decodes and item.start >= 0 and _fits_in_place(job.initial_state):
+        before = _in_place(chunk, job.initial_state, item.start)
     else:
-        read_state(chunk, state, job.initial_state, start)
+        read_state(chunk, state, job.initial_state, item.start)
         for padding in range(chunk.key_dim, ceil_div(chunk.key_dim, ROWS_AT_ONCE) * ROWS_AT_ONCE):
             fill(state[padding], 0.0, chunk.columns)
-    if recurrent:
-        for token in range(span.first, span.end):
-            _write_output(job, chunk, token, advance_token(job, chunk, token, before, state, upcoming))
-            _save_if_asked(job, chunk, state, token)
-            before = state
+    if decodes:
+        _decode(job, worker, chunk, before, state, item, upcoming)
     else:
-        _run_chunks(job, worker, chunk, state, span, upcoming)
+        _prefill(job, worker, chunk, state, item, upcoming)
     if not in_place:
-        write_state(chunk, state, job.final_state, slot)
+        write_state(chunk, state, job.final_state, item.slot)
 
 
 @step
-def _upcoming_state(job: Job, item: int, slices: int) -> int:
-    n, head = divmod(item // slices, job.v.size2)
-    n = min(n, sequence_count(job.v, job.cu_seqlens) - 1)
-    slot = max(pool_slots(job.initial_state, job.slots, job.fresh, n)[1], 0)
-    return locate(job.initial_state if job.initial_state.present else job.final_state, slot, head)
+def _select_item(job: Job, item: Item, index: int, columns: int) -> None:
+    sequence_head, column_slice = divmod(index, ceil_div(job.v.width, columns))
+    n, head = divmod(sequence_head, job.v.size2)
+    span, first_column = span_of(job.v, job.cu_seqlens, n), column_slice * columns
+    select_head(job, item, span.row, head, first_column, min(columns, job.v.width - first_column))
+    item.first, item.end = span.first, span.end
+    item.start, item.slot = pool_slots(job.initial_state, job.slots, job.fresh, n)
+    item.state = locate(job.initial_state if item.start >= 0 else job.final_state, max(item.slot, 0), head)
 
 
 @step
@@ -135,19 +192,19 @@ def forward(job: Job, worker: Worker) -> None:
     chunk, state = new_chunk(job, worker), new_matrix(worker, job.k.width + ROWS_AT_ONCE, job.v.width)
     if not has_memory(worker):
         return
-    sequences, heads = sequence_count(job.v, job.cu_seqlens), job.v.size2
-    columns = columns_per_item(job, worker)
-    slices = ceil_div(job.v.width, columns)
-    for item in claim(worker, sequences * heads * slices):
-        n, head, first_column = item // (heads * slices), item // slices % heads, item % slices * columns
-        span = span_of(job.v, job.cu_seqlens, n)
-        start, slot = pool_slots(job.initial_state, job.slots, job.fresh, n)
-        select_head(job, chunk, span.row, head, first_column, min(columns, job.v.width - first_column))
-        if slot < 0:
-            fill(chunk.spare, 0.0, chunk.columns)
-            for token in range(span.first, span.end):
-                _write_output(job, chunk, token, chunk.spare)
-        else:
-            _run_sequence(
-                job, worker, chunk, state, span, start, slot, _upcoming_state(job, item + worker.size, slices)
-            )
+    item, upcoming, columns = (
+        Item(new_record(worker)),
+        Item(new_record(worker)),
+        columns_per_item(job, worker),
+    )
+    count = sequence_count(job.v, job.cu_seqlens) * job.v.size2 * ceil_div(job.v.width, columns)
+    # A decode step's states stay in the caches of the cores that had them last, unless others take them over.
+    decodes = longest_sequence(job.v, job.cu_seqlens) <= CHUNK
+    runs = ceil_div(count, _LONGEST_RUN * worker.size) * worker.size if decodes else count
+    for run in claim(worker, runs):
+        end, expected = (run + 1) * count // runs, (run + worker.size) * count // runs
+        for index in range(run * count // runs, end):
+            _select_item(job, item, index, columns)
+            following = index + 1 if index + 1 < end else expected
+            _select_item(job, upcoming, following if following < count else index, columns)
+            _run_item(job, worker, chunk, state, item, upcoming)

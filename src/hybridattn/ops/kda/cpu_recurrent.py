@@ -1,13 +1,30 @@
-"""The delta rule a token at a time, for decoding: one pass reads the state, and one rewrites it."""
+"""The delta rule for decoding. One pass reads the state and one rewrites it, both in memory order.
+
+No later chunk of the call makes up for a rounded decay, so its error is applied along with it.
+"""
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Vec, inline, step
 from hybridattn.backends.cpu.maths import exp_with_error
+from hybridattn.backends.cpu.matmul import STORE, matmul_t
 from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.team import Worker
 from hybridattn.backends.cpu.tensors import float_at
-from hybridattn.backends.cpu.vectors import dot, fill, fma, load, prefetch, scale_row, splat, store
+from hybridattn.backends.cpu.vectors import (
+    corner,
+    dot,
+    fill,
+    fma,
+    load,
+    matrix,
+    prefetch,
+    scale_row,
+    splat,
+    store,
+)
 from hybridattn.ops.kda.cpu_chunk import Chunk, Inputs, read_gate, read_value, view_direction
 
 ROWS_AT_ONCE = 4
+_STRIP = 12  # rows
 
 
 @inline
@@ -21,7 +38,7 @@ def _add_four(out: Floats, a: tuple[Vec, Vec, Vec, Vec], b: tuple[Vec, Vec, Vec,
 
 
 @step
-def _read_through(chunk: Chunk, state: Matrix, ahead: int) -> None:
+def _read_token_through(chunk: Chunk, state: Matrix, ahead: int) -> None:
     """Multiplies the first two readers with the state, whose rows it walks in memory order."""
     columns, k_read, q_read = chunk.columns, chunk.reads[0], chunk.reads[1]
     fill(k_read, 0.0, columns)
@@ -38,19 +55,44 @@ def _read_through(chunk: Chunk, state: Matrix, ahead: int) -> None:
 
 
 @step
-def _rewrite(chunk: Chunk, before: Matrix, after: Matrix, ahead: int) -> None:
-    update = chunk.updates[0]
+def _rewrite(
+    chunk: Chunk,
+    before: Matrix,
+    after: Matrix,
+    rows: tuple[int, int],
+    factors: Floats,
+    added: Matrix,
+    ahead: int,
+) -> None:
+    """Decays a range of rows, and adds to each a row of `added` times its factor."""
+    first, end = rows
     # Backwards, because the rows that were read last are still in the L1 cache.
-    for c in range((chunk.key_dim - 1) & -2, -1, -2):
-        decay0, error0, k0 = splat(chunk.state_decay[c]), splat(chunk.decay_error[c]), splat(chunk.k[0][c])
+    for c in range((end - 1) & -2, first - 1, -2):
+        decay0, error0 = splat(chunk.state_decay[c]), splat(chunk.decay_error[c])
         decay1, error1 = splat(chunk.state_decay[c + 1]), splat(chunk.decay_error[c + 1])
-        k1 = splat(chunk.k[0][c + 1])
+        at = c - first
+        factor0, factor1 = splat(factors[at]), splat(factors[at + 1])
         for j in range(0, chunk.columns, LANES):
-            u, old0, old1 = load(update + j), load(before[c] + j), load(before[c + 1] + j)
-            store(after[c] + j, fma(old0, decay0, fma(old0, error0, k0 * u)))
-            store(after[c + 1] + j, fma(old1, decay1, fma(old1, error1, k1 * u)))
+            old0, old1 = load(before[c] + j), load(before[c + 1] + j)
+            new0, new1 = factor0 * load(added[at] + j), factor1 * load(added[at + 1] + j)
+            store(after[c] + j, fma(old0, decay0, fma(old0, error0, new0)))
+            store(after[c + 1] + j, fma(old1, decay1, fma(old1, error1, new1)))
             prefetch(ahead)
             ahead += LANES * 4
+
+
+@step
+def rewrite_state(worker: Worker, chunk: Chunk, before: Matrix, after: Matrix, next_state: int) -> None:
+    """Advances the state by a solved chunk, and prefetches the second half of that at `next_state`."""
+    ones, written = chunk.lane_sums, chunk.reads
+    fill(ones, 1.0, _STRIP)
+    fill(written[chunk.key_dim % _STRIP], 0.0, chunk.columns)
+    for first in range((chunk.key_dim - 1) // _STRIP * _STRIP, -1, -_STRIP):
+        rows = min(_STRIP, chunk.key_dim - first)
+        keys, shape = corner(chunk.carried, 0, first), (rows, chunk.columns, chunk.tokens)
+        matmul_t(worker, written, keys, chunk.updates, shape, STORE, ones)
+        ahead = next_state + 2 * chunk.columns * (2 * chunk.key_dim - first - rows)
+        _rewrite(chunk, before, after, (first, first + rows), ones, written, ahead)
 
 
 @step
@@ -73,12 +115,13 @@ def advance_token(
         store(chunk.decay_error + c, error)
         store(chunk.readers[0] + c, load(k + c) * decay)
         store(chunk.readers[1] + c, load(q + c) * decay)
-    _read_through(chunk, before, next_state)
+    _read_token_through(chunk, before, next_state)
     v, out = read_value(job.v, chunk, token), chunk.reads[1]
     beta, overlap = float_at(job.beta, chunk.row, token, chunk.head), splat(dot(q, k, key_dim))
     for j in range(0, chunk.columns, LANES):
         update = (load(v + j) - load(chunk.reads[0] + j)) * beta
         store(chunk.updates[0] + j, update)
         store(out + j, fma(update, overlap, load(out + j)))
-    _rewrite(chunk, before, after, next_state + 2 * key_dim * chunk.columns)
+    update_for_all = matrix(chunk.updates[0], 0)
+    _rewrite(chunk, before, after, (0, key_dim), k, update_for_all, next_state + 2 * key_dim * chunk.columns)
     return out
