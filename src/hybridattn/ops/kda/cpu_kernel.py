@@ -6,7 +6,7 @@ from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_bytes, start
 from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import FLOAT32, Tensor, is_dense, locate, row_of, write_row
-from hybridattn.backends.cpu.vectors import ceil_div, corner, fill, floats_at, matrix
+from hybridattn.backends.cpu.vectors import ceil_div, corner, fill, floats_at, matrix, row_stride
 from hybridattn.ops.cpu_tokens import longest_sequence, pool_slots, save_slot, sequence_count, span_of
 from hybridattn.ops.kda.cpu_chunk import (
     CHUNK,
@@ -71,6 +71,11 @@ def _chunk_end(job: Job, item: Item, first: int) -> int:
     return end
 
 
+@inline
+def _is_blank(item: Item, token: int) -> bool:
+    return item.start < 0 and token == item.first
+
+
 @step
 def _queue_chunk(job: Job, worker: Worker, item: Item, first: int) -> None:
     queue_tokens(job, worker, item, first, min(first + CHUNK, item.end))
@@ -82,10 +87,13 @@ def _queue_chunk(job: Job, worker: Worker, item: Item, first: int) -> None:
 def _solve_chunk(
     job: Job, worker: Worker, chunk: Chunk, state: Matrix, first: int, end: int, depth: int
 ) -> None:
-    """Does all but advance the state."""
+    """Does all but advance the state. `depth` is that of `read_through`, or 0 for a state of zeros."""
     tokens = end - first
     prepare_chunk(job, chunk, first, tokens)
-    read_through(worker, chunk, state, 2 * tokens if job.q.present else tokens, depth)
+    if depth:
+        read_through(worker, chunk, state, 2 * tokens if job.q.present else tokens, depth)
+    else:
+        fill(chunk.reads[0], 0.0, 2 * tokens * row_stride(chunk.reads))
     solve_updates(job, worker, chunk, first)
     if job.q.present:
         outputs = corner(chunk.reads, tokens)
@@ -106,7 +114,7 @@ def _prefill(job: Job, worker: Worker, chunk: Chunk, state: Matrix, item: Item, 
             _queue_chunk(job, worker, upcoming, upcoming.first)
             queue_bytes(worker, upcoming.state, 4 * chunk.key_dim * chunk.columns)
         start_prefetch(worker, 3 * (end - first) * chunk.key_dim * chunk.columns)
-        _solve_chunk(job, worker, chunk, state, first, end, chunk.key_dim)
+        _solve_chunk(job, worker, chunk, state, first, end, 0 if _is_blank(item, first) else chunk.key_dim)
         advance_state(worker, chunk, state, 0, chunk.key_dim)
         _save_if_asked(job, chunk, state, end - 1)
         first = end
@@ -126,7 +134,7 @@ def _decode(
             queue_bytes(worker, upcoming.state, 2 * chunk.key_dim * chunk.columns)
             start_prefetch(worker, 2 * (end - first) * chunk.key_dim * chunk.columns)
             fill(chunk.decay_error, 0.0, chunk.key_dim)
-            _solve_chunk(job, worker, chunk, before, first, end, _POOL_ROWS)
+            _solve_chunk(job, worker, chunk, before, first, end, 0 if _is_blank(item, first) else _POOL_ROWS)
             finish_prefetch(worker)
             rewrite_state(worker, chunk, before, after, upcoming.state)
         _save_if_asked(job, chunk, after, end - 1)

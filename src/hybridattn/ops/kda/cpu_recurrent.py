@@ -66,8 +66,7 @@ def _rewrite(
 ) -> None:
     """Decays a range of rows, and adds to each a row of `added` times its factor."""
     first, end = rows
-    # Backwards, because the rows that were read last are still in the L1 cache.
-    for c in range((end - 1) & -2, first - 1, -2):
+    for c in range(first, end, 2):
         decay0, error0 = splat(chunk.state_decay[c]), splat(chunk.decay_error[c])
         decay1, error1 = splat(chunk.state_decay[c + 1]), splat(chunk.decay_error[c + 1])
         at = c - first
@@ -86,12 +85,12 @@ def rewrite_state(worker: Worker, chunk: Chunk, before: Matrix, after: Matrix, n
     """Advances the state by a solved chunk, and prefetches the second half of that at `next_state`."""
     ones, written = chunk.lane_sums, chunk.reads
     fill(ones, 1.0, _STRIP)
-    fill(written[chunk.key_dim % _STRIP], 0.0, chunk.columns)
-    for first in range((chunk.key_dim - 1) // _STRIP * _STRIP, -1, -_STRIP):
+    fill(written[chunk.key_dim % _STRIP], 0.0, chunk.columns)  # for the row that pads an odd number of them
+    for first in range(0, chunk.key_dim, _STRIP):
         rows = min(_STRIP, chunk.key_dim - first)
         keys, shape = corner(chunk.carried, 0, first), (rows, chunk.columns, chunk.tokens)
         matmul_t(worker, written, keys, chunk.updates, shape, STORE, ones)
-        ahead = next_state + 2 * chunk.columns * (2 * chunk.key_dim - first - rows)
+        ahead = next_state + 2 * chunk.columns * (chunk.key_dim + first)
         _rewrite(chunk, before, after, (first, first + rows), ones, written, ahead)
 
 
