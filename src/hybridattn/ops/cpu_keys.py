@@ -209,15 +209,19 @@ def page_and_row(job: KeyedJob, sequence: Sequence, key: int) -> tuple[int, int]
 
 
 @inline
-def _append(job: KeyedJob, sequence: Sequence, block: KeyBlock, head: int, key: int, position: int) -> None:
-    at, (page, row) = block.count, page_and_row(job, sequence, key)
-    block.positions[at], block.mains[at] = position, locate(job.k, page, row, head)
-    block.ropes[at], block.values[at] = locate(job.k_rope, page, row), locate(job.v, page, row, head)
-    block.count, block.lowest, block.highest = (
-        at + 1,
-        min(block.lowest, position),
-        max(block.highest, position),
-    )
+def _append(job: KeyedJob, sequence: Sequence, block: KeyBlock, head: int, first: int, end: int) -> None:
+    """Lists the keys `first` to `end`, a page's worth at a time."""
+    block.lowest, block.highest = min(block.lowest, first), max(block.highest, end - 1)
+    at = block.count
+    while first < end:
+        page, row = page_and_row(job, sequence, first)
+        main, rope = locate(job.k, page, row, head), locate(job.k_rope, page, row)
+        value, count = locate(job.v, page, row, head), min(end, sequence.page_end) - first
+        for i in range(count):
+            block.positions[at + i], block.mains[at + i] = first + i, main + i * job.k.stride1
+            block.ropes[at + i], block.values[at + i] = rope + i * job.k_rope.stride1, value + i * job.v.stride1
+        at, first = at + count, first + count
+    block.count = at
 
 
 @step
@@ -238,9 +242,10 @@ def list_keys(
             first, end = max(slot + shift, group.first_key), min(unit_end + shift, group.end_key)
             if paired and first < end and (first - shift - block.count) & 1:
                 # Dot products add keys in pairs. A masked key keeps each one on its slot's side of its pair.
-                _append(job, sequence, block, head, first, -1)
-            for key in range(first, end):
-                _append(job, sequence, block, head, key, key)
+                _append(job, sequence, block, head, first, first + 1)
+                block.positions[block.count - 1] = block.lowest = -1
+            if first < end:
+                _append(job, sequence, block, head, first, end)
         slot, place = unit_end, place + 1
 
 

@@ -24,8 +24,9 @@ from hybridattn.backends.cpu.team import (
     private_bytes,
     shared_bytes,
 )
-from hybridattn.backends.cpu.tensors import BFLOAT16, Tensor, locate, row_of, write_row
+from hybridattn.backends.cpu.tensors import BFLOAT16, FLOAT32, Row, Tensor, locate, prefetch_row, row_of, write_row
 from hybridattn.backends.cpu.vectors import (
+    address_of,
     at_least,
     ceil_div,
     corner,
@@ -33,6 +34,7 @@ from hybridattn.backends.cpu.vectors import (
     floats_at,
     fma,
     load,
+    prefetch,
     scale_row,
     store,
 )
@@ -284,7 +286,12 @@ def _fold_spread_tiles(job: Job, worker: Worker, work: Work, plan: Plan) -> None
             whole = partial_at(work.whole, count, job.value_dim)
             clear(whole, count)
             for segment in range(tile.segments):
+                # Other cores wrote these, so they are slow to come.
+                later = _segment_result(job, tile, min(segment + 1, tile.segments - 1), first_row)
+                prefetch(address_of(later.maxima))
+                prefetch(address_of(later.totals))
                 for row in range(count):
+                    prefetch_row(Row(address_of(later.values[row]), FLOAT32, 4), job.value_dim)
                     fold(whole, _segment_result(job, tile, segment, first_row), row, job.value_dim)
             for row in range(count):
                 token, head = divmod(first_row + row, tile.heads)
