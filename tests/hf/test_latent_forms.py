@@ -82,6 +82,30 @@ def test_dense_first_tokens_equal_their_selection(cached):
     torch.testing.assert_close(folded, latents)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "error"), [(torch.float64, 1e-12), (torch.float32, 1e-5), (torch.bfloat16, 1e-2)]
+)
+@pytest.mark.parametrize(("cached", "tokens", "unit"), [(0, 150, 1), (0, 70, 1), (50, 77, 1), (7, 130, 4)])
+def test_masked_tokens_equal_their_selection(cached, tokens, unit, dtype, error, monkeypatch):
+    masks, make_mask = [], forms.selection_mask
+    monkeypatch.setattr(forms, "selection_mask", lambda *args: masks.append(make_mask(*args)) or masks[-1])
+    q_nope, q_rope, up = inputs(2, tokens)
+    up, rows = torch.cat([up] * 2, 2) / 2, normal(2, tokens + cached, 2 * LATENT + ROPE)
+    q_nope, q_rope, up, rows = (x.to(dtype) for x in (q_nope, q_rope, up, rows))
+    layout = {
+        "seq_lens": torch.tensor([tokens + cached, tokens + cached // 2]),
+        "seq_starts": torch.tensor([0, 8]),
+    }
+    scoring = normal(2, tokens, 16, 4), normal(2, tokens + cached, 4), normal(2, tokens, 16)
+    units = hybridattn.index_topk(*scoring, 40 // unit, block_size=unit, **layout)
+    keywords = {"indices": units, "block_size": unit, "sinks": normal(HEADS), "window": 60, **layout}
+    halves = rows.split([2 * LATENT, ROPE], -1)
+    expected = attend(q_nope.double(), q_rope.double(), [x.double() for x in halves], up.double(), **keywords)
+    actual = attend(q_nope, q_rope, halves, up, dense_below=40, **keywords)
+    assert len(masks) == 1 and not masks[0].all()
+    assert (actual - expected).norm() < error * expected.norm()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (3, 2), (2, 13)])
 def test_sixteen_bit_weights(batch, tokens, dtype):

@@ -13,7 +13,7 @@ from hybridattn.backends.cpu.vectors import address_of, ceil_div, prefetch, whol
 from hybridattn.ops.cpu_tokens import span_of
 
 KEY_BLOCK = 96  # a multiple of every tile height and vector width
-_WIDE_ROW = 320  # A small L2 cache holds only half a block of wider rows.
+_WIDE_ROW, _WIDE_BLOCK = 320, 42  # Beside its queries, a small L2 cache holds two such blocks of wider rows.
 
 
 @record
@@ -107,7 +107,7 @@ def select_sequence(job: KeyedJob, sequence: Sequence, n: int) -> None:
     keys = span_of(job.k, job.cu_seqlens_k, n)
     sequence.length = integer_at(job.seq_lens, n) if job.seq_lens.present else keys.end - keys.first
     sequence.start = integer_at(job.seq_starts, n) if job.seq_starts.present else 0
-    sequence.block = KEY_BLOCK // 2 if SMALL_L2 and job.q.width > _WIDE_ROW else KEY_BLOCK
+    sequence.block = _WIDE_BLOCK if SMALL_L2 and job.q.width > _WIDE_ROW else KEY_BLOCK
     sequence.unit = min(job.block_size, max(sequence.length, 1))
     sequence.page, sequence.page_row, sequence.page_first = keys.row, keys.first, 0
     sequence.page_end = 0 if job.page_table.present else sequence.length
@@ -219,7 +219,10 @@ def _append(job: KeyedJob, sequence: Sequence, block: KeyBlock, head: int, first
         value, count = locate(job.v, page, row, head), min(end, sequence.page_end) - first
         for i in range(count):
             block.positions[at + i], block.mains[at + i] = first + i, main + i * job.k.stride1
-            block.ropes[at + i], block.values[at + i] = rope + i * job.k_rope.stride1, value + i * job.v.stride1
+            block.ropes[at + i], block.values[at + i] = (
+                rope + i * job.k_rope.stride1,
+                value + i * job.v.stride1,
+            )
         at, first = at + count, first + count
     block.count = at
 

@@ -41,6 +41,7 @@ _TILE_BYTES = size_of(Tile)
 class Plan(Record):
     tile_tokens: int
     tile_heads: int
+    heads_abreast: int  # whose tiles alternate. Few keep their keys in the L3 cache, and many balance a team.
     tiles: Tile
     count: int
     items: int
@@ -51,6 +52,7 @@ def new_plan(job: KeyedJob, worker: Worker, tile_tokens: int, tile_heads: int) -
     """Every worker makes the same plan for itself, which is cheaper than waiting for one."""
     plan = Plan(new_record(worker))
     plan.tile_tokens, plan.tile_heads, plan.count = tile_tokens, tile_heads, 0
+    plan.heads_abreast = tile_heads * ceil_div(worker.size, 2)
     for n in range(sequence_count(job.q, job.cu_seqlens)):
         span = span_of(job.q, job.cu_seqlens, n)
         plan.count += ceil_div(span.end - span.first, tile_tokens) * ceil_div(job.q.size2, tile_heads)
@@ -74,15 +76,16 @@ def list_tiles(job: KeyedJob, plan: Plan, sequence: Sequence, full_rows: int) ->
         segment_blocks = max(
             ceil_div(blocks, ceil_div(_ITEMS_PER_SEQUENCE, max(own_tiles, 1))), shortest // sequence.block
         )
-        for first_head in range(0, heads, plan.tile_heads):
-            # Later tokens see more keys. Taking them first leaves short items for the end.
-            for token in range(
-                (ceil_div(sequence.tokens, plan.tile_tokens) - 1) * plan.tile_tokens, -1, -plan.tile_tokens
-            ):
-                tile = plan.tiles[index]
+        runs = ceil_div(sequence.tokens, plan.tile_tokens)
+        for first_head in range(0, heads, plan.heads_abreast):
+            abreast = ceil_div(min(plan.heads_abreast, heads - first_head), plan.tile_heads)
+            for place in range(runs * abreast):
+                # Later tokens see more keys. Taking them first leaves short items for the end.
+                tile, token = plan.tiles[index], (runs - 1 - place // abreast) * plan.tile_tokens
                 tile.n, tile.first_token = n, sequence.first_token + token
                 tile.tokens = min(plan.tile_tokens, sequence.tokens - token)
-                tile.first_head, tile.heads = first_head, min(plan.tile_heads, heads - first_head)
+                tile.first_head = first_head + place % abreast * plan.tile_heads
+                tile.heads = min(plan.tile_heads, heads - tile.first_head)
                 tile.first_block, tile.segment_blocks = first_block, segment_blocks
                 tile.segments = ceil_div(blocks, segment_blocks)
                 first, end = visible_range(job, sequence, tile.first_token + tile.tokens - 1)

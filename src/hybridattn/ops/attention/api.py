@@ -159,6 +159,16 @@ def sparse_mla(
     return _attend(backend, tensors, sinks, scale, value_dim, block_size, window, causal, return_lse)
 
 
+def masked_attention(q: Rows, k: Rows, v: Tensor, chosen: Tensor, **keywords: Any) -> Any:
+    """`attention` over the keys of a `selection_mask`, for operands that `latent_attention` has made."""
+    (q, q_rope), (k, k_rope) = split_queries(q), halves("k", k)
+    layout = (None, keywords["seq_lens"], keywords["seq_starts"], None, None, None)
+    expect_layout(q, "k", k, *layout)
+    tensors = (*_split_alike(q, q_rope, "k", k, k_rope), v, chosen, *layout)
+    sinks, scale, window = keywords["sinks"], keywords["scale"], keywords["window"]
+    return _attend(keywords["backend"], tensors, sinks, scale, v.shape[3], 1, window, True, True)
+
+
 def _attend(
     backend: Backend | None,
     tensors: tuple[Any, ...],

@@ -8,5 +8,6 @@ _FORWARD = Kernel("hybridattn.ops.attention.cpu_kernel:forward")
 
 
 def attend(*args: Any) -> None:
-    tensors, sinks, rest = args[:12], args[12], args[13:]
-    _FORWARD(*tensors, *rest, sinks)
+    operands, indices, layout, sinks, rest = args[:5], args[5], args[6:12], args[12], args[13:]
+    units, chosen = (indices, None) if operands[4] is None else (None, indices)
+    _FORWARD(*operands, units, *layout, *rest, sinks, chosen)

@@ -24,7 +24,16 @@ from hybridattn.backends.cpu.team import (
     private_bytes,
     shared_bytes,
 )
-from hybridattn.backends.cpu.tensors import BFLOAT16, FLOAT32, Row, Tensor, locate, prefetch_row, row_of, write_row
+from hybridattn.backends.cpu.tensors import (
+    BFLOAT16,
+    FLOAT32,
+    Row,
+    Tensor,
+    locate,
+    prefetch_row,
+    row_of,
+    write_row,
+)
 from hybridattn.backends.cpu.vectors import (
     address_of,
     at_least,
@@ -43,6 +52,7 @@ from hybridattn.ops.attention.cpu_online import (
     clear,
     exponentiate,
     fold,
+    mask_unchosen,
     partial_at,
     partial_bytes,
     scale_and_mask,
@@ -86,6 +96,8 @@ from hybridattn.ops.cpu_scores import (
 from hybridattn.ops.cpu_softmax import share_of_keys
 
 _TILE_NUMBERS = (60 if SMALL_L2 else 120) * 1024  # a tile's queries and outputs together
+# More rows share the copy of a head's keys. No tile that repays it fits a small L2 cache anyway.
+_EXPANDED_ROWS = 768 if SMALL_L2 else 384
 _FOLD_ROWS = 4
 
 
@@ -94,6 +106,7 @@ class Job(KeyedJob):
     out: Tensor
     lse: Tensor
     sinks: Tensor
+    chosen: Tensor  # the mask of expanded keys
 
 
 @record
@@ -112,10 +125,9 @@ class Work(Record):
 
 @inline
 def full_tile_rows(job: KeyedJob) -> int:
-    numbers = (
-        2 * _TILE_NUMBERS if job.v.present else _TILE_NUMBERS
-    )  # More rows share the copy of a head's keys.
-    return min(ceil_div(numbers // (job.q.width + job.q_rope.width + job.value_dim) + 1, 64) * 64, 384)
+    if job.v.present:
+        return _EXPANDED_ROWS
+    return min(ceil_div(_TILE_NUMBERS // (job.q.width + job.q_rope.width + job.value_dim) + 1, 64) * 64, 384)
 
 
 @step
@@ -163,9 +175,11 @@ def _attend_strip(
     for lane in range(0, rows, LANES):
         row, scores = first_row + lane, corner(work.scores, 0, lane)
         earlier = load(partial.maxima + row)
-        maxima = at_least(
-            earlier, scale_and_mask(scores, group, block, keys, row, job.scale * LOG2_E, masked)
-        )
+        maxima = scale_and_mask(scores, group, block, keys, row, job.scale * LOG2_E, masked)
+        if job.chosen.present:
+            flags = locate(job.chosen, work.sequence.row, group.first_token + row)
+            maxima = mask_unchosen(scores, block, keys, flags, job.chosen.step)
+        maxima = at_least(earlier, maxima)
         factors = exp2(earlier - maxima)
         store(
             partial.totals + row,
@@ -184,41 +198,42 @@ def _attend_strip(
 
 
 @step
+def _queue_next(job: Job, worker: Worker, work: Work, index: int, last: int) -> None:
+    """Lists and queues the block of that index, or after the last one the rows of the output."""
+    if index < last:
+        list_keys(job, work.sequence, work.group, work.upcoming, index, work.operands.paired)
+        queue_keys(job, worker, work.upcoming)
+    else:
+        for row in range(work.group.rows):
+            b, token, head = place_of(work.sequence, work.group, row)
+            queue_row(worker, row_of(job.out, b, token, head), job.value_dim)
+
+
+@step
 def _attend_blocks(
     job: Job, worker: Worker, work: Work, partial: Partial, first: int, end: int, last: int
 ) -> None:
     """Attends over blocks `first` to `end`. The first is already listed, and prefetching stops at `last`."""
     group, paired = work.group, work.operands.paired
+    depth = (job.q.width + job.value_dim) // (2 if paired else 1)
+    # Fetched before the last two strips, the next block would have left the L2 cache by its turn.
+    fetching_row = max(ceil_div(group.rows, STRIP) - 2, 0) * STRIP
     clear(partial, group.rows)
     for index in range(first, end):
         work.block, work.upcoming = work.upcoming, work.block
-        if index + 1 < last:
-            list_keys(job, work.sequence, group, work.upcoming, index + 1, paired)
-            queue_keys(job, worker, work.upcoming)
-        else:
-            for row in range(group.rows):
-                b, token, head = place_of(work.sequence, group, row)
-                queue_row(worker, row_of(job.out, b, token, head), job.value_dim)
-        depth = (job.q.width + job.value_dim) // (2 if paired else 1)
-        start_prefetch(worker, work.block.count * max(group.rows, LANES) * depth)
         stage_keys(job, work.operands, group, work.block)
         if paired:
             _pair_values(job, work)
         for first_row in range(0, group.rows, STRIP):
-            end_row = min(first_row + STRIP, group.rows)
+            end_row, mode = min(first_row + STRIP, group.rows), RESCALE if index > first else STORE
+            if first_row == fetching_row:
+                _queue_next(job, worker, work, index + 1, last)
+                start_prefetch(worker, work.block.count * max(group.rows - first_row, LANES) * depth)
             # On the causal diagonal, narrower strips skip more of the keys that they do not see.
             masked = seen_by_rows(group, work.block, first_row, end_row - first_row)[1]
             width = PANEL if masked else STRIP
             for row in range(first_row, end_row, width):
-                _attend_strip(
-                    job,
-                    worker,
-                    work,
-                    partial,
-                    row,
-                    min(width, end_row - row),
-                    RESCALE if index > first else STORE,
-                )
+                _attend_strip(job, worker, work, partial, row, min(width, end_row - row), mode)
         finish_prefetch(worker)
 
 

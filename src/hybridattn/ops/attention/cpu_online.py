@@ -6,7 +6,19 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from hybridattn.backends.cpu.formats import round_to_pairs
-from hybridattn.backends.cpu.language import I32, VECTOR, Floats, Matrix, Vec, inline, primitive, step
+from hybridattn.backends.cpu.language import (
+    I8,
+    I32,
+    POINTER,
+    VECTOR,
+    Floats,
+    Matrix,
+    Vec,
+    inline,
+    primitive,
+    read,
+    step,
+)
 from hybridattn.backends.cpu.maths import exp2
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import spread_stride
@@ -92,6 +104,25 @@ def scale_and_mask(
         score = load(scores[key]) * scale
         if masked:
             score = mask_unseen(score, block.positions[key], firsts, ends)
+        store(scores[key], score)
+        even, odd = odd, at_least(even, score)
+    return at_least(even, odd)
+
+
+@primitive
+def _keep_flagged(builder: ir.IRBuilder, scores: Vec, address: int) -> Vec:
+    flags = builder.zext(read(builder, builder.inttoptr(address, POINTER), ir.VectorType(I8, LANES)), WORDS)
+    return builder.select(
+        builder.icmp_signed(">", flags, constant(WORDS, 0)), scores, constant(VECTOR, -math.inf)
+    )
+
+
+@step
+def mask_unchosen(scores: Matrix, block: KeyBlock, keys: int, flags: int, key_stride: int) -> Vec:
+    """Masks one vector of rows by a byte for each row and key, and returns their maxima."""
+    even = odd = splat(_NO_SCORE)
+    for key in range(keys):
+        score = _keep_flagged(load(scores[key]), flags + max(block.positions[key], 0) * key_stride)
         store(scores[key], score)
         even, odd = odd, at_least(even, score)
     return at_least(even, odd)

@@ -1,13 +1,15 @@
 """MLA from its up-projections: chooses the absorbed or the expanded form by cost, and applies it."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybridattn.ops import checks
-from hybridattn.ops.attention.api import Rows, attention, halves, mla, sparse_mla
+from hybridattn.ops.attention.api import Rows, attention, halves, masked_attention, mla, sparse_mla
+from hybridattn.ops.attention.operator import selection_mask
 from hybridattn.ops.dispatch import Backend
 from hybridattn.ops.fp8 import decode_rows
 from hybridattn.ops.linear.api import linear, linear_per_head
@@ -40,14 +42,19 @@ def choose_form(
     nope_dim: int,
     value_dim: int,
     window: int | None = None,
+    selected: int | None = None,
 ) -> Form:
-    """The form with fewer multiply-adds for one sequence, whose `keys` count its `queries` too."""
+    """The form with fewer multiply-adds for one sequence, whose `keys` count its `queries` too.
+
+    Absorbed queries visit only the keys that they have `selected`, and expanded ones mask the others.
+    """
     if queries <= 1:
         return "absorbed"
     visible = max(keys - queries // 2, 1)
     pairs = queries * (visible if window is None else min(visible, window))
     # The rotary half costs the same in both.
     expanded = (keys * latent_dim + pairs) * (nope_dim + value_dim)
+    pairs = pairs if selected is None else min(pairs, queries * selected)
     absorbed = (queries * (nope_dim + value_dim) + 2 * pairs) * latent_dim
     return "expanded" if expanded < absorbed else "absorbed"
 
@@ -85,10 +92,11 @@ def latent_attention(
         kv: rows as `mla` takes them.
         key_up: [H,Kn,R].
         value_up: [H,V,R]. With None the result is each head's weighted latent, for a folded projection.
-        form: overrides the choice. Selections and weighted latents exist in the absorbed form only.
+        form: overrides the choice. "expanded" takes no selection, and gives no weighted latents.
         indices: [B,T,topk] makes it `sparse_mla`.
-        dense_below: promises that a query whose position is below it selects all that it sees, once.
-            For `index_topk` that is `topk * block_size`. Such queries take dense attention.
+        dense_below: promises that no unit is listed twice, and that a query whose position is below it
+            selects all that it sees. For `index_topk` that is `topk * block_size`. Such queries take dense
+            attention. On a CPU so do later ones, under a mask, for as long as that costs less.
         max_seq_len: no sequence is longer. Defaults to the room in `kv`. Choices rest on this number and
             on shapes alone, so that a GPU is never synchronised.
         cu_seqlens_k: [N+1] boundaries of rows packed in a batch of 1.
@@ -111,30 +119,44 @@ def latent_attention(
     layout = _Layout(seq_lens, page_table, cu_seqlens, positions, seq_starts)
     options = {"scale": scale, "causal": causal, "window": window, "return_lse": True, "backend": backend}
 
+    every = _Queries(q_nope, q_rope, key_up, value_up, sinks, slice(0, tokens))
+
     def attend(queries: slice, layout: _Layout, keys: int, selection: Tensor | None) -> Iterator[Any]:
         """Yields (tokens, heads, output, lse) for each tile of `queries`, which see at most `keys` rows."""
-        q = _Queries(q_nope, q_rope, key_up, value_up, sinks, queries)
+        q = every._replace(span=queries)
         typical = keys if cu_seqlens_k is None else rows // max(len(cu_seqlens_k) - 1, 1)
         if selection is None and (form or q.cheaper_form(layout, typical, window)) == "expanded":
-            return _expanded(q, kv, layout, cu_seqlens_k, keys, options)
+            return _expanded(q, kv, layout, cu_seqlens_k, keys, None, options)
         return _absorbed(q, kv, layout, cu_seqlens_k, keys, selection, block_size, options)
 
     if max_seq_len <= dense_below:
         indices = None
-    dense, last_tokens = 0, positions is None and cu_seqlens is None and cu_seqlens_k is None
-    if indices is not None and causal and last_tokens and _may_cut():
-        dense = dense_below - (max_seq_len - tokens)
-    if dense <= 0:
-        tiles: Iterable[Any] = attend(slice(0, tokens), layout, max_seq_len, indices)
-    else:
-        keys = max_seq_len - (tokens - dense)
+    dense = early = 0  # how many of the first queries select all, and how many skip the sparse kernel
+    cached, last_tokens = (
+        max_seq_len - tokens,
+        positions is None and cu_seqlens is None and cu_seqlens_k is None,
+    )
+    if indices is not None and dense_below and causal and last_tokens and tokens > 1 and _may_cut():
+        dense = early = max(dense_below - cached, 0)
+        inputs = [x for x in (q_nope, q_rope, *halves("kv", kv), key_up, value_up, sinks) if x is not None]
+        if form is None and q_nope.is_cpu and backend != "triton" and _may_cut(*inputs):
+            early = max(every.worth_masking(cached, dense_below), dense)
+    parts = []
+    if early:
         lengths = _lengths(layout, kv, q_nope.shape[0])
-        first = layout._replace(seq_lens=(lengths - (tokens - dense)).clamp(min=0))
-        parts = (
-            attend(slice(0, dense), first, keys, None),
-            attend(slice(dense, tokens), layout, max_seq_len, indices),
-        )
-        tiles = (tile for part in parts for tile in part)
+        first = layout._replace(seq_lens=(lengths - (tokens - early)).clamp(min=0))
+        if indices is None or early == dense:
+            parts.append(attend(slice(0, early), first, cached + early, None))
+        else:
+            checks.expect(
+                "indices", indices, (*q_nope.shape[:2], indices.shape[-1]), checks.INDICES, q_nope.device
+            )
+            chosen = selection_mask(indices[:, :early], block_size, cached + early, dense)
+            q = every._replace(span=slice(0, early))
+            parts.append(_expanded(q, kv, first, None, cached + early, chosen, options))
+    if early < tokens or not parts:
+        parts.append(attend(slice(early, tokens), layout, max_seq_len, indices))
+    tiles = (tile for part in parts for tile in part)
     out, lse = _assemble(tiles, tokens, heads, return_lse)
     return (out, lse) if return_lse else out
 
@@ -156,15 +178,29 @@ class _Queries(NamedTuple):
     sinks: Tensor | None
     span: slice
 
+    def sizes(self) -> dict[str, int]:
+        _, nope_dim, latent_dim = self.key_up.shape
+        assert self.value_up is not None
+        return {"latent_dim": latent_dim, "nope_dim": nope_dim, "value_dim": self.value_up.shape[1]}
+
     def cheaper_form(self, layout: _Layout, keys: int, window: int | None) -> Form:
         if self.value_up is None:
             return "absorbed"
         queries = self.span.stop - self.span.start
         if layout.cu_seqlens is not None:
             queries //= max(len(layout.cu_seqlens) - 1, 1)
+        return choose_form(queries, keys, window=window, **self.sizes())
+
+    def worth_masking(self, cached: int, selected: int) -> int:
+        """How many of the first queries cost less expanded, over all their keys, than absorbed over `selected`."""
+        if self.value_up is None:
+            return 0
         _, nope_dim, latent_dim = self.key_up.shape
-        sizes = {"latent_dim": latent_dim, "nope_dim": nope_dim, "value_dim": self.value_up.shape[1]}
-        return choose_form(queries, keys, window=window, **sizes)
+        rope_dim = 0 if self.rope is None else self.rope.shape[3]
+        reach = selected * (2 * latent_dim + rope_dim) // (nope_dim + self.value_up.shape[1] + rope_dim)
+        queries = min(reach - cached, self.span.stop)
+        form = choose_form(queries, cached + queries, selected=selected, **self.sizes())
+        return queries if form == "expanded" else 0
 
     def tile_size(self) -> int:
         return CPU_TILE if self.nope.is_cpu else GPU_TILE
@@ -206,7 +242,13 @@ def _absorbed(
 
 
 def _expanded(
-    q: _Queries, kv: Rows, layout: _Layout, cu_seqlens_k: Tensor | None, keys: int, options: dict[str, Any]
+    q: _Queries,
+    kv: Rows,
+    layout: _Layout,
+    cu_seqlens_k: Tensor | None,
+    keys: int,
+    chosen: Tensor | None,
+    options: dict[str, Any],
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
     assert q.value_up is not None
     heads, nope_dim, latent_dim = q.key_up.shape
@@ -225,12 +267,13 @@ def _expanded(
         keywords["seq_starts"] = layout.seq_starts.clamp(
             max=keys
         )  # Padding may outlast the rows that are kept.
+    attend: Any = attention if chosen is None else partial(masked_attention, chosen=chosen)
     for start in range(0, heads, step):
         group = slice(start, start + step)
         expanded = linear(latent, up[group].flatten(0, 1)).unflatten(2, (-1, up.shape[1]))
         k, v = expanded.split([nope_dim, up.shape[1] - nope_dim], -1)
         nope = q.nope[:, q.span, group]
-        out, lse = attention(
+        out, lse = attend(
             nope if q.rope is None else (nope, q.rope[:, q.span, group]),
             k if k_rope is None else (k, k_rope),
             v,

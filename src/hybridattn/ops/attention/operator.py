@@ -5,6 +5,7 @@
       or [N,S,H,K] with v [N,S,H,value_dim]; or uint8 FP8 rows, which hold the rope half too
     k_rope [pages,page_size,P] exactly where there is a q_rope and k is not FP8
     window 0 for none; indices None for dense attention
+    with v, indices can only be a `selection_mask`, for which there is no Triton kernel and no gradient
 
 Without a page table or `cu_seqlens_k`, sequence `n` has page `n` to itself.
 """
@@ -23,7 +24,22 @@ _TENSORS = (
     "Tensor q, Tensor? q_rope, Tensor k, Tensor? k_rope, Tensor? v, Tensor? indices, Tensor? page_table, "
     "Tensor? seq_lens, Tensor? seq_starts, Tensor? cu_seqlens, Tensor? cu_seqlens_k, Tensor? positions"
 )
+_CACHE_LINE = 64
 _OPTIONS = "float scale, int value_dim, int block_size, int window, bool causal"
+
+
+def selection_mask(indices: Tensor, block_size: int, keys: int, unmasked: int) -> Tensor:
+    """Whether each query has chosen each key, as bool [B,T,keys]. The first `unmasked` queries choose all.
+
+    The CPU kernel reads a whole vector of queries at once, so they lie side by side, with room behind them.
+    """
+    (batch, tokens, _), units = indices.shape, -(-keys // block_size)
+    # The first and the last row take the units that do not exist.
+    flags = indices.new_zeros(batch, units + 2, tokens + _CACHE_LINE, dtype=torch.bool)
+    flags[..., :unmasked] = True
+    flags[..., unmasked:tokens].mT.scatter_(2, indices[:, unmasked:].clamp(-1, units).add_(1).long(), True)
+    flags = flags[:, 1:-1] if block_size == 1 else flags[:, torch.arange(keys) // block_size + 1]
+    return flags[..., :tokens].mT
 
 
 def _allocate(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

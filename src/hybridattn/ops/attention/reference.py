@@ -36,7 +36,10 @@ def attend(
         pages, rows = sequence_keys(n, k, page_table, seq_lens, cu_seqlens_k)
         counts = visible_keys(n, span, rows, seq_starts, positions, window, causal).long()
         if indices is not None:
-            counts = counts * _times_selected(indices[span], len(rows), block_size)
+            own = indices[span]
+            counts = counts * (
+                _times_selected(own, len(rows), block_size) if v is None else own[:, : len(rows)]
+            )
         # Rows that no query counts may hold NaN, so they are not even read.
         used = counts.any(0)
         at, counts = (pages[used], rows[used]), counts[:, used]
