@@ -89,6 +89,27 @@ SWEEP = [
     *_vary("norm", {"tokens": 5000, "heads": 40}, dtype=("f32", "bf16"), width=(64, 192)),
     *_vary("write", {"tokens": 50_000}, dtype=("f32", "bf16", "fp8"), page=(1,)),
     *_vary("merge", {}, dtype=("f32", "bf16")),
+    *_vary("projection", {"inputs": 2048, "outputs": 3840}, tokens=(1, 3, 8, 24, 100, 5000)),
+    *_vary("projection", {"inputs": 2048, "outputs": 3840, "dtype": "bf16"}, tokens=(1, 8, 100)),
+]
+
+_BACK = {"backward": True}
+BACKWARD = [
+    *_vary("kda", _BACK | {"tokens": 1500, "heads": 20}, tokens=(100,), heads=(4, 128), width=(64, 96, 192)),
+    *_vary("kda", _BACK | {"tokens": 1500, "heads": 20}, sequences=(7, 256), dtype=("bf16",), gate=(300.0,)),
+    *_vary("kda", _BACK | {"tokens": 1500, "heads": 20}, per_head=(True,), view=(True,)),
+    *_vary("kda", _BACK | {"tokens": 50_000}, heads=(1, 4)),
+    *_vary("attention", _BACK | {"tokens": 1500, "heads": 20}, tokens=(100,), heads=(1, 4), width=(64, 96)),
+    *_vary(
+        "attention", _BACK | {"tokens": 1500, "heads": 20}, sequences=(7, 256), dtype=_HALVES, view=(True,)
+    ),
+    *_vary(
+        "mla", _BACK | {"tokens": 100, "heads": 20, "keys": 5000}, tokens=(1, 8), heads=(4, 40), page=(16,)
+    ),
+    *_vary("mla", _BACK | _SPARSE, tokens=(100,), heads=(4, 20, 128), unit=(64,), dtype=("bf16",)),
+    *_vary("conv", _BACK | {"tokens": 5000, "channels": 7680}, dtype=("f32", "bf16")),
+    *_vary("gate", _BACK | {"tokens": 5000, "heads": 40}, dtype=("f32", "bf16")),
+    *_vary("norm", _BACK | {"tokens": 5000, "heads": 40}, dtype=("f32", "bf16")),
 ]
 
 # The usual length, and ten times or more.
@@ -102,4 +123,4 @@ GROWTH = [
     *_vary("indexer", {"heads": 8, "keys": 131_072}, tokens=(4096,)),
 ]
 
-SUITES = {"headline": HEADLINE, "training": TRAINING, "sweep": SWEEP, "growth": GROWTH}
+SUITES = {"headline": HEADLINE, "training": TRAINING, "sweep": SWEEP, "backward": BACKWARD, "growth": GROWTH}

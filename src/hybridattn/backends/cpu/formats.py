@@ -15,25 +15,22 @@ def _words(value: int) -> ir.Constant:
     return constant(WORDS, value)
 
 
-def _round_off(builder: ir.IRBuilder, bits: ir.Value, dropped: int) -> ir.Value:
-    odd = builder.and_(builder.lshr(bits, _words(dropped)), _words(1))
-    return builder.lshr(builder.add(builder.add(bits, _words(2 ** (dropped - 1) - 1)), odd), _words(dropped))
-
-
 def _narrow(builder: ir.IRBuilder, value: ir.Value, exponent: int, fraction: int, overflow: int) -> ir.Value:
     """The bits of `value` in a float format with that many exponent and fraction bits."""
-    width, bias = exponent + fraction, 2 ** (exponent - 1) - 1
-    size = call(builder, f"llvm.fabs.v{LANES}f32", VECTOR, value)
-    normal = _round_off(builder, builder.bitcast(size, WORDS), 23 - fraction)
-    normal = builder.sub(normal, _words((127 - bias) << fraction))
-    normal = call(builder, f"llvm.smin.v{LANES}i32", WORDS, normal, _words(overflow))
-    # Adding a number whose last bit is worth the smallest subnormal leaves the subnormal in the low bits.
-    anchor = constant(VECTOR, 2.0 ** (24 - bias - fraction))
-    subnormal = builder.and_(builder.bitcast(builder.fadd(size, anchor), WORDS), _words(2**width - 1))
-    bits = builder.select(
-        builder.fcmp_ordered("<", size, constant(VECTOR, 2.0 ** (1 - bias))), subnormal, normal
+    width, dropped, least = exponent + fraction, 23 - fraction, 129 - 2 ** (exponent - 1)
+    largest = (overflow + ((least - 1) << fraction)) << dropped
+    size = builder.and_(builder.bitcast(value, WORDS), _words(0x7FFFFFFF))
+    size = call(builder, f"llvm.smin.v{LANES}i32", WORDS, size, _words(largest))
+    # Adding a number whose last bit is worth the format's last leaves the rounded digits in the low bits.
+    power = call(
+        builder, f"llvm.smax.v{LANES}i32", WORDS, builder.and_(size, _words(0xFF << 23)), _words(least << 23)
     )
-    bits = builder.select(builder.fcmp_unordered("uno", value, value), _words(2**width - 1), bits)
+    anchor = builder.add(power, _words(dropped << 23))
+    total = builder.fadd(builder.bitcast(size, VECTOR), builder.bitcast(anchor, VECTOR))
+    digits = builder.sub(builder.bitcast(total, WORDS), anchor)
+    bits = builder.add(digits, builder.sub(builder.lshr(power, _words(dropped)), _words(least << fraction)))
+    if overflow != 2**width - 1:
+        bits = builder.select(builder.fcmp_unordered("uno", value, value), _words(2**width - 1), bits)
     sign = builder.lshr(builder.bitcast(value, WORDS), _words(31))
     return builder.or_(bits, builder.shl(sign, _words(width)))
 
@@ -54,7 +51,9 @@ def _widen_halves(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
 
 
 def _bfloat16_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    rounded = _round_off(builder, builder.bitcast(value, WORDS), 16)
+    bits = builder.bitcast(value, WORDS)
+    odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, _words(0x7FFF)), odd), _words(16))
     return builder.select(builder.fcmp_unordered("uno", value, value), _words(0x7FC0), rounded)
 
 

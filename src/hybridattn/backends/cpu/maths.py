@@ -9,6 +9,7 @@ from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.vectors import (
     WORDS,
     at_least,
+    at_most,
     constant,
     fma,
     if_less,
@@ -31,16 +32,43 @@ def _power_of_two(builder: ir.IRBuilder, rounded: Vec) -> Vec:
 
 
 @inline
-def exp2(x: Vec) -> Vec:
-    """2**x for x <= 0. It is exactly 1 at 0, and exactly 0 from -127 down."""
-    x = at_least(x, splat(-127.0))
-    rounded = x + _ROUNDER
-    r = x - (rounded - _ROUNDER)
+def _small_exp2(r: Vec) -> Vec:
+    """2**r for |r| <= 1/2."""
     series = fma(splat(1.3264727e-3), r, splat(9.6715129e-3))
     series = fma(series, r, splat(5.5507336e-2))
     series = fma(series, r, splat(2.4022242e-1))
     series = fma(series, r, splat(6.9314698e-1))
-    return fma(series, r, splat(1.0)) * _power_of_two(rounded)
+    return fma(series, r, splat(1.0))
+
+
+@inline
+def exp2(x: Vec) -> Vec:
+    """2**x for x <= 0. It is exactly 1 at 0, and exactly 0 from -127 down."""
+    x = at_least(x, splat(-127.0))
+    rounded = x + _ROUNDER
+    return _small_exp2(x - (rounded - _ROUNDER)) * _power_of_two(rounded)
+
+
+@inline
+def _exp_minus(x: Vec) -> tuple[Vec, Vec]:
+    """Two factors of exp(-x), for x >= -89. The product is infinite there, and 0 from 88 up."""
+    x = at_most(x, splat(88.0))
+    rounded = fma(x, splat(-LOG2_E), splat(_ROUNDER))
+    return _small_exp2(fma(x, splat(-LOG2_E), _ROUNDER - rounded)), _power_of_two(rounded)
+
+
+@inline
+def over_sigmoid(x: Vec) -> Vec:
+    """1 / sigmoid(x)."""
+    fraction, power = _exp_minus(at_least(x, splat(-89.0)))
+    return fma(fraction, power, splat(1.0))
+
+
+@inline
+def small_of(x: Vec) -> Vec:
+    """exp(-|x|). The functions below take it as `small`."""
+    fraction, power = _exp_minus(magnitude(x))
+    return fraction * power
 
 
 @inline
@@ -78,12 +106,9 @@ def exp_with_error(x: Vec) -> tuple[Vec, Vec]:
 
 @step
 def fill_smalls(smalls: Floats, row: Floats, count: int) -> None:
-    """exp(-|x|) for a row. The functions below take it as `small`.
-
-    As a pass of its own, its chain of dependent instructions is short enough for the CPU to overlap.
-    """
+    """As a pass of its own, the chain of dependent instructions is short enough for the CPU to overlap."""
     for c in range(0, count, LANES):
-        store(smalls + c, exp(0.0 - magnitude(load(row + c))))
+        store(smalls + c, small_of(load(row + c)))
 
 
 @inline

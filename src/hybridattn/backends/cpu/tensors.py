@@ -182,6 +182,28 @@ def write_row(row: Row, source: Floats, count: int) -> None:
 
 
 @inline
+def open_row(spare: Floats, row: Row, count: int) -> Row:
+    """The row for `store_as`: itself if it is whole vectors, otherwise `spare`. Follow with `close_row`."""
+    whole = row.step == item_bytes(row.dtype) and count & (LANES - 1) == 0
+    return row if whole else Row(address_of(spare), FLOAT32, 4)
+
+
+@inline
+def close_row(row: Row, opened: Row, count: int) -> None:
+    if opened.address != row.address:
+        write_row(row, floats_at(opened.address), count)
+
+
+@inline
+def whole_row(spare: Floats, row: Row, count: int) -> Row:
+    """The row for `load_as`: itself if it is whole vectors, otherwise a copy in `spare`."""
+    opened = open_row(spare, row, count)
+    if opened.address != row.address:
+        read_row(spare, row, count)
+    return opened
+
+
+@inline
 def view_row(spare: Floats, row: Row, count: int) -> Floats:
     """The row for reading: in place if it is whole vectors of float32, otherwise converted into `spare`."""
     if row.dtype == FLOAT32 and row.step == 4 and count & (LANES - 1) == 0:
@@ -210,6 +232,12 @@ def set_float(tensor: Tensor, i: int, j: int, k: int, value: float) -> None:
 def prefetch_row(row: Row, count: int) -> None:
     for at in range(0, count * item_bytes(row.dtype), 64):
         prefetch(row.address + at)
+
+
+@inline
+def prefetch_past(dtype: int, address: int, index: int) -> None:
+    """For a loop over a tensor in order: fetches the line a little further on."""
+    prefetch(address + index * item_bytes(dtype) + _STREAM_DISTANCE)
 
 
 @inline

@@ -106,6 +106,11 @@ def at_least(builder: ir.IRBuilder, value: Vec, floor: Vec) -> Vec:
 
 
 @primitive
+def at_most(builder: ir.IRBuilder, value: Vec, ceiling: Vec) -> Vec:
+    return builder.select(builder.fcmp_ordered("<", ceiling, value), ceiling, value)
+
+
+@primitive
 def magnitude(builder: ir.IRBuilder, value: Vec) -> Vec:
     return call(builder, f"llvm.fabs.v{LANES}f32", VECTOR, value)
 

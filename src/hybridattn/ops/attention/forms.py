@@ -192,7 +192,7 @@ class _Queries(NamedTuple):
         return choose_form(queries, keys, window=window, **self.sizes())
 
     def worth_masking(self, cached: int, selected: int) -> int:
-        """How many of the first queries cost less expanded, over all their keys, than absorbed over `selected`."""
+        """How many of the first queries cost less expanded over all keys than absorbed over `selected`."""
         if self.value_up is None:
             return 0
         _, nope_dim, latent_dim = self.key_up.shape

@@ -1,15 +1,40 @@
 """The causal convolution and its gradient on the CPU. A work item is a band of channels."""
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.maths import fill_smalls, sigmoid, silu_slope
+from hybridattn.backends.cpu.maths import fill_smalls, over_sigmoid, silu_slope
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix, new_record
-from hybridattn.backends.cpu.tensors import Row, Tensor, locate, prefetch_row, read_row, row_of, write_row
-from hybridattn.backends.cpu.vectors import add_scaled, ceil_div, fill, fma, load, store, whole_vectors
+from hybridattn.backends.cpu.tensors import (
+    Row,
+    Tensor,
+    close_row,
+    for_each_dtype,
+    item_bytes,
+    load_as,
+    locate,
+    open_row,
+    prefetch_row,
+    read_row,
+    row_of,
+    store_as,
+    whole_row,
+    write_row,
+)
+from hybridattn.backends.cpu.vectors import (
+    add_scaled,
+    ceil_div,
+    fill,
+    fma,
+    load,
+    prefetch,
+    store,
+    whole_vectors,
+)
 from hybridattn.ops.cpu_tokens import Span, pool_slots, save_slot, sequence_count, span_of
 
-_WIDEST_BAND = 256
-_PREFETCH_TOKENS = 4
+_WIDEST_BAND = 512
+_PREFETCH_TOKENS = 2
+_FUSED_TAPS = 4  # the newest, which are summed as the token is read
 
 
 @record
@@ -52,7 +77,8 @@ class Band(Record):
     mask: int
     inputs: Matrix
     sums: Floats
-    smalls: Floats  # for the activation
+    zeros: Floats  # stand for the taps that a short filter lacks
+    spare: Floats
 
 
 @step
@@ -65,7 +91,7 @@ def _new_band(job: Job, worker: Worker) -> Band:
     band.weights = new_matrix(worker, band.taps, band.widest)
     band.inputs = new_matrix(worker, band.mask + 1, band.widest)
     band.bias, band.sums = new_floats(worker, band.widest), new_floats(worker, band.widest)
-    band.smalls = new_floats(worker, band.widest)
+    band.zeros, band.spare = new_floats(worker, band.widest), new_floats(worker, band.widest)
     return band
 
 
@@ -78,6 +104,7 @@ def _tap_of(weight: Tensor, band: Band, tap: int) -> Row:
 def _select_band(job: Job, band: Band, index: int) -> None:
     band.first = index * band.widest
     band.width = min(band.widest, job.x.width - band.first)
+    fill(band.zeros, 0.0, band.width)
     for tap in range(band.taps):
         read_row(band.weights[tap], _tap_of(job.weight, band, tap), band.width)
     if job.bias.present:
@@ -102,27 +129,48 @@ def _write_history(histories: Tensor, band: Band, slot: int, tokens_seen: int) -
         write_row(row_of(histories, slot, age, column=band.first), source, band.width)
 
 
+@inline
+def _tap(band: Band, oldest: int, tap: int) -> tuple[Floats, Floats]:
+    """A tap's inputs and weights."""
+    return (
+        (band.inputs[(oldest + tap) & band.mask], band.weights[tap]) if tap >= 0 else (band.zeros, band.zeros)
+    )
+
+
+@for_each_dtype
+def _add_newest(dtype: int, band: Band, address: int, ahead: int, oldest: int, so_far: Floats) -> None:
+    (x0, weights0), (x1, weights1) = _tap(band, oldest, band.taps - 4), _tap(band, oldest, band.taps - 3)
+    (x2, weights2), (newest, weights3) = _tap(band, oldest, band.taps - 2), _tap(band, oldest, band.taps - 1)
+    for c in range(0, band.width, LANES):
+        prefetch(ahead + c * item_bytes(dtype))
+        x = load_as(dtype, address, c)
+        store(newest + c, x)
+        total = fma(load(x1 + c), load(weights1 + c), fma(load(x0 + c), load(weights0 + c), load(so_far + c)))
+        store(band.sums + c, fma(x, load(weights3 + c), fma(load(x2 + c), load(weights2 + c), total)))
+
+
 @step
 def _convolve(job: Job, band: Band, span: Span, token: int) -> None:
     """Takes in one more token, and leaves its result before the activation in `band.sums`."""
-    oldest = token - span.first
-    newest = band.inputs[(oldest + band.taps - 1) & band.mask]
-    read_row(newest, row_of(job.x, span.row, token, column=band.first), band.width)
-    if token + _PREFETCH_TOKENS < span.end:
-        prefetch_row(row_of(job.x, span.row, token + _PREFETCH_TOKENS, column=band.first), band.width)
-    so_far = band.bias
-    for tap in range(0, band.taps - 1, 2):
-        x, following = band.inputs[(oldest + tap) & band.mask], band.inputs[(oldest + tap + 1) & band.mask]
+    oldest, so_far = token - span.first, band.bias
+    for tap in range(band.taps - _FUSED_TAPS):
+        x, weights = _tap(band, oldest, tap)
         for c in range(0, band.width, LANES):
-            total = fma(load(x + c), load(band.weights[tap] + c), load(so_far + c))
-            store(band.sums + c, fma(load(following + c), load(band.weights[tap + 1] + c), total))
+            store(band.sums + c, fma(load(x + c), load(weights + c), load(so_far + c)))
         so_far = band.sums
-    for c in range(0, band.width if band.taps & 1 else 0, LANES):
-        store(band.sums + c, fma(load(newest + c), load(band.weights[band.taps - 1] + c), load(so_far + c)))
-    if token + _PREFETCH_TOKENS < span.end:
-        prefetch_row(row_of(job.out, span.row, token + _PREFETCH_TOKENS, column=band.first), band.width)
-    if job.silu:
-        fill_smalls(band.smalls, band.sums, band.width)
+    row = row_of(job.x, span.row, token, column=band.first)
+    source, ahead = whole_row(band.spare, row, band.width), row.address + _PREFETCH_TOKENS * job.x.stride1
+    _add_newest(source.dtype, band, source.address, ahead, oldest, so_far)
+
+
+@for_each_dtype
+def _activate(dtype: int, band: Band, silu: bool, address: int, ahead: int) -> None:
+    for c in range(0, band.width if silu else 0, LANES):
+        store(band.spare + c, over_sigmoid(load(band.sums + c)))
+    for c in range(0, band.width, LANES):
+        prefetch(ahead + c * item_bytes(dtype))
+        y = load(band.sums + c)
+        store_as(dtype, address, c, y / load(band.spare + c) if silu else y)
 
 
 @step
@@ -137,10 +185,10 @@ def _advance(job: ForwardJob, band: Band, n: int) -> None:
     _read_history(job, band, start)
     for token in range(span.first, span.end):
         _convolve(job, band, span, token)
-        if job.silu:
-            for c in range(0, band.width, LANES):
-                store(y + c, load(y + c) * sigmoid(load(y + c), load(band.smalls + c)))
-        write_row(row_of(job.out, span.row, token, column=band.first), y, band.width)
+        row = row_of(job.out, span.row, token, column=band.first)
+        out = open_row(y, row, band.width)
+        _activate(out.dtype, band, job.silu, out.address, row.address + _PREFETCH_TOKENS * job.out.stride1)
+        close_row(row, out, band.width)
         if save_slot(job.save_slots, span.row, token) >= 0:
             _write_history(
                 job.final, band, save_slot(job.save_slots, span.row, token), token + 1 - span.first
@@ -202,11 +250,15 @@ def backward(job: BackwardJob, worker: Worker) -> None:
                 token = span.first + oldest
                 _convolve(job, band, span, token)
                 read_row(grad, row_of(job.grad_out, span.row, token, column=band.first), band.width)
+                ahead = token + _PREFETCH_TOKENS
+                prefetch_row(row_of(job.grad_out, span.row, ahead, column=band.first), band.width)
                 if job.silu:
+                    fill_smalls(band.spare, band.sums, band.width)
                     for c in range(0, band.width, LANES):
                         store(
-                            grad + c, load(grad + c) * silu_slope(load(band.sums + c), load(band.smalls + c))
+                            grad + c, load(grad + c) * silu_slope(load(band.sums + c), load(band.spare + c))
                         )
+                prefetch_row(row_of(job.out, span.row, token, column=band.first), band.width)
                 add_scaled(grad_bias, grad, 1.0, band.width)
                 for tap in range(band.taps):
                     x, grad_x = band.inputs[(oldest + tap) & band.mask], ring[(oldest + tap) & band.mask]

@@ -4,20 +4,26 @@ A token is a row of K channels for each head. With one gate a head, it is a sing
 """
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.maths import exp, fill_smalls, sigmoid, sigmoid_slope, softplus
+from hybridattn.backends.cpu.maths import exp, sigmoid, sigmoid_slope, small_of, softplus
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix
 from hybridattn.backends.cpu.tensors import (
+    FLOAT32,
     Row,
     Tensor,
+    close_row,
     float_at,
-    prefetch_after,
+    for_each_dtype,
+    load_as,
+    open_row,
+    prefetch_past,
     read_row,
     row_of,
     view_row,
+    whole_row,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import ceil_div, fill, fma, load, store
+from hybridattn.backends.cpu.vectors import ceil_div, fill, floats_at, fma, load, store
 
 _ITEM_NUMBERS = 1 << 14
 
@@ -60,17 +66,25 @@ def _read_parameters(job: Job, rates: Matrix, biases: Matrix) -> None:
             fill(biases[row], 0.0, width)
 
 
-@step
+@for_each_dtype
+def _add_biases(
+    dtype: int, job: Job, out: Floats, smalls: Floats, raw: int, rates: Floats, biases: Floats
+) -> None:
+    for c in range(0, job.raw.width, LANES):
+        prefetch_past(dtype, raw, c)
+        z = load_as(dtype, raw, c) + load(biases + c)
+        z = z * load(rates + c) if job.bounded else z
+        store(out + c, z)
+        store(smalls + c, small_of(z))
+
+
+@inline
 def _read_arguments(
     job: Job, out: Floats, smalls: Floats, raw_row: Row, rates: Floats, biases: Floats
 ) -> None:
     """What the softplus or the sigmoid is taken of."""
-    raw = view_row(out, raw_row, job.raw.width)
-    prefetch_after(raw_row, job.raw.width)
-    for c in range(0, job.raw.width, LANES):
-        z = load(raw + c) + load(biases + c)
-        store(out + c, z * load(rates + c) if job.bounded else z)
-    fill_smalls(smalls, out, job.raw.width)
+    raw = whole_row(out, raw_row, job.raw.width)
+    _add_biases(raw.dtype, job, out, smalls, raw.address, rates, biases)
 
 
 @kernel
@@ -87,14 +101,16 @@ def forward(job: Job, worker: Worker) -> None:
             b, t = token // job.raw.size1, token % job.raw.size1
             for row in range(rows):
                 _read_arguments(job, arguments, g, row_of(job.raw, b, t, row), rates[row], biases[row])
-                prefetch_after(row_of(job.out, b, t, row), width)
+                opened = open_row(g, row_of(job.out, b, t, row), width)
+                out = floats_at(opened.address)
                 for c in range(0, width, LANES):
+                    prefetch_past(FLOAT32, opened.address, c)
                     z, small = load(arguments + c), load(g + c)
                     if job.bounded:
-                        store(g + c, job.lower_bound * sigmoid(z, small))
+                        store(out + c, job.lower_bound * sigmoid(z, small))
                     else:
-                        store(g + c, 0.0 - load(rates[row] + c) * softplus(z, small))
-                write_row(row_of(job.out, b, t, row), g, width)
+                        store(out + c, 0.0 - load(rates[row] + c) * softplus(z, small))
+                close_row(row_of(job.out, b, t, row), opened, width)
 
 
 @kernel

@@ -3,9 +3,22 @@
 import math
 
 from hybridattn.backends.cpu.language import Floats, Record, record, step
+from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
-from hybridattn.backends.cpu.tensors import Tensor, float_at, row_of, set_float, view_row, write_row
-from hybridattn.backends.cpu.vectors import add_scaled, ceil_div, dot, fill, scale_row
+from hybridattn.backends.cpu.tensors import (
+    Tensor,
+    float_at,
+    for_each_dtype,
+    load_as,
+    prefetch_after,
+    prefetch_past,
+    row_of,
+    set_float,
+    view_row,
+    whole_row,
+    write_row,
+)
+from hybridattn.backends.cpu.vectors import ceil_div, dot, fill, fma, load, scale_row, splat, store
 from hybridattn.ops.cpu_softmax import share_of_keys
 
 _ITEM_ROWS = 32
@@ -50,6 +63,13 @@ def _weigh_parts(job: Job, weights: Floats, row: int, head: int) -> float:
     return highest + math.log(total)
 
 
+@for_each_dtype
+def _add_part(dtype: int, merged: Floats, output: int, weight: float, width: int) -> None:
+    for c in range(0, width, LANES):
+        prefetch_past(dtype, output, c)
+        store(merged + c, fma(load_as(dtype, output, c), splat(weight), load(merged + c)))
+
+
 @kernel
 def forward(job: ForwardJob, worker: Worker) -> None:
     parts, heads, width = job.outputs.size0, job.outputs.size2, job.outputs.width
@@ -65,8 +85,9 @@ def forward(job: ForwardJob, worker: Worker) -> None:
             fill(merged, 0.0, width)
             for part in range(parts):
                 if weights[part] != 0:
-                    output = view_row(spare, row_of(job.outputs, part, row, head), width)
-                    add_scaled(merged, output, weights[part] * share, width)
+                    output = whole_row(spare, row_of(job.outputs, part, row, head), width)
+                    _add_part(output.dtype, merged, output.address, weights[part] * share, width)
+            prefetch_after(row_of(job.out, row, head), width)
             write_row(row_of(job.out, row, head), merged, width)
             set_float(job.lse, row, head, 0, lse)
 

@@ -3,10 +3,24 @@
 import math
 
 from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
-from hybridattn.backends.cpu.maths import fill_smalls, sigmoid, sigmoid_slope, silu_slope
+from hybridattn.backends.cpu.maths import fill_smalls, over_sigmoid, sigmoid, sigmoid_slope, silu_slope
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
-from hybridattn.backends.cpu.tensors import Tensor, prefetch_after, read_row, row_of, view_row, write_row
+from hybridattn.backends.cpu.tensors import (
+    Tensor,
+    close_row,
+    for_each_dtype,
+    load_as,
+    open_row,
+    prefetch_after,
+    prefetch_past,
+    read_row,
+    row_of,
+    store_as,
+    view_row,
+    whole_row,
+    write_row,
+)
 from hybridattn.backends.cpu.vectors import add_scaled, ceil_div, dot, fill, fma, load, store
 
 _ITEM_NUMBERS = 1 << 14
@@ -42,6 +56,21 @@ def _inverse_rms(job: Job, x: Floats) -> float:
     return 1.0 / math.sqrt(dot(x, x, job.x.width) / job.x.width + job.eps)
 
 
+@for_each_dtype
+def _open_gates(dtype: int, job: Job, out: Floats, gate: int, weight: Floats) -> None:
+    for c in range(0, job.x.width, LANES):
+        prefetch_past(dtype, gate, c)
+        z = load_as(dtype, gate, c)
+        store(out + c, (z * load(weight + c) if job.silu else load(weight + c)) / over_sigmoid(z))
+
+
+@for_each_dtype
+def _scale(dtype: int, job: Job, out: int, x: Floats, gates: Floats, inverse_rms: float) -> None:
+    for c in range(0, job.x.width, LANES):
+        prefetch_past(dtype, out, c)
+        store_as(dtype, out, c, load(x + c) * inverse_rms * load(gates + c))
+
+
 @kernel
 def forward(job: Job, worker: Worker) -> None:
     tokens, heads, width = job.x.size0 * job.x.size1, job.x.size2, job.x.width
@@ -56,17 +85,15 @@ def forward(job: Job, worker: Worker) -> None:
             b, t = token // job.x.size1, token % job.x.size1
             for head in range(heads):
                 x = view_row(spare[0], row_of(job.x, b, t, head), width)
-                gate = view_row(spare[1], row_of(job.gate, b, t, head), width)
                 prefetch_after(row_of(job.x, b, t, head), width)
-                prefetch_after(row_of(job.gate, b, t, head), width)
-                prefetch_after(row_of(job.out, b, t, head), width)
-                inverse_rms = _inverse_rms(job, x)
-                fill_smalls(y, gate, width)
-                for c in range(0, width, LANES):
-                    z, small = load(gate + c), load(y + c)
-                    opened = sigmoid(z, small) * z if job.silu else sigmoid(z, small)
-                    store(y + c, load(x + c) * load(weight + c) * opened * inverse_rms)
-                write_row(row_of(job.out, b, t, head), y, width)
+                inverse_rms, gate = (
+                    _inverse_rms(job, x),
+                    whole_row(spare[1], row_of(job.gate, b, t, head), width),
+                )
+                _open_gates(gate.dtype, job, y, gate.address, weight)
+                out = open_row(y, row_of(job.out, b, t, head), width)
+                _scale(out.dtype, job, out.address, x, y, inverse_rms)
+                close_row(row_of(job.out, b, t, head), out, width)
 
 
 @kernel
