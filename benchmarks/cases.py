@@ -267,7 +267,7 @@ def merge(tokens=512, heads=32, width=512, parts=4, dtype="f32"):
 
 
 def with_backward(problem):
-    """Forward and backward together. The work counts as three forwards."""
+    """Forward and backward together. The arithmetic counts as three forwards."""
     leaves = [x.requires_grad_() for x in problem.inputs.values() if x.is_floating_point()]
     grad = torch.randn_like(problem.run())
 
@@ -278,7 +278,12 @@ def with_backward(problem):
         return out
 
     return Problem(
-        run, problem.error, 3 * problem.flops, 3 * problem.traffic, problem.inputs, problem.uses_bf16_dot
+        run,
+        problem.error,
+        3 * problem.flops,
+        2 * problem.traffic + nbytes(*leaves),
+        problem.inputs,
+        problem.uses_bf16_dot,
     )
 
 

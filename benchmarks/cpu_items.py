@@ -27,7 +27,7 @@ class DeltaItems(Inputs):
 @kernel
 def keyed(job: KeyedItems, worker: Worker) -> None:
     worker.size = job.workers
-    plan = plan_tiles(job, worker) if job.value_dim else plan_scoring(job, worker)
+    plan = plan_tiles(job, worker, full_tile_rows(job)) if job.value_dim else plan_scoring(job, worker)
     if not has_memory(worker):
         return
     list_tiles(job, plan, Sequence(new_record(worker)), full_tile_rows(job) if job.value_dim else TILE_ROWS)

@@ -20,6 +20,7 @@ from hybridattn.backends.cpu.vectors import (
 )
 
 LOG2_E = math.log2(math.e)
+_LOG2_E_REST = 1.9259630e-8  # what a float32 loses of it
 LN_2 = math.log(2)
 
 # Adding this rounds to an integer, which is left in the low bits with float32's exponent bias.
@@ -54,7 +55,8 @@ def _exp_minus(x: Vec) -> tuple[Vec, Vec]:
     """Two factors of exp(-x), for x >= -89. The product is infinite there, and 0 from 88 up."""
     x = at_most(x, splat(88.0))
     rounded = fma(x, splat(-LOG2_E), splat(_ROUNDER))
-    return _small_exp2(fma(x, splat(-LOG2_E), _ROUNDER - rounded)), _power_of_two(rounded)
+    r = fma(x, splat(-_LOG2_E_REST), fma(x, splat(-LOG2_E), _ROUNDER - rounded))
+    return _small_exp2(r), _power_of_two(rounded)
 
 
 @inline

@@ -54,6 +54,8 @@ from hybridattn.ops.cpu_scores import (
     value_rows,
 )
 
+_MOST_ROWS = 256  # of a tile, all of whose weights for a block of keys are held at once
+
 
 @record
 class Job(KeyedJob):
@@ -231,7 +233,7 @@ def _differentiate_group(job: Job, worker: Worker, work: Work) -> None:
 
 @kernel
 def backward(job: Job, worker: Worker) -> None:
-    plan = plan_tiles(job, worker)
+    plan = plan_tiles(job, worker, min(full_tile_rows(job), _MOST_ROWS))
     work = _new_work(job, worker, plan.tile_tokens * plan.tile_heads)
     if not has_memory(worker):
         return

@@ -131,8 +131,8 @@ def full_tile_rows(job: KeyedJob) -> int:
 
 
 @step
-def plan_tiles(job: KeyedJob, worker: Worker) -> Plan:
-    rows, heads = full_tile_rows(job), job.q.size2
+def plan_tiles(job: KeyedJob, worker: Worker, rows: int) -> Plan:
+    heads = job.q.size2
     if job.v.present:
         return new_plan(job, worker, min(rows, max(job.q.size1, 1)), 1)
     # A large machine has too few segments to share a decode step, so it cuts the heads too.
@@ -317,7 +317,7 @@ def _fold_spread_tiles(job: Job, worker: Worker, work: Work, plan: Plan) -> None
 
 @kernel
 def forward(job: Job, worker: Worker) -> None:
-    plan = plan_tiles(job, worker)
+    plan = plan_tiles(job, worker, full_tile_rows(job))
     work = _new_work(job, worker, plan.tile_tokens * plan.tile_heads)
     if not has_memory(worker):
         return

@@ -196,9 +196,9 @@ def _multiply_strip(job: Job, worker: Worker, block: Block, first_token: int, fi
 
 @step
 def _multiply(job: Job, worker: Worker, block: Block, few: bool) -> None:
-    inputs, dtype = job.x.width, job.weight.dtype
-    by_rows = job.weight.step == item_bytes(dtype) and inputs % LANES == 0 and block.outputs % 4 == 0
-    by_columns = block.output_stride == item_bytes(dtype) and inputs % 4 == 0 and block.outputs % LANES == 0
+    inputs, outputs, dtype = job.x.width, job.out.width, job.weight.dtype
+    by_rows = job.weight.step == item_bytes(dtype) and inputs % LANES == 0 and outputs % 4 == 0
+    by_columns = block.output_stride == item_bytes(dtype) and inputs % 4 == 0 and outputs % LANES == 0
     if few and (by_rows or by_columns):
         for token in range(block.tokens):
             read_row(block.inputs[token], _token_row(job.x, block, token, 0), inputs)
