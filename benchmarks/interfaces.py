@@ -22,15 +22,18 @@ FIRST_USE = """
 import time, torch
 start = time.perf_counter()
 import hybridattn as ha
+from hybridattn.ops.linear.api import linear
 x, slots = torch.rand(1, 20, 2, 16), torch.arange(20)
 rows = x[:, :, 0].clone()
 ha.causal_conv1d(rows, torch.rand(16, 4))
 ha.gated_rms_norm(ha.kda(x, x, x, ha.kda_gate(x, torch.zeros(2)), x[..., 0])[0], x)
 ha.write_cache(rows, x[0, :, 1], slots)
 ha.sparse_mla(x, rows, ha.index_topk(x, rows, x[..., 0], 4), scale=1, value_dim=8)
+linear(rows[:, :4], rows[0])
 print(time.perf_counter() - start)
 """
 CORES = 64
+HIDDEN = 2304
 
 
 def start_up():
@@ -74,35 +77,57 @@ def _share_of_matmuls_and_kernels(run):
     return {"seconds": seconds, "matmuls_and_kernels": inside / 1e6 / seconds}
 
 
-def layer_costs(tokens=1500):
-    layers = {
-        "KimiDeltaAttention": ha.nn.KimiDeltaAttention(2304, heads=20),
-        "MultiHeadLatentAttention": ha.nn.MultiHeadLatentAttention(2304, heads=20),
-        "MultiHeadLatentAttention with an indexer": ha.nn.MultiHeadLatentAttention(
-            2304, heads=20, query_rank=768, indexer=ha.nn.IndexerConfig(heads=32, topk=512)
-        ),
+LAYERS = {
+    "KDA": lambda: ha.nn.KimiDeltaAttention(HIDDEN, heads=20),
+    "MLA": lambda: ha.nn.MultiHeadLatentAttention(HIDDEN, heads=20),
+    "MLA with an indexer": lambda: ha.nn.MultiHeadLatentAttention(
+        HIDDEN, heads=20, query_rank=768, indexer=ha.nn.IndexerConfig(heads=32, topk=512)
+    ),
+}
+
+
+def _forward(layer, tokens, dtype=torch.float32):
+    x, layer = torch.randn(1, tokens, HIDDEN).to(dtype), layer.to(dtype)
+    return torch.no_grad()(lambda: layer(x))
+
+
+def _cached_step(layer, sequences, tokens, dtype=torch.float32):
+    """`tokens` more for each of `sequences`, which hold 1,500 between them."""
+    cache = HybridCache([layer.cache_spec], pages=1024, page_size=64, max_sequences=sequences, dtype=dtype)
+    x, layer = torch.randn(1, 1500, HIDDEN).to(dtype), layer.to(dtype)
+    ids = [cache.add([]) for _ in range(sequences)]
+
+    @torch.no_grad()
+    def extend(counts):
+        with cache.step({sequence: [0] * count for sequence, count in zip(ids, counts)}) as batch:
+            layer(x[:, : sum(counts)], cache=batch.layer(0))
+
+    extend(cases.uneven(1500, sequences).tolist())
+    return lambda: extend([tokens] * sequences)
+
+
+def _training_step(layer, tokens):
+    x = torch.randn(1, tokens, HIDDEN)
+    return lambda: layer(x).sum().backward()
+
+
+def layer_costs():
+    calls = {
+        "Forward, 100 tokens": (_forward, 100),
+        "Forward, 5,000 tokens": (_forward, 5000),
+        "Forward, 1,500 tokens in bfloat16": (_forward, 1500, torch.bfloat16),
+        "Cache, 1 token": (_cached_step, 1, 1),
+        "Cache, 1 token in bfloat16": (_cached_step, 1, 1, torch.bfloat16),
+        "Cache, 5 tokens": (_cached_step, 1, 5),
+        "Cache, 1 token for each of 7 sequences": (_cached_step, 7, 1),
+        "Cache, 1 token for each of 256 sequences": (_cached_step, 256, 1),
+        "Training step, 100 tokens": (_training_step, 100),
+        "Training step, 1,500 tokens": (_training_step, 1500),
     }
-    x, results = torch.randn(1, tokens, 2304), {}
-    for name, layer in layers.items():
-        cache = HybridCache([layer.cache_spec], pages=256, page_size=64, max_sequences=1, dtype=torch.float32)
-        sequence = cache.add([])
-
-        def extend(count, layer=layer, cache=cache, sequence=sequence):
-            with cache.step({sequence: [0] * count}) as batch:
-                layer(x[:, :count], cache=batch.layer(0))
-
-        def forward(layer=layer):
-            result = layer(x)
-            return result[0] if isinstance(result, tuple) else result
-
-        with torch.no_grad():
-            extend(tokens)
-            results[name] = {
-                "forward": _share_of_matmuls_and_kernels(forward),
-                "decode step": _share_of_matmuls_and_kernels(lambda extend=extend: extend(1)),
-            }
-        results[name]["training step"] = _share_of_matmuls_and_kernels(lambda f=forward: f().sum().backward())
-    return results
+    return {
+        call: {name: _share_of_matmuls_and_kernels(set_up(make(), *sizes)) for name, make in LAYERS.items()}
+        for call, (set_up, *sizes) in calls.items()
+    }
 
 
 def _balance(costs):

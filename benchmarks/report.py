@@ -108,23 +108,29 @@ def training():
     return table("Case | Forward ms | With backward ms | Ratio | Speed-up", rows)
 
 
-def sweep():
-    found = sorted(load("sweep.jsonl"), key=share)
-    families = []
-    for family in dict.fromkeys(row["family"] for row in load("sweep.jsonl")):
+def _families(found):
+    rows = []
+    for family in dict.fromkeys(row["family"] for row in found):
         shares = [share(row) for row in found if row["family"] == family]
-        families.append(
+        rows.append(
             [f"`{family}`", len(shares), *(f"{pick(shares):.0%}" for pick in (min, statistics.median, max))]
         )
+    return table("Family | Cases | Worst | Median | Best", rows)
+
+
+def sweep():
+    found = load("sweep.jsonl")
     below = [
         [f"`{row['case']}`", ms(row["seconds"]), f"{share(row):.0%} of {row['bound']}"]
-        for row in found
+        for row in sorted(found, key=share)
         if share(row) < 0.5
     ]
-    summary = table("Family | Cases | Worst | Median | Best", families)
-    return f"{summary}\n\n{len(below)} of {len(found)} cases are below half of their limit:\n\n" + table(
-        "Case | ms | Share", below
-    )
+    count = f"{len(below)} of {len(found)} cases are below half of their limit:"
+    return f"{_families(found)}\n\n{count}\n\n{table('Case | ms | Share', below)}"
+
+
+def backward():
+    return _families(load("backward.jsonl"))
 
 
 def growth():
@@ -190,10 +196,10 @@ def glue():
 def layers():
     found = load("interfaces.json")["layers"]
     rows = [
-        [name, *(f"{ms(x['seconds'])} ms, {x['matmuls_and_kernels']:.0%}" for x in phases.values())]
-        for name, phases in found.items()
+        [name, *(f"{ms(x['seconds'])} ms, {x['matmuls_and_kernels']:.0%}" for x in by_layer.values())]
+        for name, by_layer in found.items()
     ]
-    return table("Layer | Forward | Decode step through the cache | Training step", rows)
+    return table(" | ".join(["Call", *next(iter(found.values()))]), rows)
 
 
 def fixed_costs():

@@ -261,10 +261,10 @@ def _queue_rows(worker: Worker, tensor: Tensor, addresses: Ints, count: int) -> 
 
 @step
 def queue_keys(job: KeyedJob, worker: Worker, block: KeyBlock) -> None:
-    # Selected rows lie on pages of their own: see `queue_row`.
-    for at in range(block.count if job.indices.present else 0):
+    # Selected rows, and those of one head, lie on pages of their own: see `queue_rows`.
+    for at in range(block.count if job.indices.present or job.v.present else 0):
         prefetch(block.mains[at])
-        prefetch(block.mains[at] + job.k.width * job.k.step - 1)
+        prefetch(block.values[at] if job.v.present else block.mains[at] + job.k.width * job.k.step - 1)
     _queue_rows(worker, job.k, block.mains, block.count)
     _queue_rows(worker, job.k_rope, block.ropes, block.count)
     _queue_rows(worker, job.v, block.values, block.count)
