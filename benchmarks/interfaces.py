@@ -69,12 +69,14 @@ def call_costs():
 
 def _share_of_matmuls_and_kernels(run):
     seconds = median_seconds(run)
+    repeats = int(0.3 / seconds) + 1
     with torch.profiler.profile() as profile:
-        run()
+        for _ in range(repeats):
+            run()
     counted = ("hybridattn::", "aten::mm", "aten::addmm", "aten::bmm")
     inside = sum(event.cpu_time_total for event in profile.key_averages() if event.key.startswith(counted))
     # The profiler slows Python down, so the whole comes from the calls without it.
-    return {"seconds": seconds, "matmuls_and_kernels": inside / 1e6 / seconds}
+    return {"seconds": seconds, "matmuls_and_kernels": inside / 1e6 / repeats / seconds}
 
 
 LAYERS = {

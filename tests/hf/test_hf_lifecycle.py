@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import accelerate
 import peft
@@ -82,6 +83,24 @@ def test_a_copy_is_patched_and_independent(name, duplicate):
     assert {"attend", "kda"} <= kernels_used(twin)
     assert_same_text(twin, stock)
     assert kernels_used(hybridattn.unpatch(twin)) == set()
+
+
+def test_projections_are_patched_inside_the_layers_only():
+    model = hybridattn.patch(build("deepseek_v32"))
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            x = torch.randn(1, 2, module.in_features)
+            assert ("hybridattn::linear" in ops_called(partial(module, x))) == ("self_attn" in name)
+
+
+def test_a_projection_parametrised_after_patching_stays_so():
+    stock, patched = build_pair("deepseek_v3")
+    for model in (stock, patched):
+        layer = model.model.layers[0].self_attn
+        for projection in (layer.o_proj, layer.kv_b_proj):
+            torch.nn.utils.parametrize.register_parametrization(projection, "weight", torch.nn.ReLU())
+    assert_same_text(patched, stock)
+    assert_same_text(hybridattn.unpatch(patched), stock)
 
 
 def test_saved_files_equal_the_stock_ones(tmp_path):

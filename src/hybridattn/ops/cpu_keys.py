@@ -12,7 +12,7 @@ from hybridattn.backends.cpu.tensors import Tensor, get_int32, integer_at, item_
 from hybridattn.backends.cpu.vectors import address_of, ceil_div, prefetch, whole_vectors
 from hybridattn.ops.cpu_tokens import span_of
 
-KEY_BLOCK = 96  # a multiple of every tile height and vector width
+KEY_BLOCK = 96  # the most slots in a block: a multiple of every tile height and vector width
 _WIDE_ROW, _WIDE_BLOCK = 320, 42  # Beside its queries, a small L2 cache holds two such blocks of wider rows.
 
 

@@ -42,7 +42,7 @@ from hybridattn.backends.cpu.vectors import (
     whole_vectors,
 )
 from hybridattn.ops.cpu_fp8 import dequantise, rope_of
-from hybridattn.ops.cpu_keys import KEY_BLOCK, Group, KeyBlock, KeyedJob, Sequence
+from hybridattn.ops.cpu_keys import KEY_BLOCK, Group, KeyBlock, KeyedJob, Sequence, new_group, new_key_block
 
 STRIP = 64  # rows that are scored at once
 # Rows of one head lie a large power of two apart and evict each other. This many queries repay a copy.
@@ -67,8 +67,26 @@ class Operands(Record):
     spare: Floats
 
 
+@record
+class Walk(Record):
+    """A group of queries on its way through a sequence's blocks of keys."""
+
+    sequence: Sequence
+    group: Group
+    block: KeyBlock
+    upcoming: KeyBlock
+    operands: Operands
+
+
 @step
-def new_operands(job: KeyedJob, worker: Worker, rows: int, paired: bool) -> Operands:
+def set_up_walk(job: KeyedJob, worker: Worker, walk: Walk, rows: int, paired: bool) -> None:
+    walk.sequence, walk.group = Sequence(new_record(worker)), new_group(worker, rows)
+    walk.block, walk.upcoming = new_key_block(worker), new_key_block(worker)
+    walk.operands = _new_operands(job, worker, rows, paired)
+
+
+@step
+def _new_operands(job: KeyedJob, worker: Worker, rows: int, paired: bool) -> Operands:
     operands, main_dim, rope_dim = Operands(new_record(worker)), job.q.width, job.q_rope.width
     operands.paired, operands.quads = paired, False
     operands.main_depth = (main_dim + 1) // 2 if paired else main_dim

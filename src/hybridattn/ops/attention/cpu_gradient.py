@@ -5,7 +5,7 @@ With P the weights and dS = scale P (grad_out . v - delta):  dq = dS k,  dk = dS
 
 import math
 
-from hybridattn.backends.cpu.language import Floats, Matrix, Record, record, step
+from hybridattn.backends.cpu.language import Floats, Matrix, record, step
 from hybridattn.backends.cpu.maths import LOG2_E, exp2
 from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, matmul, matmul_t_gathered
 from hybridattn.backends.cpu.prefetch import queue_row, start_prefetch
@@ -25,14 +25,9 @@ from hybridattn.ops.attention.cpu_kernel import full_tile_rows, plan_tiles
 from hybridattn.ops.attention.cpu_online import scale_and_mask
 from hybridattn.ops.cpu_keys import (
     KEY_BLOCK,
-    Group,
-    KeyBlock,
     KeyedJob,
-    Sequence,
     blocks_of,
     list_keys,
-    new_group,
-    new_key_block,
     page_and_row,
     place_of,
     queue_keys,
@@ -43,13 +38,13 @@ from hybridattn.ops.cpu_keys import (
 from hybridattn.ops.cpu_schedule import list_tiles
 from hybridattn.ops.cpu_scores import (
     STRIP,
-    Operands,
+    Walk,
     multiply_keys,
-    new_operands,
     pack_queries,
     pack_rows,
     panel_of,
     score_keys,
+    set_up_walk,
     stage_keys,
     value_rows,
 )
@@ -72,13 +67,8 @@ class Job(KeyedJob):
 
 
 @record
-class Work(Record):
+class Work(Walk):
     stripe: int
-    sequence: Sequence
-    group: Group
-    block: KeyBlock
-    upcoming: KeyBlock
-    operands: Operands
     rope_column: int  # where the rope half starts in rows that hold both halves
     # For each of the group's rows.
     queries: Matrix
@@ -97,9 +87,8 @@ class Work(Record):
 @step
 def _new_work(job: Job, worker: Worker, rows: int) -> Work:
     work = Work(new_record(worker))
-    work.sequence, work.group = Sequence(new_record(worker)), new_group(worker, rows)
-    work.block, work.upcoming = new_key_block(worker), new_key_block(worker)
-    work.operands, work.rope_column = new_operands(job, worker, rows, False), whole_vectors(job.q.width)
+    set_up_walk(job, worker, work, rows, False)
+    work.rope_column = whole_vectors(job.q.width)
     width = work.rope_column + job.q_rope.width
     work.queries, work.grad_queries = new_matrix(worker, rows, width), new_matrix(worker, rows, width)
     work.grad_out = new_matrix(worker, rows, job.value_dim)

@@ -7,7 +7,7 @@ rows is scored, turned into weights and multiplied with the values while its sco
 import math
 
 from hybridattn.backends.cpu.formats import load_pairs
-from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
 from hybridattn.backends.cpu.maths import LN_2, LOG2_E, exp2
 from hybridattn.backends.cpu.matmul import RESCALE, STORE, gathered, matmul_t_gathered, paired_matmul_t
 from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_row, start_prefetch
@@ -59,14 +59,9 @@ from hybridattn.ops.attention.cpu_online import (
 )
 from hybridattn.ops.cpu_keys import (
     KEY_BLOCK,
-    Group,
-    KeyBlock,
     KeyedJob,
-    Sequence,
     blocks_of,
     list_keys,
-    new_group,
-    new_key_block,
     place_of,
     queue_keys,
     seen_by_rows,
@@ -85,10 +80,10 @@ from hybridattn.ops.cpu_schedule import (
 )
 from hybridattn.ops.cpu_scores import (
     STRIP,
-    Operands,
-    new_operands,
+    Walk,
     pack_queries,
     score_keys,
+    set_up_walk,
     stage_keys,
     value_rows,
     wants_quads,
@@ -110,12 +105,7 @@ class Job(KeyedJob):
 
 
 @record
-class Work(Record):
-    sequence: Sequence
-    group: Group
-    block: KeyBlock
-    upcoming: KeyBlock
-    operands: Operands
+class Work(Walk):
     scores: Matrix
     factors: Floats
     value_pairs: Matrix
@@ -144,9 +134,7 @@ def plan_tiles(job: KeyedJob, worker: Worker, rows: int) -> Plan:
 @step
 def _new_work(job: Job, worker: Worker, rows: int) -> Work:
     work, paired = Work(new_record(worker)), BF16_DOT and job.q.dtype == BFLOAT16
-    work.sequence, work.group = Sequence(new_record(worker)), new_group(worker, rows)
-    work.block, work.upcoming = new_key_block(worker), new_key_block(worker)
-    work.operands = new_operands(job, worker, rows, paired)
+    set_up_walk(job, worker, work, rows, paired)
     work.scores, work.factors = new_matrix(worker, KEY_BLOCK, min(STRIP, rows)), new_floats(worker, STRIP)
     work.value_pairs = new_matrix(worker, KEY_BLOCK // 2 if paired else 0, job.value_dim)
     work.whole = private_bytes(worker, partial_bytes(rows, job.value_dim))

@@ -1,6 +1,6 @@
 """The indexer on the CPU. It scores a few tokens at a time, with attention's own matmul."""
 
-from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
 from hybridattn.backends.cpu.prefetch import start_prefetch
 from hybridattn.backends.cpu.target import BF16_DOT, LANES
 from hybridattn.backends.cpu.team import (
@@ -32,14 +32,10 @@ from hybridattn.backends.cpu.vectors import (
 )
 from hybridattn.ops.cpu_keys import (
     KEY_BLOCK,
-    Group,
-    KeyBlock,
     KeyedJob,
     Sequence,
     blocks_of,
     list_keys,
-    new_group,
-    new_key_block,
     queue_keys,
     select_group,
     select_sequence,
@@ -57,10 +53,10 @@ from hybridattn.ops.cpu_schedule import (
 )
 from hybridattn.ops.cpu_scores import (
     STRIP,
-    Operands,
-    new_operands,
+    Walk,
     pack_queries,
     score_keys,
+    set_up_walk,
     stage_keys,
     wants_quads,
 )
@@ -76,12 +72,7 @@ class Job(KeyedJob):
 
 
 @record
-class Work(Record):
-    sequence: Sequence
-    group: Group
-    block: KeyBlock
-    upcoming: KeyBlock
-    operands: Operands
+class Work(Walk):
     products: Matrix  # [keys, a strip of rows]
     weights: Floats  # for each row
     lane_sums: Floats  # a vector for each key
@@ -197,9 +188,7 @@ def _write_selection(job: Job, sequence: Sequence, token: int, scores: Floats) -
 @step
 def _new_work(job: Job, worker: Worker, rows: int) -> Work:
     work = Work(new_record(worker))
-    work.sequence, work.group = Sequence(new_record(worker)), new_group(worker, rows)
-    work.block, work.upcoming = new_key_block(worker), new_key_block(worker)
-    work.operands = new_operands(job, worker, rows, BF16_DOT and job.q.dtype == BFLOAT16)
+    set_up_walk(job, worker, work, rows, BF16_DOT and job.q.dtype == BFLOAT16)
     work.operands.quads = wants_quads(work.operands, job.q.size2)
     work.products, work.weights = new_matrix(worker, KEY_BLOCK, STRIP), new_floats(worker, rows)
     work.lane_sums = new_floats(worker, KEY_BLOCK * LANES)

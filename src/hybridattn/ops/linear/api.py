@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hybridattn.ops.dispatch import Operator
 
-_FEW_TOKENS = 8
+_FEW_TOKENS = 16
 # The dtypes in which the kernel takes any number of tokens. PyTorch has special instructions for the rest.
 _ANY_SIZE: tuple[torch.dtype, ...] = ()
 if platform.machine() == "x86_64":

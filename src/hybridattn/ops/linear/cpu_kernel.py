@@ -4,7 +4,7 @@ A few tokens are multiplied with the weight where it lies, in one pass at the me
 first packed into the panels of the register-tile matmul.
 """
 
-from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
 from hybridattn.backends.cpu.matmul import ADD, STORE, matmul
 from hybridattn.backends.cpu.prefetch import (
     finish_prefetch,
@@ -43,11 +43,13 @@ from hybridattn.backends.cpu.vectors import (
     transpose,
 )
 
-_FEW_TOKENS = 8
+_FEW_TOKENS = 16
 _DEPTH = 256  # inputs that are multiplied at once
 _STRIP = 120  # tokens, whose inputs stay in the L2 cache
 _MOST_TOKENS, _MOST_OUTPUTS = 720, 512  # of an item
 _ITEMS_PER_WORKER = 8
+
+Four = tuple[Vec, Vec, Vec, Vec]
 
 
 @record
@@ -96,28 +98,51 @@ def _lies_by_columns(job: Job, block: Block) -> bool:
     return block.output_stride < job.weight.step
 
 
+@inline
+def _add_products(weights: Four, x: Vec, sums: Four) -> Four:
+    return (
+        fma(weights[0], x, sums[0]),
+        fma(weights[1], x, sums[1]),
+        fma(weights[2], x, sums[2]),
+        fma(weights[3], x, sums[3]),
+    )
+
+
+@inline
+def _store_sums(out: Floats, sums: Four) -> None:
+    out[0], out[1], out[2], out[3] = (
+        lane_sum(sums[0]),
+        lane_sum(sums[1]),
+        lane_sum(sums[2]),
+        lane_sum(sums[3]),
+    )
+
+
 @for_each_dtype
 def _dot_rows(dtype: int, block: Block, inputs: int) -> None:
-    """For a weight with dense rows, four of which meet each token while they are in the L1 cache."""
-    stride, size = block.output_stride, item_bytes(dtype)
+    """For a weight with dense rows. Four meet two tokens at a time, while the next four are fetched."""
+    stride, zero, pairs = block.output_stride, splat(0.0), ceil_div(block.tokens, 2)
+    pace = ceil_div(4 * LANES * item_bytes(dtype), pairs)
     for output in range(0, block.outputs, 4):
         row = block.weights + output * stride
-        for token in range(block.tokens):
-            x, sum0 = block.inputs[token], splat(0.0)
-            sum1 = sum2 = sum3 = sum0
-            ahead = row + 4 * stride + token * 4 * stride // block.tokens
-            pace = 4 * LANES * size // block.tokens
+        ahead = row + 4 * stride
+        for token in range(0, block.tokens, 2):
+            other = min(token + 1, block.tokens - 1)
+            first = second = (zero, zero, zero, zero)
             for at in range(0, inputs, LANES):
-                prefetch(ahead)
-                if 4 * LANES * size > 64:
-                    prefetch(ahead + pace // 2)
+                for line in range(0, 4 * LANES * item_bytes(dtype), 64):
+                    prefetch(ahead + line)
                 ahead += pace
-                sum0 = fma(load_as(dtype, row, at), load(x + at), sum0)
-                sum1 = fma(load_as(dtype, row + stride, at), load(x + at), sum1)
-                sum2 = fma(load_as(dtype, row + 2 * stride, at), load(x + at), sum2)
-                sum3 = fma(load_as(dtype, row + 3 * stride, at), load(x + at), sum3)
-            out = block.sums[token] + output
-            out[0], out[1], out[2], out[3] = lane_sum(sum0), lane_sum(sum1), lane_sum(sum2), lane_sum(sum3)
+                weights = (
+                    load_as(dtype, row, at),
+                    load_as(dtype, row + stride, at),
+                    load_as(dtype, row + 2 * stride, at),
+                    load_as(dtype, row + 3 * stride, at),
+                )
+                first = _add_products(weights, load(block.inputs[token] + at), first)
+                second = _add_products(weights, load(block.inputs[other] + at), second)
+            _store_sums(block.sums[token] + output, first)
+            _store_sums(block.sums[other] + output, second)
 
 
 @for_each_dtype
