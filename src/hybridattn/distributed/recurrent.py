@@ -102,7 +102,8 @@ def causal_conv1d(
         call.replicated(weight=weight, bias=bias, activation=activation)
         call.replicated(history=history, cu_seqlens=cu_seqlens, return_state=return_state)
         backend = choose_backend(backend, x)
-        weight, bias, history_shape = conv_ops._check_filter(x, weight, bias, activation, cu_seqlens)
+        weight, bias, history_shape = conv_ops.check_filter(x, weight, bias, cu_seqlens)
+        conv_ops.is_silu(activation)
         if history is not None:
             history = checks.side_input("history", history, history_shape, x)
     shard = Shard.of(call, x, cu_seqlens)

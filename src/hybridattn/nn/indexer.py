@@ -36,7 +36,7 @@ class Selection(NamedTuple):
 
     indices: Tensor  # [B,T,topk] units, as `sparse_mla` takes them
     block_size: int = 1
-    dense_below: int = 0  # Queries at lower positions select all that they see.
+    dense_below: int = 0  # Queries at lower positions select all that they see, and none a unit twice.
 
 
 class Indexer(nn.Module):

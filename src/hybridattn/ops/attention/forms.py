@@ -118,7 +118,6 @@ def latent_attention(
         max_seq_len = rows * (1 if page_table is None else page_table.shape[1])
     layout = _Layout(seq_lens, page_table, cu_seqlens, positions, seq_starts)
     options = {"scale": scale, "causal": causal, "window": window, "return_lse": True, "backend": backend}
-
     every = _Queries(q_nope, q_rope, key_up, value_up, sinks, slice(0, tokens))
 
     def attend(queries: slice, layout: _Layout, keys: int, selection: Tensor | None) -> Iterator[Any]:
@@ -132,11 +131,12 @@ def latent_attention(
     if max_seq_len <= dense_below:
         indices = None
     dense = early = 0  # how many of the first queries select all, and how many skip the sparse kernel
-    cached, last_tokens = (
-        max_seq_len - tokens,
-        positions is None and cu_seqlens is None and cu_seqlens_k is None,
-    )
-    if indices is not None and dense_below and causal and last_tokens and tokens > 1 and _may_cut():
+    cached = max_seq_len - tokens
+    last_tokens = causal and positions is None and cu_seqlens is None and cu_seqlens_k is None
+    if indices is not None and dense_below and last_tokens and _may_cut() and tokens > 1:
+        checks.expect(
+            "indices", indices, (*q_nope.shape[:2], *indices.shape[-1:]), checks.INDICES, q_nope.device
+        )
         dense = early = max(dense_below - cached, 0)
         inputs = [x for x in (q_nope, q_rope, *halves("kv", kv), key_up, value_up, sinks) if x is not None]
         if form is None and q_nope.is_cpu and backend != "triton" and _may_cut(*inputs):
@@ -148,9 +148,6 @@ def latent_attention(
         if indices is None or early == dense:
             parts.append(attend(slice(0, early), first, cached + early, None))
         else:
-            checks.expect(
-                "indices", indices, (*q_nope.shape[:2], indices.shape[-1]), checks.INDICES, q_nope.device
-            )
             chosen = selection_mask(indices[:, :early], block_size, cached + early, dense)
             q = every._replace(span=slice(0, early))
             parts.append(_expanded(q, kv, first, None, cached + early, chosen, options))

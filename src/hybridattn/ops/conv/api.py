@@ -31,10 +31,10 @@ def causal_conv1d(
     Returns:
         `y` [B,T,C] and the history [N,W-1,C] for the next call, both in the dtype of `x`.
     """
-    weight, bias, history_shape = _check_filter(x, weight, bias, cu_seqlens)
+    weight, bias, history_shape = check_filter(x, weight, bias, cu_seqlens)
     if history is not None:
         history = checks.side_input("history", history, history_shape, x)
-    return _CONV(choose_backend(backend, x), x, weight, bias, history, cu_seqlens, _is_silu(activation))
+    return _CONV(choose_backend(backend, x), x, weight, bias, history, cu_seqlens, is_silu(activation))
 
 
 def causal_conv1d_update(
@@ -59,26 +59,26 @@ def causal_conv1d_update(
     _check_update(x, weight, bias, histories, slots, fresh, cu_seqlens, save_slots)
     checks.writable("histories", histories)
     weight, bias = checks.narrowed(weight, x), None if bias is None else checks.narrowed(bias, x)
-    backend, silu = choose_backend(backend, x), _is_silu(activation)
+    backend, silu = choose_backend(backend, x), is_silu(activation)
     return _UPDATE(backend, x, weight, bias, histories, slots, fresh, cu_seqlens, save_slots, silu)
 
 
 @checks.once_per_layout
 def _check_update(x: Tensor, weight: Tensor, bias: Tensor | None, histories: Tensor, *rest: Any) -> None:
     slots, fresh, cu_seqlens, save_slots = rest
-    sequences, *slot_shape = _check_filter(x, weight, bias, cu_seqlens)[2]
+    sequences, *slot_shape = check_filter(x, weight, bias, cu_seqlens)[2]
     pool_size = checks.leading("histories", histories, "slots,W-1,C")[0]
     checks.expect("histories", histories, (pool_size, *slot_shape), (x.dtype, torch.float32), x.device)
     checks.expect_slots(sequences, x, slots, fresh, save_slots)
 
 
-def _is_silu(activation: str | None) -> bool:
+def is_silu(activation: str | None) -> bool:
     if activation not in ("silu", None):
         raise ValueError(f"activation must be 'silu' or None, not {activation!r}")
     return activation is not None
 
 
-def _check_filter(
+def check_filter(
     x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor | None, tuple[int, int, int]]:
     batch, _, channels = checks.leading("x", x, "B,T,C")
