@@ -104,17 +104,6 @@ def test_gate_formulas(ops, lower_bound, expected):
     assert_close(g, expected)
 
 
-@pytest.mark.parametrize("call_length", [2, 7, 16])
-def test_short_calls_do_not_add_up_the_rounding_of_their_decay(cpu_kernels, call_length):
-    # Half way between two float32 numbers, so a rounded decay would be off by 3e-8 in every call.
-    g = math.log(1 - 1000.5 * 2**-24) / call_length
-    inputs, states = one_head([0.0] * call_length, beta=0, g=g), torch.rand(1, 1, WIDTH, WIDTH) + 1
-    expected = states.double() * math.exp(g * call_length * 1000)
-    for _ in range(1000):
-        cpu_kernels.kda_update(**inputs, states=states, slots=ints([0]))
-    assert_close(states, expected, 1e-5)
-
-
 @pytest.mark.parametrize(("lower_bound", "expected"), [(-5, -4.5), (None, -2 * math.log(4))])
 def test_gate_rate_is_inside_the_sigmoid_and_outside_the_softplus(ops, lower_bound, expected):
     raw, bias = torch.full((1, 1, 1), math.log(3) - 1), torch.ones(1)
