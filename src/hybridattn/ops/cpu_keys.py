@@ -261,7 +261,7 @@ def _queue_rows(worker: Worker, tensor: Tensor, addresses: Ints, count: int) -> 
 
 @step
 def queue_keys(job: KeyedJob, worker: Worker, block: KeyBlock) -> None:
-    # Selected rows, and those of one head, lie on pages of their own: see `queue_rows`.
+    # Selected rows, and those of one head, lie on pages of their own: see `touch_pages`.
     for at in range(block.count if job.indices.present or job.v.present else 0):
         prefetch(block.mains[at])
         prefetch(block.values[at] if job.v.present else block.mains[at] + job.k.width * job.k.step - 1)

@@ -12,12 +12,20 @@ ENTRY_BYTES = 128  # Each entry of the queue stands for two cache lines.
 STEPS_PER_FETCH = 4  # of a register tile
 FRACTION_BITS = 16  # of the cursor, which may advance by less than an entry
 _AT_ONCE = 4
+_PAGE = 4096
 
 
 @primitive
 def _store_entries(builder: ir.IRBuilder, entries: Ints, first: int) -> None:
     distances = ir.Constant(ir.VectorType(I64, _AT_ONCE), [ENTRY_BYTES * i for i in range(_AT_ONCE)])
     write(builder, entries, builder.add(broadcast(builder, first, _AT_ONCE), distances))
+
+
+@inline
+def touch_pages(address: int, count: int) -> None:
+    """Touched back to back, the pages' address translations overlap. One at a time, each would stall."""
+    for at in range(0, count, _PAGE):
+        prefetch(address + at)
 
 
 @inline
@@ -39,8 +47,7 @@ def queue_rows(worker: Worker, first: Row, stride: int, rows: int, count: int) -
     entries, queued = ceil_div(misalignment + count * first.step, ENTRY_BYTES), worker.queued
     for row in range(min(rows, (QUEUE_CAPACITY - _AT_ONCE - queued) // max(entries, 1))):
         address = (first.address + row * stride) & -64
-        # One head's rows lie on pages of their own. Touched back to back, their address translations overlap.
-        prefetch(address)
+        prefetch(address)  # One head's rows lie on pages of their own: see `touch_pages`.
         for entry in range(0, entries, _AT_ONCE):
             _store_entries(worker.queue + (queued + entry), address + entry * ENTRY_BYTES)
         queued += entries

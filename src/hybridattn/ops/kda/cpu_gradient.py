@@ -7,7 +7,7 @@ cumulative sums would cancel to noise under strong gates.
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.matmul import ADD, RESCALE, STORE, matmul, matmul_t
-from hybridattn.backends.cpu.prefetch import queue_bytes, start_prefetch
+from hybridattn.backends.cpu.prefetch import queue_bytes, start_prefetch, touch_pages
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import (
     Worker,
@@ -151,8 +151,9 @@ def _replay(
         kept = _open_checkpoint(chunk, checkpoints, (token - first) // CHUNK if keeps else 0)
         queue_tokens(job, worker, chunk, token + CHUNK, min(token + 2 * CHUNK, end))
         if keeps:
-            following = kept[chunk.key_dim] + _checkpoint_floats(chunk, chunk.key_dim)
-            queue_bytes(worker, address_of(following), 4 * _checkpoint_floats(chunk, 0))
+            size, written = 4 * _checkpoint_floats(chunk, chunk.key_dim), 4 * _checkpoint_floats(chunk, 0)
+            touch_pages(address_of(kept[0]) + size, size)
+            queue_bytes(worker, address_of(kept[chunk.key_dim]) + size, written)
         start_prefetch(worker, 2 * CHUNK * chunk.key_dim * chunk.columns)
         prepare_chunk(job, chunk, token, min(CHUNK, end - token))
         read_through(worker, chunk, state, chunk.tokens, chunk.key_dim)
@@ -336,13 +337,14 @@ def _queue_reverse(job: Job, worker: Worker, chunk: Chunk, first: int, token: in
 def _reverse(
     job: Job, worker: Worker, chunk: Chunk, grad: Gradients, checkpoints: Floats, first: int, end: int
 ) -> None:
-    size = _checkpoint_floats(chunk, chunk.key_dim)
+    size = 4 * _checkpoint_floats(chunk, chunk.key_dim)
     for index in range(ceil_div(end - first, CHUNK) - 1, -1, -1):
         token, state = first + index * CHUNK, _open_checkpoint(chunk, checkpoints, index)
         tokens = chunk.tokens = min(CHUNK, end - token)
         _queue_reverse(job, worker, chunk, first, token, token + tokens)
         if index > 0:
-            queue_bytes(worker, address_of(state[0] + -size), 4 * size)
+            touch_pages(address_of(state[0]) - size, size)
+            queue_bytes(worker, address_of(state[0]) - size, size)
         start_prefetch(worker, 6 * CHUNK * chunk.key_dim * chunk.columns)
         _restore_keys(chunk)
         _through_products(job, worker, chunk, grad, state, token)

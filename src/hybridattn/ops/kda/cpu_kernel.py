@@ -2,7 +2,7 @@
 
 from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
 from hybridattn.backends.cpu.matmul import ADD
-from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_bytes, start_prefetch
+from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_bytes, start_prefetch, touch_pages
 from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import FLOAT32, Tensor, is_dense, locate, row_of, write_row
@@ -125,6 +125,7 @@ def _decode(
     job: Job, worker: Worker, chunk: Chunk, before: Matrix, after: Matrix, item: Item, upcoming: Item
 ) -> None:
     first = item.first
+    touch_pages(upcoming.state, 4 * chunk.key_dim * chunk.columns)
     while first < item.end:
         end = _chunk_end(job, item, first)
         if end == first + 1:
