@@ -21,6 +21,7 @@ class Problem:
     traffic: float = 0  # bytes that must be read or written once
     inputs: dict = field(default_factory=dict)
     uses_bf16_dot: bool = False
+    forward: Callable | None = None  # alone, where `run` has a backward pass
 
 
 def relative_error(got, expected):
@@ -284,6 +285,7 @@ def with_backward(problem):
         2 * problem.traffic + nbytes(*leaves),
         problem.inputs,
         problem.uses_bf16_dot,
+        problem.run,
     )
 
 

@@ -38,6 +38,18 @@ def median_seconds(run, budget=0.4):
     return statistics.median(times)
 
 
+def median_ratio(run, other, pairs=9):
+    """How many times as long `run` takes as `other`. In turns, both meet the same load on the host."""
+    ratios = []
+    for _ in range(pairs):
+        start = time.perf_counter()
+        other()
+        middle = time.perf_counter()
+        run()
+        ratios.append((time.perf_counter() - middle) / (middle - start))
+    return statistics.median(ratios)
+
+
 def peak_flops(bfloat16=False, budget=0.06):
     """Without bfloat16 dot products, bfloat16 has the float32 limit."""
     numbers = torch.randn(1024)

@@ -91,21 +91,12 @@ def ops():
 def training():
     rows, found = [], load("training.jsonl")
     for case in dict.fromkeys(row["case"] for row in found):
-        forward, both, *peers = (row for row in found if row["case"] == case)
+        both, *peers = (row for row in found if row["case"] == case)
         peer = "".join(
             f"{row['seconds'] / both['seconds']:.1f}x {row['by']}" for row in peers if "seconds" in row
         )
-        ratio = f"{both['seconds'] / forward['seconds']:.2f}x"
-        rows.append(
-            [
-                case,
-                ms(forward["seconds"]),
-                ms(both["seconds"]),
-                ratio,
-                peer,
-            ]
-        )
-    return table("Case | Forward ms | With backward ms | Ratio | Speed-up", rows)
+        rows.append([case, ms(both["seconds"]), f"{both['over_forward']:.2f}x", peer])
+    return table("Case | Forward and backward ms | Over the forward alone | Speed-up", rows)
 
 
 def _families(found):

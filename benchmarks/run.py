@@ -46,7 +46,7 @@ def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure_ours(name, family, shape, bandwidth):
+def measure_ours(suite, name, family, shape, bandwidth):
     import cases
     import limits
 
@@ -64,6 +64,8 @@ def measure_ours(name, family, shape, bandwidth):
     peak = limits.peak_flops(problem.uses_bf16_dot)
     row["seconds"] = limits.median_seconds(problem.run)
     peak = max(peak, limits.peak_flops(problem.uses_bf16_dot))
+    if suite == "training":
+        row["over_forward"] = limits.median_ratio(problem.run, problem.forward)
     bounds = {"arithmetic": problem.flops / peak, "memory": problem.traffic / bandwidth}
     if family == "kda_decode":
         bounds["memory"] = limits.pass_seconds(problem.inputs["states"], rewrite=True)
@@ -91,7 +93,7 @@ def peers_of(suite, library, family, shape):
     from peers import PEERS
 
     # The only peer that trains needs 11 MB a token, so it meets the short case alone.
-    trains = suite == "training" and family == "kda" and shape["backward"] and shape["tokens"] <= 1024
+    trains = suite == "training" and family == "kda" and shape["tokens"] <= 1024
     if suite == "headline" or (trains and library == "transformers"):
         for name, (set_up, dtypes) in PEERS[family].items():
             if name.split()[0] == library and shape.get("dtype", "f32") in dtypes:
@@ -115,7 +117,7 @@ def run_library(suite, library, threads, pattern):
             continue
         if library == "hybridattn":
             row |= {"by": library, "machine": describe(), "bandwidth": bandwidth}
-            print(json.dumps(row | measure_ours(name, family, shape, bandwidth)), flush=True)
+            print(json.dumps(row | measure_ours(suite, name, family, shape, bandwidth)), flush=True)
         for peer, set_up in peers_of(suite, library, family, shape):
             print(json.dumps(row | {"by": peer} | measure_peer(set_up, family, shape)), flush=True)
 
@@ -126,6 +128,8 @@ def show(row):
     text += f" {1e3 * row['seconds']:9.3f} ms" if "seconds" in row else f" wrong (error {row['error']:.2g})"
     if "bound" in row:
         text += f" {row['limit_seconds'] / row['seconds']:4.0%} of {row['bound']}"
+    if "over_forward" in row:
+        text += f", {row['over_forward']:.2f}x its forward"
     print(text, flush=True)
 
 

@@ -21,7 +21,7 @@ HEADLINE = [
 ]
 
 TRAINING = [
-    (name, family, shape | {"backward": backward})
+    (name, family, shape | {"backward": True})
     for name, family, shape in [
         ("KDA (T=4096, H=32)", "kda", {"tokens": 4096}),
         ("KDA (T=1024, H=32)", "kda", {"tokens": 1024}),
@@ -35,7 +35,6 @@ TRAINING = [
         ("Gate (T=2048, H=32)", "gate", {}),
         ("Gated norm (T=2048, H=32)", "norm", {}),
     ]
-    for backward in (False, True)
 ]
 
 
