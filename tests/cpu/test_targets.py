@@ -11,6 +11,7 @@ import pytest
 
 OPS = Path(__file__).parents[1] / "ops"
 ATTENTION, KDA = "hybridattn.ops.attention.cpu_kernel:forward", "hybridattn.ops.kda.cpu_kernel:forward"
+LINEAR = "hybridattn.ops.linear.cpu_kernel:forward"
 ASSEMBLE = """
 import sys
 from hybridattn.backends.cpu import compiler, target
@@ -49,7 +50,7 @@ def run(environment, *arguments):
     ],
 )
 def test_kernels_assemble_to_the_targets_vector_instructions(target, instructions):
-    assembly = run({"HYBRIDATTN_CROSS_TARGET": target}, "-c", ASSEMBLE, ATTENTION, KDA)
+    assembly = run({"HYBRIDATTN_CROSS_TARGET": target}, "-c", ASSEMBLE, ATTENTION, KDA, LINEAR)
     for instruction in instructions:
         assert re.search(instruction, assembly)
     called = set(re.findall(r"(?:\tbl\t|callq\s+|movabsq\s+\$|:abs_g0_nc:)([A-Za-z_]\w*)", assembly))

@@ -21,6 +21,7 @@ from hybridattn.backends.cpu.team import (
 )
 from hybridattn.backends.cpu.tensors import Tensor, read_row, row_of, set_float, write_row
 from hybridattn.backends.cpu.vectors import (
+    LINE,
     add_scaled,
     address_of,
     ceil_div,
@@ -113,20 +114,17 @@ def _copy_state(chunk: Chunk, out: Matrix, source: Matrix) -> None:
 
 @inline
 def _checkpoint_floats(chunk: Chunk, state_rows: int) -> int:
-    """The state, updates, q, k, decay, inverse and mixing, three rows of numbers, and the state's decay."""
-    rows = (state_rows + CHUNK) * spread_stride(chunk.columns) + (3 * CHUNK + 1) * spread_stride(
-        chunk.key_dim
-    )
-    return rows + (2 * CHUNK + 3) * CHUNK
+    """The state, updates, q, k, decay, the state's decay, inverse, mixing and three rows of numbers."""
+    state, updates = state_rows * ceil_div(chunk.columns, LINE) * LINE, CHUNK * spread_stride(chunk.columns)
+    return state + updates + (3 * CHUNK + 1) * spread_stride(chunk.key_dim) + (2 * CHUNK + 3) * CHUNK
 
 
 @step
 def _open_checkpoint(chunk: Chunk, checkpoints: Floats, index: int) -> Matrix:
     """Points what the reverse pass needs of the chunk into a checkpoint. Returns the state before it."""
-    state = matrix(
-        checkpoints + index * _checkpoint_floats(chunk, chunk.key_dim), spread_stride(chunk.columns)
-    )
-    chunk.updates = corner(state, chunk.key_dim)
+    first = checkpoints + index * _checkpoint_floats(chunk, chunk.key_dim)
+    state = matrix(first, ceil_div(chunk.columns, LINE) * LINE)
+    chunk.updates = matrix(state[chunk.key_dim], spread_stride(chunk.columns))
     chunk.q = matrix(chunk.updates[CHUNK], spread_stride(chunk.key_dim))
     chunk.k, chunk.decay = corner(chunk.q, CHUNK), corner(chunk.q, 2 * CHUNK)
     chunk.state_decay, chunk.inverse = chunk.decay[CHUNK], matrix(chunk.decay[CHUNK + 1], CHUNK)
@@ -187,7 +185,7 @@ def _multiply_lower_t(
 
 @step
 def _through_state(worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix) -> None:
-    """Takes the gradients of the readers, the carried keys and the decay, and moves the state's back."""
+    """Takes the gradients of the readers, the carried keys and the state's decay."""
     key_dim, tokens, columns, unused = chunk.key_dim, chunk.tokens, chunk.columns, chunk.spare
     matmul(
         worker, grad.by_channel, state, grad.reads_by_column, (key_dim, 2 * tokens, columns), STORE, unused
@@ -202,8 +200,6 @@ def _through_state(worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix)
         for j in range(0, columns, LANES):
             total = fma(load(state[c] + j), load(grad.state[c] + j), total)
         store(grad.state_decay + c * LANES, total)
-    shape = (key_dim, columns, 2 * tokens)
-    matmul_t(worker, grad.state, chunk.readers, chunk.reads, shape, RESCALE, chunk.state_decay)
 
 
 @step
@@ -342,10 +338,7 @@ def _reverse(
         token, state = first + index * CHUNK, _open_checkpoint(chunk, checkpoints, index)
         tokens = chunk.tokens = min(CHUNK, end - token)
         _queue_reverse(job, worker, chunk, first, token, token + tokens)
-        if index > 0:
-            touch_pages(address_of(state[0]) - size, size)
-            queue_bytes(worker, address_of(state[0]) - size, size)
-        start_prefetch(worker, 6 * CHUNK * chunk.key_dim * chunk.columns)
+        start_prefetch(worker, 4 * CHUNK * chunk.key_dim * chunk.columns)
         _restore_keys(chunk)
         _through_products(job, worker, chunk, grad, state, token)
         fill(grad.beta, 0.0, tokens * LANES)
@@ -353,6 +346,13 @@ def _reverse(
             _through_decay(chunk, grad, c)
         for i in range(tokens):
             _write_token(job, chunk, grad, i, token + i)
+        # Only now, when this checkpoint's state is dead, has the L2 cache room for the next.
+        if index > 0:
+            touch_pages(address_of(state[0]) - size, size)
+            queue_bytes(worker, address_of(state[0]) - size, size)
+        shape = (chunk.key_dim, chunk.columns, 2 * tokens)
+        start_prefetch(worker, shape[0] * shape[1] * shape[2])
+        matmul_t(worker, grad.state, chunk.readers, chunk.reads, shape, RESCALE, chunk.state_decay)
 
 
 @kernel
