@@ -15,7 +15,7 @@ from hybridattn.ops.dispatch import Operator
 _FEW_TOKENS = 16
 # The dtypes in which the kernel takes any number of tokens. PyTorch has special instructions for the rest.
 _ANY_SIZE: tuple[torch.dtype, ...] = ()
-if platform.machine() == "x86_64":
+if platform.machine() == "x86_64" and not torch.cpu._is_amx_tile_supported():
     _ANY_SIZE = (
         torch.float32,
         torch.float16,

@@ -44,7 +44,7 @@ from hybridattn.backends.cpu.vectors import (
 )
 
 _FEW_TOKENS = 16
-_DEPTH = 256  # inputs that are multiplied at once
+_DEPTH = min(256, 8192 // PANEL)  # inputs that are multiplied at once, whose panel fits the L1 cache
 _STRIP = 120  # tokens, whose inputs stay in the L2 cache
 _MOST_TOKENS, _MOST_OUTPUTS = 720, 512  # of an item
 _ITEMS_PER_WORKER = 8
