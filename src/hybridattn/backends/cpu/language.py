@@ -1,6 +1,7 @@
 """The dialect of Numba that kernels are written in.
 
 - A `@step` is Python that Numba compiles once, for the types in its annotations (`float` is float32).
+- A `@specialised` step is compiled once for each value of its first argument.
 - A `@primitive` emits LLVM instructions where it is called.
 - A `@record` class is a pointer to its fields. `Record(address)` makes one; `record[i]` indexes an array.
 - `Vec` is one vector register of float32. `Floats` and `Ints` are pointers, with `p + i` and `p[i]`.
