@@ -1,6 +1,6 @@
 """`linear`: a layer's projections, on a CPU kernel where PyTorch's matmul is far from the machine's limit.
 
-That is so for a few tokens, which a library made for large matrices serves at a third of the memory's speed,
+That is so for a few tokens, which a library made for large matrices serves well below the memory's speed,
 and for 16-bit weights on x86 CPUs without bfloat16 instructions, where it is eight times slower than float32.
 """
 
@@ -13,15 +13,11 @@ from torch import Tensor, nn
 from hybridattn.ops.dispatch import Operator
 
 _FEW_TOKENS = 16
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # The dtypes in which the kernel takes any number of tokens. PyTorch has special instructions for the rest.
 _ANY_SIZE: tuple[torch.dtype, ...] = ()
 if platform.machine() == "x86_64" and not torch.cpu._is_amx_tile_supported():
-    _ANY_SIZE = (
-        torch.float32,
-        torch.float16,
-        *[torch.bfloat16] * (not torch.cpu._is_avx512_bf16_supported()),
-    )
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+    _ANY_SIZE = (torch.float32, torch.float16) if torch.cpu._is_avx512_bf16_supported() else _DTYPES
 _PLAIN = (Tensor, nn.Parameter)
 
 
