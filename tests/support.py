@@ -387,3 +387,10 @@ def fp8_rows(tokens, latent, rope):
 
 def without(inputs, *names):
     return {name: value for name, value in inputs.items() if name not in names}
+
+
+def ops_called(run):
+    """The names of the PyTorch and hybridattn ops that `run()` calls."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run()
+    return {event.name for event in profile.events()}

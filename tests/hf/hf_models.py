@@ -166,10 +166,3 @@ def padding(ids, *hidden):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=5e-5)
-
-
-def ops_called(run):
-    """The names of the PyTorch and hybridattn ops that `run()` calls."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        run()
-    return {event.name for event in profile.events()}

@@ -11,7 +11,8 @@ import peft
 import pytest
 import torch
 import transformers
-from hf_models import assert_same, build, build_pair, ops_called, padding, prompts, shared_pair
+from hf_models import assert_same, build, build_pair, padding, prompts, shared_pair
+from support import ops_called
 
 import hybridattn
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import ops_called
 
 from hybridattn.ops.linear import api
 from hybridattn.ops.linear.api import linear, linear_per_head
@@ -23,9 +24,7 @@ def assert_rounds_like(actual, exact):
 
 
 def runs_kernel(call):
-    with torch.profiler.profile() as profile:
-        call()
-    return any(event.key == "hybridattn::linear" for event in profile.key_averages())
+    return "hybridattn::linear" in ops_called(call)
 
 
 @pytest.mark.parametrize("tokens", TOKENS)

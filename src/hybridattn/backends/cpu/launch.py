@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hybridattn.backends.cpu.compiler import entry_address
-from hybridattn.backends.cpu.pages import HUGE_PAGE
+from hybridattn.backends.cpu.pages import HUGE_PAGE, PAGE
 
 # The scratch buffer: a header, then each worker's private bytes, then shared bytes.
 HEADER_BYTES = 8192
@@ -20,7 +20,6 @@ CONTROL_BYTES = 48 * 1024
 # Below this many numbers, waking other threads takes longer than the work.
 SMALL_JOB = 1 << 14
 
-_PAGE = 4096
 _forked = False
 
 
@@ -48,7 +47,7 @@ class _Scratch(threading.local):
         self.threads = max(self.threads, threads)
         # A quarter to spare, so that a growing sequence does not reallocate at every step.
         if private > self.private:
-            self.private = (private * 5 // 4 // _PAGE + 1) * _PAGE
+            self.private = (private * 5 // 4 // PAGE + 1) * PAGE
         if shared > self.shared:
             self.shared = shared * 5 // 4
         # NumPy asks for huge pages for an array this large. They spread the scratch evenly over the L2 cache.

@@ -5,7 +5,7 @@ import mmap
 
 from torch import Tensor
 
-HUGE_PAGE = 2 << 20
+PAGE, HUGE_PAGE = 4096, 2 << 20
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)
 
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(

@@ -3,6 +3,7 @@
 from llvmlite import ir
 
 from hybridattn.backends.cpu.language import I64, Ints, inline, primitive, step, write
+from hybridattn.backends.cpu.pages import PAGE
 from hybridattn.backends.cpu.target import PANEL
 from hybridattn.backends.cpu.team import QUEUE_CAPACITY, Worker
 from hybridattn.backends.cpu.tensors import Row, item_bytes
@@ -12,7 +13,6 @@ ENTRY_BYTES = 128  # Each entry of the queue stands for two cache lines.
 STEPS_PER_FETCH = 4  # of a register tile
 FRACTION_BITS = 16  # of the cursor, which may advance by less than an entry
 _AT_ONCE = 4
-_PAGE = 4096
 
 
 @primitive
@@ -24,7 +24,7 @@ def _store_entries(builder: ir.IRBuilder, entries: Ints, first: int) -> None:
 @inline
 def touch_pages(address: int, count: int) -> None:
     """Touched back to back, the pages' address translations overlap. One at a time, each would stall."""
-    for at in range(0, count, _PAGE):
+    for at in range(0, count, PAGE):
         prefetch(address + at)
 
 

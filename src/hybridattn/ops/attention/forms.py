@@ -192,11 +192,11 @@ class _Queries(NamedTuple):
         """How many of the first queries cost less expanded over all keys than absorbed over `selected`."""
         if self.value_up is None:
             return 0
-        _, nope_dim, latent_dim = self.key_up.shape
-        rope_dim = 0 if self.rope is None else self.rope.shape[3]
-        reach = selected * (2 * latent_dim + rope_dim) // (nope_dim + self.value_up.shape[1] + rope_dim)
+        sizes, rope_dim = self.sizes(), 0 if self.rope is None else self.rope.shape[3]
+        absorbed, expanded = 2 * sizes["latent_dim"], sizes["nope_dim"] + sizes["value_dim"]
+        reach = selected * (absorbed + rope_dim) // (expanded + rope_dim)
         queries = min(reach - cached, self.span.stop)
-        form = choose_form(queries, cached + queries, selected=selected, **self.sizes())
+        form = choose_form(queries, cached + queries, selected=selected, **sizes)
         return queries if form == "expanded" else 0
 
     def tile_size(self) -> int:
