@@ -41,10 +41,10 @@ def _bytes(*tensors):
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _trained(forward, leaves, seed):
-    """Forward and backward. Returns the gradient of the second leaf, which is the keys."""
-    leaves = [leaf.detach().requires_grad_() for leaf in leaves]
-    return lambda: torch.autograd.grad(forward(*leaves), leaves, seed)[1]
+def _trained(forward, leaves, seed, leaf=1):
+    """Forward and backward. Returns the gradient of one leaf, by default the keys."""
+    leaves = [x.detach().requires_grad_() for x in leaves]
+    return lambda: torch.autograd.grad(forward(*leaves), leaves, seed)[leaf]
 
 
 def kda(dtype, tokens, heads, decay, train=False):
@@ -112,6 +112,37 @@ def kda_decode(dtype, batch, heads):
     run = partial(hybridattn.kda_update, *inputs, states, slots, qk_l2norm=True, backend="triton")
     error = partial(_relative_error, expected=expected)
     return Problem(run, {"fla": fla}, error, 6e-3, 6 * states.numel(), 2 * states.nbytes, graphed=True)
+
+
+def _streamed(op, inputs, train):
+    """An op that reads its leading, large inputs once. It is checked on the first tokens."""
+    large = [x for x in inputs if x.ndim > 2]
+
+    def timed(backend, inputs, seed):
+        forward = partial(op, backend=backend)
+        return _trained(forward, inputs, seed, leaf=0) if train else partial(forward, *inputs)
+
+    seed = torch.randn_like(op(*inputs, backend="triton"))
+    wide = [(x[:, :16] if x.ndim > 2 else x).double() for x in (*inputs, seed)]
+    expected = timed("reference", wide[:-1], wide[-1])()[:, :8]
+    return Problem(
+        timed("triton", inputs, seed),
+        {},
+        lambda result: _relative_error(result[:, :8], expected),
+        1.2e-2 if train else 6e-3,
+        0,
+        _bytes(*large, seed) * (2 if train else 1) + (_bytes(*large) if train else 0),
+    )
+
+
+def conv(dtype, tokens, heads, train=False):
+    inputs = _random(dtype, 1, tokens, 3 * heads * WIDTH), _random(dtype, 3 * heads * WIDTH, 4)
+    return _streamed(lambda *x, backend: hybridattn.causal_conv1d(*x, backend=backend)[0], inputs, train)
+
+
+def norm(dtype, tokens, heads, train=False):
+    inputs = *_random(dtype, 2, 1, tokens, heads, WIDTH), _random(dtype, WIDTH)
+    return _streamed(hybridattn.gated_rms_norm, inputs, train)
 
 
 def _paged_cache(dtype, batch, keys):
@@ -182,7 +213,7 @@ def _selections(queries, keys, topk):
     return torch.rand(queries, keys).topk(topk).indices.sort().values.int()
 
 
-def sparse_prefill(dtype, tokens, heads, keys, topk):
+def sparse_prefill(dtype, tokens, heads, keys, topk, train=False):
     q, kv = _random(dtype, 1, tokens, heads, LATENT + ROPE), _random(dtype, 1, keys, LATENT + ROPE)
     indices = _selections(tokens, keys, topk)[None]
     attend = partial(hybridattn.sparse_mla, scale=SCALE, causal=False)
@@ -197,14 +228,19 @@ def sparse_prefill(dtype, tokens, heads, keys, topk):
         gathered = torch.compile(lambda q, units: _latent_attention(q, kv[0][units]), dynamic=False)
         return lambda: torch.cat([*map(gathered, q[0].split(512), indices[0].split(512))])[None]
 
-    expected = attend(q[:, -2:].double(), kv.double(), indices[:, -2:])
+    def timed(backend, q, kv, indices, seed):
+        forward = partial(attend, indices=indices, backend=backend)
+        return _trained(forward, (q, kv), seed, leaf=0) if train else partial(forward, q, kv)
+
+    seed = _random(dtype, 1, tokens, heads, LATENT)
+    expected = timed("reference", q[:, -2:].double(), kv.double(), indices[:, -2:], seed[:, -2:].double())()
     return Problem(
-        partial(attend, q, kv, indices, backend="triton"),
-        {"FlashMLA": flash_mla, "compiled PyTorch": compiled},
+        timed("triton", q, kv, indices, seed),
+        {} if train else {"FlashMLA": flash_mla, "compiled PyTorch": compiled},
         lambda result: _relative_error(result[:, -2:], expected),
-        6e-3,
-        2 * tokens * heads * topk * (2 * LATENT + ROPE),
-        _bytes(q, q[..., :LATENT], kv, indices),
+        1.2e-2 if train else 6e-3,
+        2 * tokens * heads * topk * (2 * LATENT + ROPE) * (3 if train else 1),
+        _bytes(q, seed, kv, indices),
     )
 
 
@@ -273,10 +309,13 @@ CASES = [
     (kda, {"tokens": 1024, "heads": 64, "decay": "slow"}),
     (kda, {"tokens": 4096, "heads": 64, "decay": "slow", "train": True}),
     *[(kda_decode, {"batch": batch, "heads": 32}) for batch in (1, 128)],
+    *[(op, {"tokens": 8192, "heads": 64, "train": train}) for op in (conv, norm) for train in (False, True)],
     *[(mla_decode, {"batch": 128, "heads": heads, "keys": 8192}) for heads in (16, 128)],
+    *[(mla_decode, {"batch": 4, "heads": heads, "keys": 8192}) for heads in (16, 128)],
     (mla_decode, {"batch": 1, "heads": 16, "keys": 131072}),
     *[(expanded, {"tokens": 8192, "heads": 16, "train": train}) for train in (False, True)],
     *[(sparse_prefill, {"tokens": 4096, "heads": heads, "keys": 32768, "topk": 2048}) for heads in (16, 128)],
+    (sparse_prefill, {"tokens": 2048, "heads": 64, "keys": 32768, "topk": 2048, "train": True}),
     (sparse_fp8_decode, {"batch": 128, "heads": 128, "keys": 8192, "topk": 2048}),
     (indexer, {"batch": 1, "tokens": 4096, "keys": 32768, "topk": 2048}),
     (indexer, {"batch": 32, "tokens": 1, "keys": 65536, "topk": 2048}),

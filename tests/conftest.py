@@ -39,3 +39,10 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def release_gpu_memory():
+    """Workers share one card."""
+    yield
+    torch.cuda.empty_cache()

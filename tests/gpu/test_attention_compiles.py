@@ -15,7 +15,6 @@ from attention_cases import (
 
 # Bytes a thread. Hopper's 64-row tiles keep 128 or more sums in each thread's registers.
 FORWARD_SPILL_LIMIT, BACKWARD_SPILL_LIMIT = 256, 768
-FORWARD = ["_prefill", "_decode", "_merge_splits"]
 each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
 
 
@@ -28,15 +27,16 @@ def large_tiles_use(architecture):
     return "wgmma" if architecture == 90 else "mma.sync"
 
 
-def check_forward(kernels, architecture):
-    assert [x.name for x in kernels] == FORWARD
+def check_forward(kernels, architecture, latent=True):
+    attend = "attend_in_groups" if latent and architecture == 90 else "_attend"
+    assert [x.name for x in kernels] == [attend, attend, "_merge_splits"]
     assert_fits(kernels, architecture, spill_limit=FORWARD_SPILL_LIMIT)
     assert_streams_into_tensor_cores(kernels[0], large_tiles_use(architecture))
     assert_streams_into_tensor_cores(kernels[1], ("wgmma", "mma.sync"))
 
 
-def check_training(kernels, architecture):
-    check_forward(kernels[:3], architecture)
+def check_training(kernels, architecture, latent=True):
+    check_forward(kernels[:3], architecture, latent)
     assert [x.name for x in kernels[3:]] == ["_query_gradients", "_key_gradients"]
     assert_fits(kernels[3:], architecture, spill_limit=BACKWARD_SPILL_LIMIT)
     assert_streams_into_tensor_cores(kernels[3], large_tiles_use(architecture))
@@ -59,7 +59,7 @@ def test_every_option_at_once_still_fits_beside_the_largest_tiles():
 
 @each_architecture
 def test_training_the_expanded_form(architecture):
-    check_training(compile_case(architecture, train_expanded, 16), architecture)
+    check_training(compile_case(architecture, train_expanded, 16), architecture, latent=False)
 
 
 @pytest.mark.parametrize(("architecture", "deterministic"), [(89, True), (90, False), (90, True)])

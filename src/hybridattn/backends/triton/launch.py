@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """Like `triton.jit`, but a parameter annotated `tl.int64` is a size whose value never recompiles."""
+def kernel(function: Callable[..., None], jit: Callable[..., Any] = triton.jit) -> Any:
+    """Like `jit`, but a parameter annotated `tl.int64` is a size whose value never recompiles."""
     sizes = [name for name, annotation in function.__annotations__.items() if annotation is tl.int64]
-    return triton.jit(function, do_not_specialize=sizes)
+    return jit(function, do_not_specialize=sizes)
 
 
 def launch(function: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:

@@ -7,8 +7,24 @@ float32's whole range, and multiply in three passes. One float32 plane multiplie
 import triton
 import triton.language as tl
 
-# The interpreter multiplies the bit patterns of bfloat16 numbers, so there they are widened first.
-_WIDEN = tl.constexpr(triton.knobs.runtime.interpret)
+# The interpreter runs no assembly, and multiplies the bit patterns of bfloat16 numbers.
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Left to the compiler, numbers are rounded one at a time, which is several times slower.
+_SPLIT_PAIR = tl.constexpr("""{
+    .reg .b32 even, odd;
+    cvt.rn.bf16x2.f32 $0, $3, $2;
+    shl.b32 even, $0, 16;
+    and.b32 odd, $0, 0xffff0000;
+    sub.f32 even, $2, even;
+    sub.f32 odd, $3, odd;
+    cvt.rn.bf16x2.f32 $1, odd, even;
+}""")
+
+
+@triton.jit
+def _rounded(tile: tl.tensor) -> tl.tensor:
+    """The nearest bfloat16 numbers, where the interpreter's own conversion would cut."""
+    return ((tile.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -19,11 +35,18 @@ def operand(tile: tl.tensor, planes: tl.constexpr) -> tl.tuple:
         result = (tile,)
     elif tile.dtype == tl.int1:
         result = (tl.where(tile, 1.0, 0.0).to(tl.bfloat16),)
+    elif planes == 3:
+        high = operand(tile, 2)[0]
+        rest = operand(tile - high.to(tl.float32), 2)
+        result = (high, rest[0], rest[1])
+    elif _INTERPRETED:
+        high = _rounded(tile.to(tl.float32))
+        result = (high.to(tl.bfloat16), _rounded(tile.to(tl.float32) - high).to(tl.bfloat16))
     else:
-        # Rounding on the bits lets both conversions work on pairs, which is several times faster.
         wide = tile.to(tl.float32)
-        high = ((wide.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
-        result = (high.to(tl.bfloat16), (wide - high).to(tl.bfloat16))
+        result = tl.inline_asm_elementwise(
+            _SPLIT_PAIR, "=&r,=r,r,r", [wide], (tl.bfloat16, tl.bfloat16), False, 2
+        )
     return result
 
 
@@ -31,7 +54,15 @@ def operand(tile: tl.tensor, planes: tl.constexpr) -> tl.tuple:
 def transposed(tile: tl.tuple) -> tl.tuple:
     result: tl.tuple = ()
     for plane in tl.static_range(len(tile)):
-        result += (tl.trans(tile[plane]),)
+        result += (tl.trans(tile[plane]) if len(tile[plane].shape) == 2 else tl.trans(tile[plane], 0, 2, 1),)
+    return result
+
+
+@triton.jit
+def reshaped(tile: tl.tuple, shape: tl.constexpr) -> tl.tuple:
+    result: tl.tuple = ()
+    for plane in tl.static_range(len(tile)):
+        result += (tl.reshape(tile[plane], shape),)
     return result
 
 
@@ -47,8 +78,8 @@ def product(left: tl.tuple, right: tl.tuple, total: tl.tensor | None = None) -> 
         result = total
         for i in tl.static_range(len(left)):
             for j in tl.static_range(len(right)):
-                if i + j < 2:
-                    if _WIDEN:
+                if i + j < max(len(left), len(right)):
+                    if _INTERPRETED:
                         result = tl.dot(left[i].to(tl.float32), right[j].to(tl.float32), result)
                     else:
                         result = tl.dot(left[i], right[j], result)

@@ -7,6 +7,7 @@ travel in a form that is always a 64-bit multiple of 16. What is compiled in is 
 Pass a view as an argument of its own: Triton 3.6 loses the constants of a tuple inside another.
 """
 
+from functools import lru_cache
 from math import gcd
 from typing import Any, NamedTuple, overload
 
@@ -15,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_ALIGNMENTS = {alignment: tl.constexpr(alignment) for alignment in (1, 2, 4, 8, 16)}
+constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
 
 class View(NamedTuple):
@@ -41,11 +42,15 @@ def view(tensor: Tensor | None, *, vectorize: bool = True) -> View | None:
     """Describes `tensor` for `at`. Pass `vectorize=False` if the size of its last axis is a length."""
     if tensor is None:
         return None
-    strides = tensor.stride()
+    return View(tensor, *_describe(tensor.stride(), tensor.shape[-1] if vectorize else 1, tensor.dtype))
+
+
+@lru_cache(maxsize=4096)
+def _describe(strides: tuple[int, ...], width: int, dtype: torch.dtype) -> tuple[tuple[int, ...], Any]:
     alignment = 1
-    if vectorize and strides[-1] == 1 and (tensor.is_floating_point() or tensor.dtype is torch.uint8):
-        alignment = gcd(16 // tensor.element_size(), tensor.shape[-1], *strides[:-1])
-    return View(tensor, tuple([seal(stride // alignment) for stride in strides]), _ALIGNMENTS[alignment])
+    if strides[-1] == 1 and (dtype.is_floating_point or dtype is torch.uint8):
+        alignment = gcd(16 // dtype.itemsize, width, *strides[:-1])
+    return tuple(seal(stride // alignment) for stride in strides), constant(alignment)
 
 
 def aligned(tensor: Tensor) -> Tensor:

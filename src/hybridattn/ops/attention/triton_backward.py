@@ -44,7 +44,7 @@ from hybridattn.ops.attention.triton_scores import (
     drop_unseen,
     entries_to_walk,
     find_query_tile,
-    key_tile,
+    keys_at,
     load_halves,
     operands_of,
     prepare,
@@ -215,7 +215,9 @@ def _walk_keys(
     low, high = tl.min(queries.low), tl.max(queries.high)
     first, end = entries_to_walk(x, low, high, form)
     for entry in range(first, end, form.keys):
-        keys = key_tile(x, layout, sequence, token, head, entry, end, low, high, form)
+        keys = keys_at(
+            x, layout, sequence, token, head, entry + tl.arange(0, form.keys), end, low, high, form
+        )
         keys = drop_unseen(layout, queries, keys, form)
         k = load_halves(x, x.k, x.k_rope, keys.place, 0)
         v = k.main if form.shared else load_tile(x.v, keys.place, 0, k.main.dtype)
@@ -245,13 +247,17 @@ def _find_key_tile(x: Operands, layout: Layout, tile: tl.tensor, head: tl.tensor
         low, high = tl.min(queries.low), tl.max(queries.high)
         _, end = entries_to_walk(x, low, high, form)
         first = (tile % tiles_in_list).to(tl.int32) * form.keys
-        keys = key_tile(x, layout, sequence, token, head, first, end, low, high, form)
+        keys = keys_at(
+            x, layout, sequence, token, head, first + tl.arange(0, form.keys), end, low, high, form
+        )
         end_token = token + 1
     else:
         number, first_key = find_tile(layout.keys, tile, form.keys)
         sequence = open_sequence(layout, number)
         first = tl.minimum(first_key + sequence.start, sequence.length).to(tl.int32)
-        keys = key_tile(x, layout, sequence, 0, head, first, sequence.length, 0, 0, form)
+        keys = keys_at(
+            x, layout, sequence, 0, head, first + tl.arange(0, form.keys), sequence.length, 0, 0, form
+        )
         token, end_token = first * 0, sequence.queries
         if layout.positions is None:
             cached = sequence.length - sequence.queries

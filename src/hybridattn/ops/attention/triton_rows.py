@@ -14,14 +14,13 @@ from torch import Tensor
 
 from hybridattn.backends.triton.batches import Batch, batch_of, sequence_span
 from hybridattn.backends.triton.device import describe
-from hybridattn.backends.triton.views import View, at, seal, unseal, view
+from hybridattn.backends.triton.views import View, at, constant, seal, unseal, view
 from hybridattn.ops.fp8 import SCALE_GROUP, scale_count
 
 # Positions within a sequence are 32-bit, which halves the cost of masks. Addresses are 64-bit.
 MOST_KEYS = 2**31 - 2**24
 _SCALE_GROUP = tl.constexpr(SCALE_GROUP)
 _Fields = TypeVar("_Fields", bound=NamedTuple)
-_constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
 
 class Layout(NamedTuple):
@@ -61,10 +60,11 @@ class Rows(NamedTuple):
     """A tensor whose last axis is read a tile at a time."""
 
     view: View
-    width: Any  # a constant, like `tile` and `converts`
+    width: Any  # a constant, like all but the views
     tile: Any
     scales: Any  # a view where the numbers are e4m3 codes, and else None
     converts: Any  # whether the GPU has instructions for e4m3
+    copyable: Any  # whether its rows are whole, aligned pieces of 16 bytes
 
 
 def rows_of(tensor: Tensor | None, tile: int, scales: Tensor | None = None) -> Rows | None:
@@ -73,13 +73,16 @@ def rows_of(tensor: Tensor | None, tile: int, scales: Tensor | None = None) -> R
     converts = (
         scales is not None and tensor.device.type != "cpu" and describe(tensor.device).architecture >= 89
     )
-    return Rows(view(tensor), _constant(tensor.shape[-1]), _constant(tile), view(scales), _constant(converts))
+    rows = view(tensor)
+    copyable = rows.alignment.value * tensor.element_size() == 16 and tensor.data_ptr() % 16 == 0
+    sizes = constant(tensor.shape[-1]), constant(tile)
+    return Rows(rows, *sizes, view(scales), constant(converts), constant(copyable))
 
 
 @lru_cache(maxsize=None, typed=True)
 def constants(fields: _Fields) -> _Fields:
     """The same named tuple, with each field compiled into the kernel that takes it."""
-    return fields._make(map(tl.constexpr, fields))
+    return fields._make(map(constant, fields))
 
 
 def layout_of(
@@ -103,7 +106,7 @@ def layout_of(
         view(seq_lens),
         view(seq_starts),
         view(positions),
-        None if page_table is None else _constant(k.shape[1]),
+        None if page_table is None else constant(k.shape[1]),
     )
 
 
@@ -181,10 +184,14 @@ def pointers_to(tensor: View, place: Place, channel: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tile_of(rows: Rows, place: Place, chunk: tl.tensor) -> tl.tuple:
-    """The pointers and the mask of the `chunk`th tile of channels."""
-    channel = tl.arange(0, rows.tile) + chunk * rows.tile
+def cells_of(rows: Rows, place: Place, channel: tl.tensor) -> tl.tuple:
+    """[rows, channels] pointers, and their mask."""
     return pointers_to(rows.view, place, channel), place.live[:, None] & (channel < rows.width)[None, :]
+
+
+@triton.jit
+def tile_of(rows: Rows, place: Place, chunk: tl.tensor) -> tl.tuple:
+    return cells_of(rows, place, tl.arange(0, rows.tile) + chunk * rows.tile)
 
 
 @triton.jit
@@ -197,13 +204,13 @@ def load_tile(rows: Rows, place: Place, chunk: tl.tensor, dtype: tl.constexpr) -
         group = tl.arange(0, groups) + chunk * rows.tile // _SCALE_GROUP
         stored = place.live[:, None] & (group * _SCALE_GROUP < rows.width)[None, :]
         scales = tl.load(pointers_to(rows.scales, place, group), stored, 0.0)
-        grouped = tl.reshape(_from_e4m3(tile, rows.converts), (tile.shape[0], groups, rows.tile // groups))
+        grouped = tl.reshape(from_e4m3(tile, rows.converts), (tile.shape[0], groups, rows.tile // groups))
         tile = tl.reshape(grouped * scales[:, :, None], tile.shape)
     return tile.to(dtype)
 
 
 @triton.jit
-def _from_e4m3(codes: tl.tensor, converts: tl.constexpr) -> tl.tensor:
+def from_e4m3(codes: tl.tensor, converts: tl.constexpr) -> tl.tensor:
     if converts:
         numbers = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
     else:

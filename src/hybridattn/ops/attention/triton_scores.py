@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hybridattn.backends.triton.batches import find_tile
-from hybridattn.backends.triton.views import at, seal, unseal, view
+from hybridattn.backends.triton.views import at, constant, seal, unseal, view
 from hybridattn.ops.attention.triton_rows import (
     MOST_KEYS,
     Layout,
@@ -107,6 +107,10 @@ def cut(rows: Tensor, main: int) -> tuple[Tensor, Tensor]:
     return rows[..., :main], rows[..., main:]
 
 
+def listed_by(inputs: Inputs, form: Form) -> int:
+    return seal(0 if inputs.indices is None else inputs.indices.shape[2] * form.block_size)
+
+
 def operands_of(inputs: Inputs, form: Form) -> Operands:
     return Operands(
         rows_of(inputs.q, form.key_tile),
@@ -115,8 +119,8 @@ def operands_of(inputs: Inputs, form: Form) -> Operands:
         rows_of(inputs.k_rope, form.rope_tile),
         rows_of(inputs.v, form.value_tile, inputs.scales),
         view(inputs.indices),
-        seal(0 if inputs.indices is None else inputs.indices.shape[2] * form.block_size),
-        tl.constexpr(inputs.q_rope is not None),
+        listed_by(inputs, form),
+        constant(inputs.q_rope is not None),
     )
 
 
@@ -139,7 +143,20 @@ def find_query_tile(layout: Layout, tiles: tl.tensor, form: Form) -> tl.tuple:
 def query_tile(
     layout: Layout, sequence: Sequence, first_token: tl.tensor, head_block: tl.tensor, form: Form
 ) -> Queries:
-    row = tl.arange(0, form.tokens * form.tile_heads)
+    return queries_at(
+        layout, sequence, first_token, head_block, tl.arange(0, form.tokens * form.tile_heads), form
+    )
+
+
+@triton.jit
+def queries_at(
+    layout: Layout,
+    sequence: Sequence,
+    first_token: tl.tensor,
+    head_block: tl.tensor,
+    row: tl.tensor,
+    form: Form,
+) -> Queries:
     token, head = first_token + row // form.tile_heads, head_block * form.tile_heads + row % form.tile_heads
     live = (token < sequence.queries) & (head < form.heads)
     low, high = visible_range(layout, sequence, token, form.causal, form.window)
@@ -156,23 +173,22 @@ def entries_to_walk(x: Operands, low: tl.tensor, high: tl.tensor, form: Form) ->
 
 
 @triton.jit
-def key_tile(
+def keys_at(
     x: Operands,
     layout: Layout,
     sequence: Sequence,
     token: tl.tensor,
     head: tl.tensor,
-    first: tl.tensor,
+    entry: tl.tensor,
     end: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
     form: Form,
 ) -> Keys:
-    """The keys at the entries from `first` on. Live ones are listed before `end`, and lie in `low:high`."""
-    key = tl.arange(0, form.keys) + first
-    live = key < end
+    """The keys at some entries. Live ones are listed before `end`, and lie in `low:high`."""
+    key, live = entry, entry < end
     if form.block_size > 0:
-        entry = key.to(tl.uint32)
+        entry = entry.to(tl.uint32)
         listed = (sequence.query_page, sequence.query_row + token, entry // form.block_size)
         unit = tl.load(at(x.indices, listed), live, -1)
         live = (unit >= 0) & (unit < (high + form.block_size - 1) // form.block_size)

@@ -44,7 +44,10 @@ class Form(NamedTuple):
     rope_tile: Any
     value_tile: Any
     chunks: Any  # programs that share a result too wide for one tile
+    decodes: Any
     most_splits: Any  # of a decoded sequence's keys
+    shortest_split: Any
+    in_groups: Any  # whether the kernel is the one in `triton_hopper`
     few_rows: Any  # whether a product has under 16 rows for each warp
     warps: Any
     stages: Any
@@ -60,7 +63,12 @@ def choose_form(shape: Shape, job: Job, device: Device) -> Form:
         chunks = max(chunks, cdiv(shape.key_dim, key_tile), cdiv(shape.rope_dim, rope_tile))
     query_width = key_tile + (rope_tile if shape.rope_dim else 0)
     chunked = shape.key_dim > key_tile or shape.rope_dim > rope_tile or shape.value_dim > value_tile
-    rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile, chunked)
+    latent = shape.shared and key_tile == 512 and not (chunked or shape.window)
+    in_groups = latent and device.architecture == 90 and job in ("decode", "prefill")
+    if in_groups:
+        rows, keys, warps, prefetched, rope_tile = 64, 64, 4, 0, 64
+    else:
+        rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile, chunked)
 
     tile_heads = min(rows, tile_width(shape.heads, least=1)) if shape.shared else 1
     if shape.block_size:
@@ -81,6 +89,10 @@ def choose_form(shape: Shape, job: Job, device: Device) -> Form:
         rope_tile=rope_tile,
         value_tile=value_tile,
         chunks=chunks,
+        decodes=job == "decode",
+        # A split loads its queries and writes its result, which few keys would not repay.
+        shortest_split=(512 if shape.block_size else 1024) * (2 if min(shape.heads, tile_heads) >= 64 else 1),
+        in_groups=in_groups,
         most_splits=cdiv(_ENOUGH_PROGRAMS, cdiv(shape.heads, tile_heads)),
         few_rows=64 <= (keys if job == "key gradients" else rows) < 16 * warps,
         warps=warps,

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hybridattn.backends.triton.batches import count_sequences, find_sequence, sequence_span
+from hybridattn.backends.triton.device import Device, describe
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
 from hybridattn.backends.triton.views import View, at, unseal, view
 from hybridattn.ops.attention.triton_rows import (
@@ -44,16 +45,21 @@ class Form(NamedTuple):
     block_size: Any
     piece: Any  # Tokens that share a rank in the scratch. Both tiles and units are made of whole pieces.
     causal: Any
+    warps: Any
+    stages: Any
 
 
 @cache
-def choose_form(heads: int, width: int, itemsize: int, block_size: int, causal: bool) -> Form:
-    """Tiles take at most 32 KB of keys and 16 KB of queries, so they fit any card."""
+def choose_form(heads: int, width: int, itemsize: int, block_size: int, causal: bool, device: Device) -> Form:
+    """Tiles of 32 KB of keys and 16 KB of queries fit any card. Hopper has room for more."""
+    keys, warps, stages = 128, 4, 2
     if itemsize == 4:
         tile_heads, keys, channels = 16, 64, min(tile_width(width), 32)
     else:
-        tile_heads, keys, channels = min(tile_width(heads), 64), 128, min(tile_width(width), 128)
-    return Form(heads, tile_heads, keys, channels, block_size, gcd(block_size, keys), causal)
+        tile_heads, channels = min(tile_width(heads), 64), min(tile_width(width), 128)
+        if device.architecture == 90 and width <= channels:
+            keys, warps, stages = 256, 8, 3
+    return Form(heads, tile_heads, keys, channels, block_size, gcd(block_size, keys), causal, warps, stages)
 
 
 def index_topk(
@@ -74,7 +80,7 @@ def index_topk(
     room, sequences = max(room_for_keys(k, page_table), 1), count_sequences(q, cu_seqlens)
     if not (out.numel() and sequences):
         return
-    form = choose_form(heads, width, q.element_size(), block_size, causal)
+    form = choose_form(heads, width, q.element_size(), block_size, causal, describe(q.device))
     layout = layout_of(q, k, page_table, seq_lens, seq_starts, cu_seqlens, None, positions)
     key_tiles = cdiv(room, form.keys)
     pieces, units = key_tiles * form.keys // form.piece, cdiv(room, block_size)
@@ -88,7 +94,17 @@ def index_topk(
             key_tiles, max(cdiv(_PROGRAMS, cdiv(count, _RUN.value)), 1), max(16, 8 * _PROGRAMS // runs)
         )
         common = (layout, constants(form), ranks, pieces, topk, first)
-        launch(_score, runs * lanes, q.device, *common, count, lanes, *operands, num_warps=4, num_stages=2)
+        launch(
+            _score,
+            runs * lanes,
+            q.device,
+            *common,
+            count,
+            lanes,
+            *operands,
+            num_warps=form.warps,
+            num_stages=form.stages,
+        )
         launch(_select, count, q.device, *common, candidates, units, view(out), num_warps=8)
 
 

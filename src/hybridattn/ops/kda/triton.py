@@ -85,6 +85,7 @@ def _run(
         chunks = prepare_chunks(tokens, v, cu_seqlens, plan, SHORTEST_CHUNKED)
         scan(
             chunks,
+            v,
             *arguments,
             shortest=SHORTEST_CHUNKED,
             may_split=first_call or longest >= plan.shortest_split,

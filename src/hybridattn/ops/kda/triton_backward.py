@@ -2,6 +2,8 @@
 
 The chunks are prepared again. One scan records the state before each chunk, and a reverse scan the gradient
 of the state after it. With those, every chunk finds its gradients alone, so there are no atomic sums.
+
+Tiles are [channel, token]. Left operands are then in registers, and all warps share the right ones.
 """
 
 from functools import partial
@@ -11,17 +13,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hybridattn.backends.triton.activations import LOG2_E
 from hybridattn.backends.triton.batches import Batch, count_tiles, find_tile, sequence_span
 from hybridattn.backends.triton.launch import kernel, launch, program_index
 from hybridattn.backends.triton.operands import load_operand, operand, product, transposed
 from hybridattn.backends.triton.pools import slots_of
 from hybridattn.backends.triton.views import View, aligned, at, view
 from hybridattn.ops.kda.triton import is_first_call
-from hybridattn.ops.kda.triton_chunks import cut_masks, decay_over, pair_decays, prepare_chunks
+from hybridattn.ops.kda.triton_chunks import count_chunks, first_chunk, prepare_chunks
+from hybridattn.ops.kda.triton_cuts import cut_masks, gate_operand, is_behind_cut
 from hybridattn.ops.kda.triton_plan import plan_for
 from hybridattn.ops.kda.triton_scan import Trace, scan
-from hybridattn.ops.kda.triton_tokens import inverse_norms, load_gates, load_rows, scratch_rows, tokens_of
+from hybridattn.ops.kda.triton_tokens import inverse_norms, load_rows, scratch_rows, tokens_of
 
 
 def kda_backward(
@@ -46,11 +48,11 @@ def kda_backward(
     plan, tokens = plan_for(k, v), tokens_of(q, k, g, beta, cu_seqlens, scale, qk_l2norm)
     seed = None if q is None else aligned(grad_out)
     start = None if initial_state is None else aligned(initial_state)
-    count = count_tiles(v, cu_seqlens, plan.chunk)
+    count = count_chunks(v, cu_seqlens, plan, 0)
     new_planes = partial(v.new_empty, dtype=plan.plane_dtype)
     forward, reverse = (
         Trace(
-            new_planes(count, plan.heads, plan.planes, plan.padded_values, plan.key_tile),
+            new_planes(count, plan.heads, plan.padded_values, plan.key_tile),
             new_planes(*v.shape[:3], plan.planes, plan.padded_values),
         )
         for _ in range(2)
@@ -59,129 +61,123 @@ def kda_backward(
     chunks = prepare_chunks(tokens, v, cu_seqlens, plan, 0)
     layout = (slots_of(grad_state), cu_seqlens, plan)
     scan_all = partial(scan, shortest=0, may_split=first_call or v.shape[1] >= plan.shortest_split)
-    scan_all(chunks, aligned(v), None, start, None, *layout, trace=forward)
+    scan_all(chunks, v, aligned(v), None, start, None, *layout, trace=forward)
     scan_all(
-        chunks, seed, grad_v, aligned(grad_state), grad_initial_state, *layout, trace=reverse, reverse=True
+        chunks, v, seed, grad_v, aligned(grad_state), grad_initial_state, *layout, trace=reverse, reverse=True
     )
     del chunks
 
-    # The norm's gradient needs sums over whole keys, so until then the gradients wait in float32.
-    results = (None if q is None else grad_q, grad_k)
-    drafts = [x if x is None or not qk_l2norm else torch.empty_like(x, dtype=torch.float32) for x in results]
-    views = (*map(view, (seed, *drafts, *results, grad_g)), view(grad_beta))
-    options = {"num_warps": plan.chunk // 16, "num_stages": 2}
-    launch(_gradients, count * plan.heads, v.device, *tokens, *forward, *reverse, *views, plan, **options)
+    pairs = v.new_empty(count, plan.heads, 2, plan.chunk, plan.chunk, dtype=torch.float32)
+    views = map(view, (seed, None if q is None else grad_q, grad_k, grad_g, grad_beta))
+    options = {"num_warps": plan.gradient_warps, "num_stages": plan.gradient_stages}
+    programs = count_tiles(v, cu_seqlens, plan.chunk) * plan.heads
+    launch(_gradients, programs, v.device, *tokens, *forward, *reverse, pairs, *views, plan, **options)
 
 
 @triton.jit
-def _load_seed(grad_out: View, rows: tl.tuple, column: tl.tensor, plan: tl.constexpr) -> tl.tuple:
-    tile = load_rows(grad_out, rows, column, plan.value_dim)
-    return operand(tile.to(grad_out.pointer.dtype.element_ty), plan.planes)
+def _load_tile(tensor: View, rows: tl.tuple, plan: tl.constexpr) -> tl.tensor:
+    return tl.trans(load_rows(tensor, rows, tl.arange(0, plan.key_tile), plan.key_dim))
 
 
 @triton.jit
-def _store_rows(
-    tensor: View, rows: tl.tuple, channel: tl.tensor, tile: tl.tensor, plan: tl.constexpr
-) -> None:
+def _store_tile(tensor: View, rows: tl.tuple, tile: tl.tensor, plan: tl.constexpr) -> None:
     row, token, head, present = rows
-    mask = present[:, None] & (channel < plan.key_dim)[None, :]
-    tl.store(at(tensor, (row, token[:, None], head, channel[None, :])), tile, mask)
+    channel = tl.arange(0, plan.key_tile)[:, None]
+    tl.store(
+        at(tensor, (row, token[None, :], head, channel)), tile, present[None, :] & (channel < plan.key_dim)
+    )
 
 
 @triton.jit
-def _pair_gradients(
-    errors: tl.tensor, grad_v: tl.tensor, grad_out: View | None, rows: tl.tuple, plan: tl.constexpr
+def _load_values(
+    traced: tl.tuple, grad_out: View | None, rows: tl.tuple, column: tl.tensor, plan: tl.constexpr
 ) -> tl.tuple:
-    """The gradients of L and of the scores, with no mask applied."""
-    present = rows[3]
-    grad_lower = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
-    grad_scores = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
-    for first in range(0, plan.padded_values, plan.value_slab):
-        column = first + tl.arange(0, plan.value_slab)
-        right = load_operand(errors[None, :] + column[:, None], plan.padded_values, present[None, :])
-        left = load_operand(grad_v[:, None] + column[None, :], plan.padded_values, present[:, None])
-        grad_lower = product(left, right, grad_lower)
-        if grad_out is not None:
-            grad_scores = product(_load_seed(grad_out, rows, column, plan), right, grad_scores)
-    return -grad_lower, grad_scores
+    """[token, value] operands: E, and the gradients of v and of the output, for which v's stands in."""
+    errors = load_operand(traced[0][:, None] + column[None, :], plan.padded_values, rows[3][:, None])
+    grad_v = load_operand(traced[1][:, None] + column[None, :], plan.padded_values, rows[3][:, None])
+    seed = grad_v
+    if grad_out is not None:
+        seed = operand(load_rows(grad_out, rows, column, plan.value_dim, False), plan.planes)
+    return errors, grad_v, seed
 
 
 @triton.jit
-def _state_gradients(
+def _sum_over_values(
     states: tl.tensor,
     grad_states: tl.tensor,
-    errors: tl.tensor,
-    grad_v: tl.tensor,
+    traced: tl.tuple,
     grad_out: View | None,
     rows: tl.tuple,
     plan: tl.constexpr,
 ) -> tl.tuple:
-    """The gradients of the reads, queries, writes and decay, for the key channels that `states` points at."""
-    size: tl.constexpr = plan.padded_values * plan.key_tile
-    present = rows[3][:, None]
-    grad_reads = tl.full([plan.chunk, plan.slab], 0, tl.float32)
-    grad_queries, grad_writes = grad_reads, grad_reads
-    overlap = tl.full([plan.value_slab, plan.slab], 0, tl.float32)
+    """The gradients of the reads, queries, writes and decay, and with no mask those of L and the scores."""
+    grad_reads = tl.full([plan.key_tile, plan.chunk], 0, tl.float32)
+    grad_lower = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
+    grad_queries, grad_writes, grad_scores = grad_reads, grad_reads, grad_lower
+    overlaps = tl.full([plan.key_tile, plan.value_slab], 0, tl.float32)
     for first in range(0, plan.padded_values, plan.value_slab):
         column = first + tl.arange(0, plan.value_slab)
-        before = load_operand(states[None, :] + column[:, None] * plan.key_tile, size)
-        after = load_operand(grad_states[None, :] + column[:, None] * plan.key_tile, size)
-        overlap += _whole(before) * _whole(after)
-        left = load_operand(grad_v[:, None] + column[None, :], plan.padded_values, present)
-        grad_reads = product(left, before, grad_reads)
-        left = load_operand(errors[:, None] + column[None, :], plan.padded_values, present)
-        grad_writes = product(left, after, grad_writes)
+        cells = tl.arange(0, plan.key_tile)[:, None] + column[None, :] * plan.key_tile
+        before, after = (tl.load(states + cells),), (tl.load(grad_states + cells),)
+        errors, grad_v, seed = _load_values(traced, grad_out, rows, column, plan)
+        overlaps += before[0].to(tl.float32) * after[0].to(tl.float32)
+        grad_reads = product(before, transposed(grad_v), grad_reads)
+        grad_writes = product(after, transposed(errors), grad_writes)
+        grad_lower = product(grad_v, transposed(errors), grad_lower)
         if grad_out is not None:
-            grad_queries = product(_load_seed(grad_out, rows, column, plan), before, grad_queries)
-    return grad_reads, grad_queries, grad_writes, tl.sum(overlap, 0)
+            grad_queries = product(before, transposed(seed), grad_queries)
+            grad_scores = product(seed, transposed(errors), grad_scores)
+    return grad_reads, grad_queries, grad_writes, tl.sum(overlaps, 1), -grad_lower, grad_scores
 
 
 @triton.jit
-def _whole(planes: tl.tuple) -> tl.tensor:
-    tile = planes[0].to(tl.float32)
-    if len(planes) == 2:
-        tile += planes[1].to(tl.float32)
-    return tile
+def _pairs_by_level(grad_pairs: tl.tensor, betas: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+    """Each level's planes in turn: they lead from readers to writers, and from writers to readers."""
+    levels: tl.constexpr = plan.levels
+    i, j = tl.arange(0, plan.chunk)[:, None], tl.arange(0, plan.chunk)[None, :]
+    upper = tl.load(grad_pairs + j * plan.chunk + i) * betas[:, None]
+    both_ways = operand(tl.where(j < i, tl.load(grad_pairs + i * plan.chunk + j), upper), plan.planes)
+    planes: tl.tuple = ()
+    for level in tl.static_range(levels):
+        for plane in tl.static_range(len(both_ways)):
+            planes += (tl.where(cut_masks(level, plan.chunk)[0], both_ways[plane], 0.0),)
+    return planes
+
+
+@triton.jit
+def _decay_over(spans: tl.tuple, gates: tl.tuple) -> tl.tensor:
+    return tl.exp2(product(gates, transposed(spans)))
 
 
 @triton.jit
 def _credit_gates(
-    grad_gates: tl.tensor | None, spans: tl.tensor, terms: tl.tensor, planes: tl.constexpr
+    grad_gates: tl.tensor, spans: tl.tuple, terms: tl.tensor, planes: tl.constexpr
 ) -> tl.tensor:
-    """The reverse of `decay_over`. Nothing is subtracted, so a gate that erases the state gets exactly 0."""
-    return product(transposed(operand(spans, planes)), operand(terms, planes), grad_gates)
+    """The reverse of `_decay_over`. Nothing is subtracted, so a gate that erases the state gets exactly 0."""
+    return product(operand(terms, planes), spans, grad_gates)
 
 
 @triton.jit
 def _through_pairs(
-    grad_pairs: tl.tensor,
-    readers: tl.tensor,
-    writers: tl.tuple,
-    total: tl.tensor | None,
-    planes: tl.constexpr,
-) -> tl.tuple:
-    """The gradients of both factors of `readers @ writers^T`. That of the writers is added to `total`."""
-    pairs = operand(grad_pairs, planes)
-    return product(pairs, writers), product(transposed(pairs), operand(readers, planes), total)
+    vectors: tl.tensor, pairs: tl.tuple, level: tl.constexpr, planes: tl.constexpr
+) -> tl.tensor:
+    return product(operand(vectors, planes), pairs[level * planes : (level + 1) * planes])
 
 
 @triton.jit
-def _finish_norm(
-    tensor: View,
-    draft: View,
-    result: View,
-    factors: tl.tensor,
-    along: tl.tensor,
-    key_rows: tl.tuple,
-    rows: tl.tuple,
-    plan: tl.constexpr,
-) -> None:
-    """Removes a draft gradient's part along the vector. `along` is the gradient of the log of its size."""
-    for first in range(0, plan.key_dim, plan.slab):
-        channel = first + tl.arange(0, plan.slab)
-        unit = load_rows(tensor, key_rows, channel, plan.key_dim) * factors
-        gradient = load_rows(draft, rows, channel, plan.key_dim) - unit * factors * along[:, None]
-        _store_rows(result, rows, channel, gradient, plan)
+def _load_normalised(tensor: View, rows: tl.tuple, l2norm: tl.constexpr, plan: tl.constexpr) -> tl.tuple:
+    vectors = load_rows(tensor, rows, tl.arange(0, plan.key_tile), plan.key_dim)
+    factors = inverse_norms(vectors, l2norm)
+    return tl.trans(vectors * factors[:, None]), factors
+
+
+@triton.jit
+def _through_norm(
+    gradient: tl.tensor, unit: tl.tensor, factors: tl.tensor, l2norm: tl.constexpr
+) -> tl.tensor:
+    if l2norm:
+        gradient = (gradient - unit * tl.sum(gradient * unit, 0)[None, :]) * factors[None, :]
+    return gradient
 
 
 @kernel
@@ -198,9 +194,8 @@ def _gradients(
     errors: tl.tensor,
     grad_states: tl.tensor,
     grad_v: tl.tensor,
+    pairs: tl.tensor,
     grad_out: View | None,
-    draft_q: View | None,
-    draft_k: View,
     grad_q: View | None,
     grad_k: View,
     grad_g: View,
@@ -208,6 +203,7 @@ def _gradients(
     plan: tl.constexpr,
 ) -> None:
     planes: tl.constexpr = plan.planes
+    levels: tl.constexpr = plan.levels
     program = program_index()
     head = program % plan.heads
     sequence, offset = find_tile(batch, program // plan.heads, plan.chunk)
@@ -218,90 +214,63 @@ def _gradients(
     i, j = index[:, None], index[None, :]
     token, present = start + offset + index, offset + index < length
     key_rows, rows = (row, token, head // plan.group, present), (row, token, head, present)
-    traced = scratch_rows(batch, row, token, head, plan) * plan.padded_values
-    betas = tl.load(at(beta, (row, token, head)), present, 0.0).to(tl.float32)[:, None]
-    key_factors = inverse_norms(k, key_rows, l2norm, plan)[:, None]
-    grad_lower, grad_scores = _pair_gradients(errors + traced, grad_v + traced, grad_out, rows, plan)
+    number = (first_chunk(batch, sequence, 0, plan) + offset // plan.chunk) * plan.heads + head
+    scratch = scratch_rows(batch, row, token, head, plan) * plan.padded_values
+    state = number * (plan.padded_values * plan.key_tile)
+    grad_reads, grad_queries, grad_writes, grad_decay, grad_lower, grad_scores = _sum_over_values(
+        states + state, grad_states + state, (errors + scratch, grad_v + scratch), grad_out, rows, plan
+    )
+    # Several warps hold each of these numbers. Through memory, they are shared out.
+    area: tl.constexpr = plan.chunk * plan.chunk
+    pairs += number * (2 * area)
+    tl.store(pairs + i * plan.chunk + j, grad_lower)
     if q is not None:
-        query_factors = inverse_norms(q, key_rows, l2norm, plan)[:, None]
-        grad_diagonal = tl.sum(tl.where(i == j, grad_scores, 0.0), 1)[:, None]
+        tl.store(pairs + area + i * plan.chunk + j, grad_scores * scale)
+    tl.debug_barrier()
+    betas = tl.load(at(beta, (row, token, head)), present, 0.0).to(tl.float32)
+    keys, key_factors = _load_normalised(k, key_rows, l2norm, plan)
+    gates = gate_operand(_load_tile(g, rows, plan), planes)
+    if q is not None:
+        queries, query_factors = _load_normalised(q, key_rows, l2norm, plan)
+        grad_diagonal = tl.load(pairs + area + j * (plan.chunk + 1))
+        query_pairs = _pairs_by_level(pairs + area, betas, plan)
+    key_pairs, betas = _pairs_by_level(pairs, betas, plan), betas[None, :]
+    level_spans: tl.tuple = ()
+    for level in tl.static_range(levels):
+        level_spans += operand(cut_masks(level, plan.chunk)[1], planes)
+
+    before, after = operand(j <= i, planes), operand(j > i, planes)
+    from_start = _decay_over(before, gates)
+    # A key acts twice: as itself where it reads, and as w where it writes.
+    grad_keys, grad_w = -grad_reads * from_start, grad_writes * _decay_over(after, gates)
+    terms = grad_keys * keys + tl.where(j == plan.chunk - 1, grad_decay[:, None] * from_start, 0.0)
+    if q is not None:
+        grad_queries *= scale * from_start
+        terms += grad_queries * queries
+    grad_gates = _credit_gates(None, before, terms, planes)
+    grad_gates = _credit_gates(grad_gates, after, grad_w * keys * betas, planes)
+    if q is not None:
+        grad_queries += grad_diagonal * betas * keys
+        grad_w += grad_diagonal * queries
+
+    for level in tl.static_range(levels):
+        spans, reading = (level_spans[level],), is_behind_cut(j, level)
+        to_cut = _decay_over(spans, gates)
+        pulls = _through_pairs(keys * to_cut, key_pairs, level, planes) * to_cut
+        grad_keys, terms = tl.where(reading, grad_keys + pulls, grad_keys), pulls * keys
+        if q is not None:
+            vectors = tl.where(reading, queries, keys)
+            query_pulls = _through_pairs(vectors * to_cut, query_pairs, level, planes) * to_cut
+            grad_queries = tl.where(reading, grad_queries + query_pulls, grad_queries)
+            pulls, terms = pulls + query_pulls, terms + query_pulls * vectors
+        grad_w = tl.where(reading, grad_w, grad_w + pulls)
+        grad_gates = _credit_gates(grad_gates, spans, tl.where(reading, terms, terms * betas), planes)
+
     if per_head:
-        between = tl.where(j < i, pair_decays(g, rows, plan), 0.0)
-        grad_lower, grad_scores = grad_lower * between, grad_scores * between
-        pair_terms = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
-
-    beta_sums = tl.full([plan.chunk], 0, tl.float32)
-    gate_sums, along_keys, along_queries = beta_sums, beta_sums, beta_sums
-    # What the compiler would hoist out of these loops costs more in spilled registers than it saves.
-    for first in tl.range(0, plan.key_dim, plan.slab, disable_licm=True):
-        channel = first + tl.arange(0, plan.slab)
-        cells = program * (planes * plan.padded_values * plan.key_tile) + channel
-        grad_reads, grad_queries, grad_writes, grad_decay = _state_gradients(
-            states + cells, grad_states + cells, errors + traced, grad_v + traced, grad_out, rows, plan
-        )
-        keys = load_rows(k, key_rows, channel, plan.key_dim) * key_factors
-        log_decays = load_gates(g, rows, channel, plan.key_dim)
-        gates = operand(log_decays * LOG2_E, planes)
-        from_start = decay_over(j <= i, gates, planes)
-        # A key acts twice: as itself where it reads, and as w where it writes.
-        grad_keys, grad_w = -grad_reads * from_start, grad_writes * decay_over(j > i, gates, planes)
-        grad_gates = tl.broadcast_to((grad_decay * tl.exp(tl.sum(log_decays, 0)))[None, :], keys.shape)
-        grad_gates = _credit_gates(grad_gates, j > i, grad_w * keys * betas, planes)
-        terms = grad_keys * keys
-        if q is not None:
-            queries = load_rows(q, key_rows, channel, plan.key_dim) * (scale * query_factors)
-            grad_queries *= from_start
-            terms += grad_queries * queries
-            grad_queries += grad_diagonal * betas * keys
-            grad_w += grad_diagonal * queries
-        grad_gates = _credit_gates(grad_gates, j <= i, terms, planes)
-
-        if per_head:
-            writers = operand(keys * betas, planes)
-            as_reader, grad_w = _through_pairs(grad_lower, keys, writers, grad_w, planes)
-            grad_keys += as_reader
-            pair_terms += grad_lower * product(operand(keys, planes), transposed(writers))
-            if q is not None:
-                as_reader, grad_w = _through_pairs(grad_scores, queries, writers, grad_w, planes)
-                grad_queries += as_reader
-                pair_terms += grad_scores * product(operand(queries, planes), transposed(writers))
-        else:
-            for level in tl.range(plan.levels, disable_licm=True):
-                parted, spans = cut_masks(level, plan.chunk)
-                to_cut = decay_over(spans, gates, planes)
-                writers = operand(keys * betas * to_cut, planes)
-                pairs = tl.where(parted, grad_lower, 0.0)
-                as_reader, as_writer = _through_pairs(pairs, keys * to_cut, writers, None, planes)
-                grad_keys += as_reader * to_cut
-                terms = as_reader * keys
-                if q is not None:
-                    pairs = tl.where(parted, grad_scores, 0.0)
-                    as_reader, as_writer = _through_pairs(pairs, queries * to_cut, writers, as_writer, planes)
-                    grad_queries += as_reader * to_cut
-                    terms += as_reader * queries
-                grad_w += as_writer * to_cut
-                terms += as_writer * keys * betas
-                grad_gates = _credit_gates(grad_gates, spans, terms * to_cut, planes)
-
-        beta_sums += tl.sum(grad_w * keys, 1)
-        grad_keys += grad_w * betas
-        along_keys += tl.sum(grad_keys * keys, 1)
-        _store_rows(draft_k, rows, channel, grad_keys * key_factors, plan)
-        if q is not None:
-            along_queries += tl.sum(grad_queries * queries, 1)
-            _store_rows(draft_q, rows, channel, grad_queries * (scale * query_factors), plan)
-        if per_head:
-            gate_sums += tl.sum(grad_gates, 1)
-        else:
-            _store_rows(grad_g, rows, channel, grad_gates, plan)
-
-    tl.store(at(grad_beta, (row, token, head)), beta_sums, present)
-    if per_head:
-        # Gate `t` lies between the tokens of every pair with `j < t <= i`.
-        gate_sums += tl.sum(tl.where(j < i, _credit_gates(None, j <= i, pair_terms, planes), 0.0), 1)
-        tl.store(at(grad_g, (row, token, head)), gate_sums, present)
-    if l2norm:
-        tl.debug_barrier()  # Other threads may have stored the drafts.
-        _finish_norm(k, draft_k, grad_k, key_factors, along_keys, key_rows, rows, plan)
-        if q is not None:
-            _finish_norm(q, draft_q, grad_q, query_factors, along_queries, key_rows, rows, plan)
+        tl.store(at(grad_g, (row, token, head)), tl.sum(grad_gates, 0), present)
+    else:
+        _store_tile(grad_g, rows, grad_gates, plan)
+    tl.store(at(grad_beta, (row, token, head)), tl.sum(grad_w * keys, 0), present)
+    _store_tile(grad_k, rows, _through_norm(grad_keys + grad_w * betas, keys, key_factors, l2norm), plan)
+    if q is not None:
+        _store_tile(grad_q, rows, _through_norm(grad_queries, queries, query_factors, l2norm), plan)

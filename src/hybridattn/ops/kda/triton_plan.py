@@ -28,19 +28,21 @@ class Plan(NamedTuple):
     chunk: int  # tokens
     levels: int  # log2(chunk)
     key_tile: int  # covers the whole key
-    slab: int  # key channels that the kernels on single chunks handle at once
-    prepared_width: int  # a prepared token: three vectors over key channels, two over its chunk's tokens
     value_tile: int  # state columns that one program scans
     value_tiles: int
     padded_values: int
-    value_slab: int
+    value_slab: int  # state columns that a chunk's gradients take in at once
     step_tile: int  # state columns that one program advances token by token
     segment: int  # tokens; 0 if no sequence is split
     shortest_split: int
+    chain_slab: int  # rows of a segment's transition that are applied at once
     summary_tiles: int  # value tiles that cover a segment's map
+    bulk_loads: bool  # whether the scans use the copy engine
     scan_warps: int
     scan_stages: int
     reverse_stages: int  # The reverse scan also passes the state through shared memory.
+    gradient_warps: int
+    gradient_stages: int
 
     @property
     def plane_dtype(self) -> torch.dtype:
@@ -60,7 +62,7 @@ def choose_plan(
     planes = 1 if dtype is torch.float32 else 2
     key_tile = tile_width(key_dim)
     chunk = 32 if key_tile <= 128 else 16
-    prepared_width = 3 * key_tile + 2 * chunk
+    prepared_width = 3 * key_tile + 2 * chunk  # numbers that a scan reads for each token
     # A program's part of the state stays in registers, 16 columns to a warp.
     value_tile = min(tile_width(value_dim), 64 if key_tile <= 128 else 16)
     value_tiles = cdiv(value_dim, value_tile)
@@ -81,17 +83,19 @@ def choose_plan(
         chunk=chunk,
         levels=chunk.bit_length() - 1,
         key_tile=key_tile,
-        slab=16,
-        prepared_width=prepared_width,
         value_tile=value_tile,
         value_tiles=value_tiles,
         padded_values=value_tiles * value_tile,
-        value_slab=min(value_tile, chunk),
+        value_slab=min(value_tile, 32),
         step_tile=min(tile_width(value_dim, least=1), 4096 // key_tile),
         segment=SEGMENT if heads * value_tiles <= MOST_PROGRAMS_TO_SPLIT else 0,
         shortest_split=FEWEST_SEGMENTS * SEGMENT,
+        chain_slab=min(key_tile, 8192 * planes // key_tile),
         summary_tiles=value_tiles + cdiv(key_tile, value_tile),
+        bulk_loads=device.architecture >= 90 and count_stages(0) > 1,
         scan_warps=value_tile // 16 if key_tile <= 128 else 4,
         scan_stages=count_stages(20 * 1024),
         reverse_stages=count_stages(44 * 1024),
+        gradient_warps=8 if key_tile >= 128 else 4,
+        gradient_stages=2,
     )

@@ -7,7 +7,7 @@ A long sequence with few heads is cut into segments. A first pass finds each seg
 scanning an identity beside a zero state. The maps are chained, and all segments then start at once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,14 +20,14 @@ from hybridattn.backends.triton.batches import (
     count_sequences,
     count_tiles,
     find_tile,
-    first_tile,
     sequence_span,
 )
+from hybridattn.backends.triton.blocks import Blocks, blocks_of, load_block
 from hybridattn.backends.triton.launch import kernel, launch, program_index
-from hybridattn.backends.triton.operands import load_operand, operand, product, store_operand
+from hybridattn.backends.triton.operands import operand, product, store_operand, transposed
 from hybridattn.backends.triton.pools import Slots, find_slot
 from hybridattn.backends.triton.views import View, at, only_if, unseal, view
-from hybridattn.ops.kda.triton_chunks import Chunks
+from hybridattn.ops.kda.triton_chunks import Chunks, first_chunk
 from hybridattn.ops.kda.triton_plan import Plan
 from hybridattn.ops.kda.triton_steps import replay_slot
 from hybridattn.ops.kda.triton_tokens import scratch_rows
@@ -36,12 +36,15 @@ from hybridattn.ops.kda.triton_tokens import scratch_rows
 class Trace(NamedTuple):
     """What a scan leaves for the gradients of single chunks, as operands."""
 
-    states: Tensor  # [chunk number,HV,planes,V,K]: the state, or its gradient, as the scan enters the chunk
+    states: (
+        Tensor  # [chunk number,HV,V,K]: the first plane of the state, or its gradient, on entering a chunk
+    )
     errors: Tensor  # [B,T,HV,planes,V]: E, or in reverse the gradient of v
 
 
 def scan(
     chunks: Chunks,
+    like: Tensor,
     values: Tensor | None,
     out: Tensor | None,
     first_states: Tensor | None,
@@ -59,7 +62,6 @@ def scan(
 
     In reverse, `values` is the gradient of the output, and `out` receives that of v.
     """
-    like = chunks.prepared
     sequences, batch = count_sequences(like, cu_seqlens), batch_of(like, cu_seqlens)
     pieces = count_tiles(like, cu_seqlens, plan.segment) if plan.segment else sequences
     maps = starts = None
@@ -70,20 +72,58 @@ def scan(
             *segments, plan.summary_tiles * plan.value_tile, plan.key_tile, dtype=torch.float32
         )
         starts = like.new_empty(*segments, plan.padded_values, plan.key_tile, dtype=torch.float32)
-    inputs = (*chunks, view(values), batch, slots, plan, reverse)
+    settings = (chunks.decays, view(values), batch, slots, shortest, plan, reverse)
+
+    def inputs(with_output: bool) -> tuple[Any, ...]:
+        rows = 2 * plan.chunk if with_output and not reverse else plan.chunk
+        heights = zip(chunks, (rows, plan.chunk, rows))
+        return *(blocks_of(scratch, height, plan.bulk_loads) for scratch, height in heights), *settings
+
     options = {
         "num_warps": plan.scan_warps,
         "num_stages": plan.reverse_stages if reverse else plan.scan_stages,
     }
     if plan.segment and may_split:
-        launch(_summarise, pieces * plan.heads * plan.summary_tiles, like.device, *inputs, maps, **options)
+        launch(
+            _summarise, pieces * plan.heads * plan.summary_tiles, like.device, *inputs(False), maps, **options
+        )
         programs = sequences * plan.heads * plan.padded_values // 16
         launch(
-            _chain, programs, like.device, maps, starts, view(first_states), batch, slots, plan, num_stages=1
+            _chain,
+            programs,
+            like.device,
+            maps,
+            starts,
+            view(first_states),
+            batch,
+            slots,
+            plan,
+            num_warps=8,
+            num_stages=1,
         )
     results = (view(out), view(first_states), view(last_states), *(trace or (None, None)))
     programs = pieces * plan.heads * plan.value_tiles
-    launch(_scan, programs, like.device, *inputs, starts, *results, shortest, **options)
+    launch(_scan, programs, like.device, *inputs(out is not None), starts, *results, **options)
+
+
+@triton.jit
+def _load_planes(
+    blocks: Blocks,
+    first: tl.tensor,
+    stride: tl.constexpr,
+    rows: tl.constexpr,
+    width: tl.constexpr,
+    planes: tl.constexpr,
+) -> tl.tuple:
+    result: tl.tuple = ()
+    for plane in tl.static_range(planes):
+        result += (load_block(blocks, first + plane * stride, rows, width),)
+    return result
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), 0, 2, 1))
 
 
 @triton.jit
@@ -91,32 +131,30 @@ def _forward_step(
     state: tl.tensor,
     values: tl.tensor,
     decay: tl.tensor,
-    tokens: tl.tensor,
-    present: tl.tensor,
+    chunks: tl.tuple,
+    number: tl.tensor,
     with_queries: tl.constexpr,
     plan: tl.constexpr,
 ) -> tl.tuple:
-    """The next state, E and the output. `tokens` points at the chunk's prepared rows."""
-    width: tl.constexpr = plan.prepared_width
-    key, index = tl.arange(0, plan.key_tile), tl.arange(0, plan.chunk)
-    by_key = tokens[None, :] + key[:, None]
-    by_token = tokens[None, :] + (3 * plan.key_tile + index)[:, None]
-    before = operand(state, plan.planes)
-    misses = product(before, load_operand(by_key, width, present[None, :]), values.to(tl.float32))
+    """The next state, E and the output. A product with 64 columns takes little longer than one with 32."""
+    planes: tl.constexpr = plan.planes
+    rows: tl.constexpr = 2 * plan.chunk if with_queries else plan.chunk
+    first = number * (planes * plan.chunk)
+    readers = _load_planes(chunks[0], 2 * first, 2 * plan.chunk, rows, plan.key_tile, planes)
+    solvers = _load_planes(chunks[2], 2 * first, 2 * plan.chunk, rows, plan.chunk, planes)
+    writes = _load_planes(chunks[1], first, plan.chunk, plan.chunk, plan.key_tile, planes)
+    seeds = values.to(tl.float32)
+    if with_queries:
+        seeds = tl.reshape(tl.permute(tl.join(seeds, tl.zeros_like(seeds)), 0, 2, 1), (state.shape[0], rows))
+    misses = product(operand(state, planes), transposed(readers), seeds)
     out = misses
     if with_queries:
-        out = product(before, load_operand(by_key + plan.key_tile, width, present[None, :]))
-    errors = product(operand(misses, plan.planes), load_operand(by_token, width, present[None, :]))
-    written = operand(errors, plan.planes)
-    writes = load_operand(tokens[:, None] + (2 * plan.key_tile + key)[None, :], width, present[:, None])
-    # The last product decides whether warps share out the state's columns or, for wide keys, its channels.
-    if plan.key_tile <= 128:
-        state = product(written, writes, state * decay[None, :])
+        misses, out = _halves(misses)
+    errors = product(operand(misses, planes), transposed(solvers))
     if with_queries:
-        out = product(written, load_operand(by_token + plan.chunk, width, present[None, :]), out)
-    if plan.key_tile > 128:
-        state = product(written, writes, state * decay[None, :])
-    return state, errors, out
+        errors, answers = _halves(errors)
+        out += answers
+    return product(operand(errors, planes), writes, state * decay[None, :]), errors, out
 
 
 @triton.jit
@@ -124,37 +162,65 @@ def _reverse_step(
     grad_state: tl.tensor,
     grad_out: tl.tensor,
     decay: tl.tensor,
-    tokens: tl.tensor,
-    present: tl.tensor,
+    chunks: tl.tuple,
+    number: tl.tensor,
     with_queries: tl.constexpr,
     plan: tl.constexpr,
 ) -> tl.tuple:
     """The gradients of the state before the chunk, and of v."""
-    width: tl.constexpr = plan.prepared_width
-    key, index = tl.arange(0, plan.key_tile), tl.arange(0, plan.chunk)
-    by_key = tokens[:, None] + key[None, :]
-    by_token = tokens[:, None] + (3 * plan.key_tile + index)[None, :]
-    writes = load_operand(tokens[None, :] + (2 * plan.key_tile + key)[:, None], width, present[None, :])
-    grad_errors = product(operand(grad_state, plan.planes), writes)
+    planes: tl.constexpr = plan.planes
+    rows: tl.constexpr = plan.chunk
+    first = number * (planes * rows)
+    writes = _load_planes(chunks[1], first, rows, rows, plan.key_tile, planes)
+    inverse = _load_planes(chunks[2], 2 * first, 2 * rows, rows, rows, planes)
+    reads = _load_planes(chunks[0], 2 * first, 2 * rows, rows, plan.key_tile, planes)
+    grad_errors = product(operand(grad_state, planes), transposed(writes))
+    grad_v = product(operand(grad_errors, planes), inverse)
     grad_state *= decay[None, :]
     if with_queries:
-        seed = operand(grad_out, plan.planes)
-        grad_errors = product(seed, load_operand(by_token + plan.chunk, width, present[:, None]), grad_errors)
-        grad_state = product(seed, load_operand(by_key + plan.key_tile, width, present[:, None]), grad_state)
-    grad_v = product(operand(grad_errors, plan.planes), load_operand(by_token, width, present[:, None]))
-    reads = load_operand(by_key, width, present[:, None])
-    return product(operand(grad_v, plan.planes), reads, grad_state), grad_v
+        seed = operand(grad_out, planes)
+        answers = _load_planes(chunks[2], 2 * first + rows, 2 * rows, rows, rows, planes)
+        queries = _load_planes(chunks[0], 2 * first + rows, 2 * rows, rows, plan.key_tile, planes)
+        grad_v, grad_state = product(seed, answers, grad_v), product(seed, queries, grad_state)
+    return product(operand(grad_v, planes), reads, grad_state), grad_v
+
+
+@triton.jit
+def _tokens_of(span: tl.tuple, chunk: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+    """A chunk's tokens, and which of them lie in the span."""
+    index, offset = tl.arange(0, plan.chunk), chunk * plan.chunk
+    count = tl.where(chunk < 0, 0, tl.minimum(span[2] - offset, plan.chunk)).to(tl.int32)
+    return span[1] + offset + index, index < count
+
+
+@triton.jit
+def _load_ahead(
+    decays: tl.tensor, values: View | None, span: tl.tuple, chunk: tl.tensor, plan: tl.constexpr
+) -> tl.tuple:
+    """A chunk's decay and values. The compiler prefetches only the operands of products."""
+    row, _start, length, head, column, first = span
+    key, inside = tl.arange(0, plan.key_tile), (chunk >= 0) & (chunk * plan.chunk < length)
+    decay = tl.load(
+        decays + ((first + chunk) * plan.heads + head) * plan.key_tile + key, only_if(inside, key >= 0), 0.0
+    )
+    tile = decay
+    if values is not None:
+        token, present = _tokens_of(span, chunk, plan)
+        in_tile = present[None, :] & (column < plan.value_dim)[:, None]
+        tile = tl.load(at(values, (row, token[None, :], head, column[:, None])), in_tile, 0.0)
+    return decay, tile
 
 
 @triton.jit
 def _advance(
     state: tl.tensor,
     place: tl.tuple,
-    prepared: tl.tensor,
+    chunks: tl.tuple,
     decays: tl.tensor,
     values: View | None,
     batch: Batch,
     slots: Slots,
+    shortest: tl.int64,
     plan: tl.constexpr,
     reverse: tl.constexpr,
     out: View | None = None,
@@ -166,47 +232,41 @@ def _advance(
     sequence, begin, end, head, column = place
     row, start, _length = sequence_span(batch, sequence)
     _slot, live, _resumes = find_slot(slots, sequence)
-    first_chunk = first_tile(batch, sequence, plan.chunk) + begin // plan.chunk
+    first = first_chunk(batch, sequence, shortest, plan) + begin // plan.chunk
     count = ((end - begin + plan.chunk - 1) // plan.chunk).to(tl.int32)
-    key, index = tl.arange(0, plan.key_tile), tl.arange(0, plan.chunk)
-    # The compiler prefetches the larger loads by itself, but not this one.
-    decays += (first_chunk * plan.heads + head) * plan.key_tile
+    key = tl.arange(0, plan.key_tile)
     direction: tl.constexpr = -1 if reverse else 1
     chunk = tl.cast(count - 1 if reverse else 0, tl.int64)
-    next_decay = tl.load(
-        decays + chunk * (plan.heads * plan.key_tile) + key, only_if(count > 0, key >= 0), 0.0
-    )
+    span = (row, start + begin, (end - begin), head, column, first)
+    ahead = _load_ahead(decays, values, span, chunk, plan)
     # Hoisted out of the loop, the addresses of saved states would take the registers of the state itself.
     for step in tl.range(count, disable_licm=slots.saved is not None):
         chunk = tl.cast(count - 1 - step if reverse else step, tl.int64)
-        decay, ahead = next_decay, (chunk + direction) * (plan.heads * plan.key_tile)
-        next_decay = tl.load(decays + ahead + key, only_if(step + 1 < count, key >= 0), 0.0)
-        offset = begin + chunk * plan.chunk
-        token, present = start + offset + index, index < tl.minimum(end - offset, plan.chunk).to(tl.int32)
-        number = (first_chunk + chunk) * plan.heads + head
-        rows = scratch_rows(batch, row, token, head, plan)
-        tile_index = (row, token[None, :], head, column[:, None])
-        in_tile = present[None, :] & (column < plan.value_dim)[:, None]
+        decay, tile = ahead
+        ahead = _load_ahead(decays, values, span, chunk + direction, plan)
+        token, present = _tokens_of(span, chunk, plan)
+        number = (first + chunk) * plan.heads + head
         if traced_states is not None:
-            size: tl.constexpr = plan.padded_values * plan.key_tile
-            cells = column[:, None] * plan.key_tile + key[None, :]
-            store_operand(traced_states + number * plan.planes * size + cells, size, state)
+            cells = (number * plan.padded_values + column[:, None]) * plan.key_tile + key[None, :]
+            tl.store(traced_states + cells, operand(state, plan.planes)[0])
         if pool is not None and slots.saved is not None:
             slot = replay_slot(slots, row, token, only_if(live, present))
             if slot >= 0:
                 pointers, in_state = _state_tile(pool, slot, head, column, plan)
                 tl.store(pointers, state, in_state)
 
-        tile = state if values is None else tl.load(at(values, tile_index), in_tile, 0.0)
-        tokens = prepared + rows * plan.prepared_width
         if reverse:
-            state, errors = _reverse_step(state, tile, decay, tokens, present, values is not None, plan)
+            state, errors = _reverse_step(state, tile, decay, chunks, number, values is not None, plan)
             result = errors
         else:
-            state, errors, result = _forward_step(state, tile, decay, tokens, present, out is not None, plan)
+            state, errors, result = _forward_step(state, tile, decay, chunks, number, out is not None, plan)
         if out is not None:
-            tl.store(at(out, tile_index), tl.where(live, result, 0.0), in_tile)
+            in_tile = present[None, :] & (column < plan.value_dim)[:, None]
+            tl.store(
+                at(out, (row, token[None, :], head, column[:, None])), tl.where(live, result, 0.0), in_tile
+            )
         if traced_errors is not None:
+            rows = scratch_rows(batch, row, token, head, plan)
             targets = traced_errors + rows[None, :] * plan.padded_values + column[:, None]
             store_operand(targets, plan.padded_values, errors, present[None, :])
     return state
@@ -259,11 +319,14 @@ def _find_segment(batch: Batch, number: tl.tensor, plan: tl.constexpr, reverse: 
 
 @kernel
 def _summarise(
-    prepared: tl.tensor,
+    readers: Blocks,
+    writes: Blocks,
+    solvers: Blocks,
     decays: tl.tensor,
     values: View | None,
     batch: Batch,
     slots: Slots,
+    shortest: tl.int64,
     plan: tl.constexpr,
     reverse: tl.constexpr,
     maps: tl.tensor,
@@ -279,7 +342,9 @@ def _summarise(
     key = tl.arange(0, plan.key_tile)[None, :]
     state = tl.where(column[:, None] - plan.padded_values == key, 1.0, 0.0)
     place = (sequence, begin, end, head, column)
-    state = _advance(state, place, prepared, decays, values, batch, slots, plan, reverse)
+    state = _advance(
+        state, place, (readers, writes, solvers), decays, values, batch, slots, shortest, plan, reverse
+    )
     rows = (segment * plan.heads + head) * (plan.summary_tiles * plan.value_tile) + column[:, None]
     tl.store(maps + rows * plan.key_tile + key, state)
 
@@ -312,10 +377,11 @@ def _chain(
         # A whole transition may not fit in shared memory, so the state is read back in slabs.
         tl.debug_barrier()
         state = tl.load(maps + rows + key)
-        for slab in tl.range(0, plan.key_tile, plan.slab, loop_unroll_factor=2):
-            inner = slab + tl.arange(0, plan.slab)
+        for slab in range(0, plan.key_tile, plan.chain_slab):
+            inner = slab + tl.arange(0, plan.chain_slab)
             transition = tl.load(maps + state_size + inner[:, None] * plan.key_tile + key)
-            state = product((tl.load(starts + rows + inner[None, :]),), (transition,), state)
+            before = operand(tl.load(starts + rows + inner[None, :]), plan.planes)
+            state += product(before, operand(transition, plan.planes))
         maps += plan.heads * map_size
         starts += plan.heads * state_size
         tl.store(starts + rows + key, state)
@@ -323,11 +389,14 @@ def _chain(
 
 @kernel
 def _scan(
-    prepared: tl.tensor,
+    readers: Blocks,
+    writes: Blocks,
+    solvers: Blocks,
     decays: tl.tensor,
     values: View | None,
     batch: Batch,
     slots: Slots,
+    shortest: tl.int64,
     plan: tl.constexpr,
     reverse: tl.constexpr,
     starts: tl.tensor | None,
@@ -336,7 +405,6 @@ def _scan(
     last_states: View | None,
     traced_states: tl.tensor | None,
     traced_errors: tl.tensor | None,
-    shortest: tl.int64,
 ) -> None:
     program = program_index()
     head = program // plan.value_tiles % plan.heads
@@ -364,7 +432,7 @@ def _scan(
         state = tl.load(starts + rows * plan.key_tile + tl.arange(0, plan.key_tile)[None, :])
     place = (sequence, begin, end, head, column)
     state = _advance(
-        state, place, prepared, decays, values, batch, slots, plan, reverse,
+        state, place, (readers, writes, solvers), decays, values, batch, slots, shortest, plan, reverse,
         out, last_states, traced_states, traced_errors,
     )  # fmt: skip
     if last_states is not None:

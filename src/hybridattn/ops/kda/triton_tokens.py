@@ -36,27 +36,22 @@ def tokens_of(
 
 
 @triton.jit
-def load_rows(tensor: View, rows: tl.tuple, channel: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    """A float32 [token, channel] tile, zero past either end. `rows` is (batch row, tokens, head, mask)."""
+def load_rows(
+    tensor: View, rows: tl.tuple, channel: tl.tensor, width: tl.constexpr, widen: tl.constexpr = True
+) -> tl.tensor:
+    """A [token, channel] tile, zero past either end. `rows` is (batch row, tokens, head, mask)."""
     row, token, head, present = rows
     pointers = at(tensor, (row, token[:, None], head, channel[None, :]))
-    return tl.load(pointers, present[:, None] & (channel < width)[None, :], 0.0).to(tl.float32)
+    tile = tl.load(pointers, present[:, None] & (channel < width)[None, :], 0.0)
+    return tile.to(tl.float32) if widen else tile
 
 
 @triton.jit
-def load_gates(g: View, rows: tl.tuple, channel: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    gates = load_rows(g, rows, channel, width)
-    # A decay of exp(-128) is zero already, and -inf would not survive being multiplied by a mask.
-    return tl.where(gates < -128, -128.0, gates)
-
-
-@triton.jit
-def inverse_norms(tensor: View, rows: tl.tuple, l2norm: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
-    """The factor that normalises each token of a chunk, or ones."""
-    factors = tl.full([plan.chunk], 1, tl.float32)
+def inverse_norms(vectors: tl.tensor, l2norm: tl.constexpr) -> tl.tensor:
+    """The factor that normalises each row, or ones."""
+    factors = tl.full([vectors.shape[0]], 1, tl.float32)
     if l2norm:
-        whole = load_rows(tensor, rows, tl.arange(0, plan.key_tile), plan.key_dim)
-        factors = tl.rsqrt(tl.sum(whole * whole, 1) + NORM_EPSILON)
+        factors = tl.rsqrt(tl.sum(vectors * vectors, 1) + NORM_EPSILON)
     return factors
 
 

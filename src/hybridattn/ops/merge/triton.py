@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
-from hybridattn.backends.triton.views import View, at, view
+from hybridattn.backends.triton.views import View, at, only_if, view
 from hybridattn.ops.attention.triton_rows import Place, Rows, load_tile, rows_of, store_tile
 
 _NUMBERS_IN_TILE = 2048
@@ -107,11 +107,15 @@ def merge_parts(
     at_once: tl.constexpr,
 ) -> tl.tuple:
     """Merges the `parts` rows from `place.row` on, in order. Returns a tile of the output, and the LSE."""
-    peak, anchor, mass = _weigh_parts(lses, place, parts, at_once)
+    peak, anchor, mass = _weigh_parts(lses, place, parts, at_once * at_once)
     total = tl.zeros((peak.shape[0], outputs.tile), tl.float32)
-    for part in tl.range(0, parts, loop_unroll_factor=_PARTS_AT_ONCE):
-        out, lse = _load_part(outputs, lses, place, part, chunk)
-        total += tl.exp(lse - anchor)[:, None] * out
+    for first in range(0, parts, at_once):
+        for offset in tl.static_range(at_once):  # Unrolled, the parts' loads overlap.
+            live = only_if(first + offset < parts, place.live)
+            out, lse = _load_part(
+                outputs, lses, Place(place.page, place.row, place.head, live), first + offset, chunk
+            )
+            total += tl.exp(lse - anchor)[:, None] * out
     factor, merged_lse = normalise(peak, mass, sinks, place.head, place.live)
     return total * factor[:, None], merged_lse
 
