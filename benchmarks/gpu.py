@@ -4,7 +4,7 @@
     python benchmarks/gpu.py --full           the whole op suite, not only its bfloat16 tests
     python benchmarks/gpu.py --no-checks --match mla
 
-The checks are the op suite, CUDA graphs replayed on new lengths, and 30 runs that must agree bit for bit.
+The checks are the op suite, CUDA graphs on new lengths, 30 runs that agree bit for bit, and patched models.
 Each result is compared with float64 before it is timed, beside whichever of fla, FlashMLA and FlashKDA
 import. The exit status is 1 if anything of ours is wrong. `--rehearse` runs tiny shapes in Triton's
 interpreter, to test this script without a GPU; its times mean nothing.
@@ -22,6 +22,7 @@ from pathlib import Path
 
 import torch
 from gpu_cases import CASES
+from report import binding_limit
 from rich.console import Console
 from rich.table import Table
 
@@ -34,16 +35,20 @@ REHEARSAL_SIZES = {"batch": 1, "tokens": 3, "heads": 2, "keys": 64, "topk": 8}
 def run_checks(full):
     """Returns each check's outcome. Most of their time is compilation, which several processes share."""
     workers = ["-n", str(min(12, len(os.sched_getaffinity(0))))]
+    suite = ["tests/ops", "--backend", "triton", "--ignore", "tests/ops/test_scale.py"]
+    own = ["attention_on_device", "triton_delta_rule", "wide_latents"]
     commands = {
-        "op suite": ["tests/ops", "--backend", "triton", *workers, *([] if full else ["-k", "bfloat16"])],
-        "GPU kernels' own tests": [
-            "tests/gpu/test_attention_on_device.py",
-            "tests/gpu/test_triton_delta_rule.py",
+        "op suite": [*suite, *workers, *([] if full else ["-k", "bfloat16"])],
+        "GPU kernels' own tests": [*(f"tests/gpu/test_{name}.py" for name in own), *workers],
+        "CUDA graphs and 30 equal runs": ["tests/gpu/test_under_load.py", "-n", "4"],
+        "models and the cache": [
+            "tests/hf/test_hf_on_gpu.py",
+            "tests/serving/test_cache_on_gpu.py",
             *workers,
         ],
-        "CUDA graphs": ["tests/gpu/test_under_load.py", "-k", "cuda_graph", "-n", "4"],
-        "30 equal runs": ["tests/gpu/test_under_load.py", "-k", "repeat", "-n", "4"],
     }
+    if full:  # Each of these tests takes 8 GB.
+        commands["large offsets"] = ["tests/ops/test_scale.py", "--backend", "triton", "-n", "2"]
     outcomes = {}
     for name, arguments in commands.items():
         status = subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", *arguments], cwd=ROOT)
@@ -131,15 +136,14 @@ def table_of(report):
         if "failure" in ours:
             table.add_row(name, f"FAILED: {ours['failure']}")
             continue
-        bounds = {"matmul": row["flops"] / limits["flops"], "copy": row["bytes"] / limits["bandwidth"]}
-        bound = max(bounds, key=bounds.get)
+        bound, least = binding_limit(row, limits)
         peers = [
             f"{peer}: {run['failure']}"
             if "failure" in run
             else f"{peer}: {run['seconds'] * 1e3:.3f} ({run['seconds'] / ours['seconds']:.2f}x)"
             for peer, run in runs.items()
         ]
-        share = f"{bounds[bound] / ours['seconds']:.0%} of {bound}"
+        share = f"{least / ours['seconds']:.0%} of {bound}"
         table.add_row(name, f"{ours['seconds'] * 1e3:.3f}", f"{ours['error']:.1e}", share, "\n".join(peers))
     return table
 

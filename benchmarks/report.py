@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/benchmarks.md and the README's chart, from `results/`."""
+"""Rewrites the tables in docs/benchmarks.md and docs/gpu.md, and the README's chart, from `results/`."""
 
 import json
 import re
@@ -276,12 +276,36 @@ def draw_chart():
     chart.savefig(ROOT / "docs" / "speed.png", dpi=110)
 
 
+def binding_limit(row, limits):
+    """Which of a GPU's limits binds a case, and the seconds that it allows."""
+    bounds = {"matmul": row["flops"] / limits["flops"], "copy": row["bytes"] / limits["bandwidth"]}
+    return max(bounds.items(), key=lambda bound: bound[1])
+
+
+def gpu():
+    parts = []
+    for path in sorted(RESULTS.glob("gpu-*.json")):
+        saved, rows = load(path.name), []
+        limits, versions = saved["limits"], saved["versions"]
+        for name, row in saved["cases"].items():
+            times = {by: run["seconds"] for by, run in row["runs"].items() if "seconds" in run}
+            ours, (bound, least) = times.pop("hybridattn"), binding_limit(row, limits)
+            peers = ", ".join(f"{by} {seconds / ours:.2f}x" for by, seconds in times.items())
+            rows.append([f"`{name}`", ms(ours), f"{least / ours:.0%} of {bound}", peers])
+        parts += [
+            f"{saved['device']}, PyTorch {versions['torch']}, Triton {versions['triton']}. PyTorch's matmul "
+            f"reached {limits['flops'] / 1e12:.0f} TFLOP/s, and its copy {limits['bandwidth'] / 1e9:,.0f} GB/s.",
+            table("Case | ms | Share of the limit | Peers' time over ours", rows),
+        ]
+    return "\n\n".join(parts)
+
+
 def main():
-    page = ROOT / "docs" / "benchmarks.md"
     block = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(
-        block.sub(lambda found: f"{found[1]}{globals()[found[2]]()}\n{found[3]}", page.read_text())
-    )
+    for page in ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "gpu.md":
+        page.write_text(
+            block.sub(lambda found: f"{found[1]}{globals()[found[2]]()}\n{found[3]}", page.read_text())
+        )
     draw_chart()
 
 

@@ -43,7 +43,7 @@ class TinyHybrid(torch.nn.Module):
         return HybridCache([layer.cache_spec for layer in self.layers], **{**defaults, **options})
 
     def alone(self, tokens):
-        return self(torch.tensor([tokens]))[0]
+        return self(torch.tensor([tokens], device=self.embedding.weight.device))[0]
 
     def feed(self, cache, tokens, **options):
         """Runs one step, and returns each sequence's outputs."""
