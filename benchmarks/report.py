@@ -294,7 +294,7 @@ def gpu():
             rows.append([f"`{name}`", ms(ours), f"{least / ours:.0%} of {bound}", peers])
         parts += [
             f"{saved['device']}, PyTorch {versions['torch']}, Triton {versions['triton']}. PyTorch's matmul "
-            f"reached {limits['flops'] / 1e12:.0f} TFLOP/s, and its copy {limits['bandwidth'] / 1e9:,.0f} GB/s.",
+            f"reached {limits['flops'] / 1e12:.0f} TFLOP/s, its copy {limits['bandwidth'] / 1e9:,.0f} GB/s.",
             table("Case | ms | Share of the limit | Peers' time over ours", rows),
         ]
     return "\n\n".join(parts)

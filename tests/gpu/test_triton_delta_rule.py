@@ -106,6 +106,16 @@ def test_bfloat16_on_nearly_equal_keys(gpu, beta, g):
     gpu.check_gradients("kda", inputs)
 
 
+@pytest.mark.parametrize(("beta", "state"), [(0.5, 0), (1, 30)])
+def test_gradients_that_mostly_cancel(gpu, beta, state):
+    """Where queries and keys are all alike, states rounded to bfloat16 would give errors of 1e-2."""
+    inputs = kda_inputs((1, 96), heads=1, dtype=torch.float16, state=True)
+    inputs["q"][:], inputs["k"][:] = torch.randn(32) + 0.01 * torch.randn(2, 1, 96, 1, 32)
+    inputs["beta"][:], inputs["g"][:] = beta, -0.01
+    inputs["initial_state"] *= state
+    gpu.check_gradients("kda", {**inputs, "qk_l2norm": True}, through=[0])
+
+
 def as_float32(inputs):
     return {name: inputs[name].float() for name in "qkv"}
 

@@ -52,7 +52,7 @@ def kda_backward(
     new_planes = partial(v.new_empty, dtype=plan.plane_dtype)
     forward, reverse = (
         Trace(
-            new_planes(count, plan.heads, plan.padded_values, plan.key_tile),
+            new_planes(count, plan.heads, plan.planes, plan.padded_values, plan.key_tile),
             new_planes(*v.shape[:3], plan.planes, plan.padded_values),
         )
         for _ in range(2)
@@ -102,6 +102,14 @@ def _load_values(
 
 
 @triton.jit
+def _whole(planes: tl.tuple) -> tl.tensor:
+    tile = planes[0].to(tl.float32)
+    if len(planes) == 2:
+        tile += planes[1].to(tl.float32)
+    return tile
+
+
+@triton.jit
 def _sum_over_values(
     states: tl.tensor,
     grad_states: tl.tensor,
@@ -111,6 +119,7 @@ def _sum_over_values(
     plan: tl.constexpr,
 ) -> tl.tuple:
     """The gradients of the reads, queries, writes and decay, and with no mask those of L and the scores."""
+    size: tl.constexpr = plan.padded_values * plan.key_tile
     grad_reads = tl.full([plan.key_tile, plan.chunk], 0, tl.float32)
     grad_lower = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
     grad_queries, grad_writes, grad_scores = grad_reads, grad_reads, grad_lower
@@ -118,9 +127,9 @@ def _sum_over_values(
     for first in range(0, plan.padded_values, plan.value_slab):
         column = first + tl.arange(0, plan.value_slab)
         cells = tl.arange(0, plan.key_tile)[:, None] + column[None, :] * plan.key_tile
-        before, after = (tl.load(states + cells),), (tl.load(grad_states + cells),)
+        before, after = load_operand(states + cells, size), load_operand(grad_states + cells, size)
         errors, grad_v, seed = _load_values(traced, grad_out, rows, column, plan)
-        overlaps += before[0].to(tl.float32) * after[0].to(tl.float32)
+        overlaps += _whole(before) * _whole(after)
         grad_reads = product(before, transposed(grad_v), grad_reads)
         grad_writes = product(after, transposed(errors), grad_writes)
         grad_lower = product(grad_v, transposed(errors), grad_lower)
@@ -216,7 +225,7 @@ def _gradients(
     key_rows, rows = (row, token, head // plan.group, present), (row, token, head, present)
     number = (first_chunk(batch, sequence, 0, plan) + offset // plan.chunk) * plan.heads + head
     scratch = scratch_rows(batch, row, token, head, plan) * plan.padded_values
-    state = number * (plan.padded_values * plan.key_tile)
+    state = number * (planes * plan.padded_values * plan.key_tile)
     grad_reads, grad_queries, grad_writes, grad_decay, grad_lower, grad_scores = _sum_over_values(
         states + state, grad_states + state, (errors + scratch, grad_v + scratch), grad_out, rows, plan
     )

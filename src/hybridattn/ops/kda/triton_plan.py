@@ -86,7 +86,7 @@ def choose_plan(
         value_tile=value_tile,
         value_tiles=value_tiles,
         padded_values=value_tiles * value_tile,
-        value_slab=min(value_tile, 32),
+        value_slab=min(value_tile, chunk),
         step_tile=min(tile_width(value_dim, least=1), 4096 // key_tile),
         segment=SEGMENT if heads * value_tiles <= MOST_PROGRAMS_TO_SPLIT else 0,
         shortest_split=FEWEST_SEGMENTS * SEGMENT,

@@ -36,9 +36,7 @@ from hybridattn.ops.kda.triton_tokens import scratch_rows
 class Trace(NamedTuple):
     """What a scan leaves for the gradients of single chunks, as operands."""
 
-    states: (
-        Tensor  # [chunk number,HV,V,K]: the first plane of the state, or its gradient, on entering a chunk
-    )
+    states: Tensor  # [chunk number,HV,planes,V,K]: the state, or its gradient, as the scan enters the chunk
     errors: Tensor  # [B,T,HV,planes,V]: E, or in reverse the gradient of v
 
 
@@ -247,8 +245,9 @@ def _advance(
         token, present = _tokens_of(span, chunk, plan)
         number = (first + chunk) * plan.heads + head
         if traced_states is not None:
-            cells = (number * plan.padded_values + column[:, None]) * plan.key_tile + key[None, :]
-            tl.store(traced_states + cells, operand(state, plan.planes)[0])
+            size: tl.constexpr = plan.padded_values * plan.key_tile
+            cells = column[:, None] * plan.key_tile + key[None, :]
+            store_operand(traced_states + number * plan.planes * size + cells, size, state)
         if pool is not None and slots.saved is not None:
             slot = replay_slot(slots, row, token, only_if(live, present))
             if slot >= 0:
