@@ -33,7 +33,7 @@ SCRIPTS = {
     "models": "kda-mla gated-deltanet mla dsa kda-dsa --tokens 64 2048 16384 --batch 1 8",
 }
 # suite -> the thread counts to run it at, where 0 is PyTorch's default
-THREADS = {"headline": [0, 1]}
+THREADS = {"headline": [0, 1], "sweep": [0, 1]}
 
 
 def tolerance(family, dtype, ours):

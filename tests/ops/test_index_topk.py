@@ -52,6 +52,16 @@ def test_positions_and_left_padding(kernels, block_size, causal):
     check_selection(kernels, {**inputs, "block_size": block_size, "causal": causal})
 
 
+@pytest.mark.parametrize("heads", [1, 3, 4])
+def test_a_spoilt_query_leaves_its_neighbours_alone(kernels, heads):
+    """On a CPU, tokens with few heads share a vector."""
+    inputs = indexer_inputs((1, kernels.size(70, 5)), [200], 6, heads=heads)
+    clean = kernels.index_topk(**inputs)
+    inputs["q"][0, 1], inputs["weights"][0, 3] = torch.inf, torch.nan
+    others = [0, 2, *range(4, clean.shape[1])]
+    assert_same_bits(kernels.index_topk(**inputs)[:, others], clean[:, others])
+
+
 @pytest.mark.parametrize("style", VIEWS)
 def test_views(kernels, style):
     check_selection(kernels, as_views(indexer_inputs([1, 3], [40, 9], 5, page_size=4), style))

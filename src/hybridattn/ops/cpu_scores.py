@@ -11,11 +11,12 @@ from hybridattn.backends.cpu.matmul import (
     STORE,
     gathered,
     gathered_matmul,
+    narrow_quad_matmul,
     paired_gathered_matmul,
     paired_quad_matmul,
     quad_matmul,
 )
-from hybridattn.backends.cpu.target import LANES, PANEL
+from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
 from hybridattn.backends.cpu.tensors import (
     BFLOAT16,
@@ -55,6 +56,7 @@ _LOOK_AHEAD = 3  # rows of one head, which no hardware prefetcher foresees
 class Operands(Record):
     paired: bool  # Operands are bfloat16 pairs, not float32.
     quads: bool
+    narrow: bool  # The block's rows are bfloat16, which the matmuls widen.
     main_depth: int  # in 32-bit words
     rope_depth: int
     queries: Floats  # a [depth, PANEL] matrix for each PANEL rows
@@ -88,7 +90,7 @@ def set_up_walk(job: KeyedJob, worker: Worker, walk: Walk, rows: int, paired: bo
 @step
 def _new_operands(job: KeyedJob, worker: Worker, rows: int, paired: bool) -> Operands:
     operands, main_dim, rope_dim = Operands(new_record(worker)), job.q.width, job.q_rope.width
-    operands.paired, operands.quads = paired, False
+    operands.paired, operands.quads, operands.narrow = paired, False, False
     operands.main_depth = (main_dim + 1) // 2 if paired else main_dim
     operands.rope_depth = (rope_dim + 1) // 2 if paired else rope_dim
     operands.queries = new_floats(worker, whole_vectors(rows) * packed_depth(operands))
@@ -178,10 +180,15 @@ def pack_queries(job: KeyedJob, operands: Operands, sequence: Sequence, group: G
             pack_rows(operands, rope, job.q_rope, sequence, group, row)
 
 
+@inline
+def _is_whole(tensor: Tensor, dtype: int) -> bool:
+    return not tensor.present or (is_dense(tensor, dtype) and tensor.width % LANES == 0)
+
+
 @step
 def _stage(operands: Operands, out: Matrix, tensor: Tensor, addresses: Ints, count: int, copy: bool) -> None:
     """Makes `addresses` point at whole vectors in the matmul's format."""
-    usable = is_dense(tensor, BFLOAT16 if operands.paired else FLOAT32) and tensor.width % LANES == 0
+    usable = _is_whole(tensor, BFLOAT16 if operands.paired else FLOAT32)
     if tensor.present and (copy or not usable):
         for at in range(count):
             if copy and at + _LOOK_AHEAD < count:
@@ -206,6 +213,10 @@ def _stage_fp8(job: KeyedJob, operands: Operands, block: KeyBlock) -> None:
 def stage_keys(job: KeyedJob, operands: Operands, group: Group, block: KeyBlock) -> None:
     if job.k.dtype == UINT8:
         _stage_fp8(job, operands, block)
+        return
+    narrow = _is_whole(job.k, BFLOAT16) and _is_whole(job.k_rope, BFLOAT16) and _is_whole(job.v, BFLOAT16)
+    operands.narrow = narrow and operands.quads and not BF16_DOT
+    if operands.narrow:
         return
     copy = job.v.present and group.rows >= _COPY_FOR_ROWS
     _stage(operands, operands.mains, job.k, block.mains, block.count, copy)
@@ -232,6 +243,8 @@ def multiply_keys(
         shape = (shape[0], 4 * shape[1], ceil_div(shape[2], 4))
         if operands.paired:
             paired_quad_matmul(worker, out, gathered(keys), panel, shape, mode, out[0])
+        elif operands.narrow:
+            narrow_quad_matmul(worker, out, gathered(keys), panel, shape, mode, out[0])
         else:
             quad_matmul(worker, out, gathered(keys), panel, shape, mode, out[0])
     elif operands.paired:

@@ -65,9 +65,13 @@ def _join(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
     return builder.bitcast(builder.or_(low, builder.shl(high, _words(16))), VECTOR)
 
 
+def widen_bfloat16(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
+    return _join(builder, _words(0), builder.zext(shorts, WORDS))
+
+
 @primitive
 def load_bfloat16(builder: ir.IRBuilder, address: int) -> Vec:
-    return _join(builder, _words(0), builder.zext(_load_shorts(builder, address), WORDS))
+    return widen_bfloat16(builder, _load_shorts(builder, address))
 
 
 @primitive
@@ -93,11 +97,10 @@ def store_float16(builder: ir.IRBuilder, address: int, value: Vec) -> None:
 def load_e4m3(builder: ir.IRBuilder, address: int) -> Vec:
     # Moved into a float16's fields, an e4m3 number reads 256 times too small, subnormals included.
     shorts = builder.sext(read(builder, builder.inttoptr(address, POINTER), _BYTES), _SHORTS)
-    shorts = builder.and_(builder.shl(shorts, constant(_SHORTS, 7)), constant(_SHORTS, -0x4080))
-    nan = builder.icmp_signed(
-        "==", builder.and_(shorts, constant(_SHORTS, 0x3F80)), constant(_SHORTS, 0x3F80)
-    )
-    shorts = builder.or_(shorts, builder.sext(nan, _SHORTS))
+    shorts = builder.shl(shorts, constant(_SHORTS, 7))
+    # The top bit of the exponent holds a copy of the sign. It ends up set only for NaN, which carries.
+    flipped = builder.and_(builder.add(shorts, constant(_SHORTS, 0x80)), constant(_SHORTS, 0x4000))
+    shorts = builder.xor(shorts, flipped)
     return builder.fmul(_widen_halves(builder, shorts), constant(VECTOR, 256.0))
 
 

@@ -13,8 +13,10 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from hybridattn.backends.cpu import target
+from hybridattn.backends.cpu.formats import widen_bfloat16
 from hybridattn.backends.cpu.language import (
     F32,
+    I16,
     I64,
     POINTER,
     VECTOR,
@@ -99,8 +101,9 @@ Layout = Literal["rows", "transposed", "gathered", "quads"]
 class _Operand:
     """Addresses a Matrix, its transpose, or gathered rows: a table of their addresses."""
 
-    def __init__(self, builder: ir.IRBuilder, value: ir.Value, layout: Layout) -> None:
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value, layout: Layout, narrow: bool) -> None:
         self.builder, self.layout = builder, layout
+        self.narrow = narrow and layout in ("gathered", "quads")  # Its numbers are bfloat16.
         self.base, self.stride = (builder.extract_value(value, i) for i in range(2))
 
     def row(self, index: ir.Value) -> ir.Value:
@@ -118,9 +121,24 @@ class _Operand:
             rows.append(_opaque(self.builder, offset(self.builder, rows[-1], self.stride)))
         return rows
 
+    def vectors(self, row: ir.Value, column: ir.Value, count: int) -> list[ir.Value]:
+        builder, size = self.builder, 2 if self.narrow else 4
+        first = offset(builder, row, column, size)
+        kind = ir.VectorType(I16, LANES) if self.narrow else VECTOR
+        vectors = [read(builder, offset(builder, first, j * LANES, size), kind) for j in range(count)]
+        if self.layout == "gathered" and PANEL == LINE and not self.narrow:
+            emit_prefetch(builder, offset(builder, first, LINE))  # The CPU sees no stream in one line a row.
+        return [widen_bfloat16(builder, vector) for vector in vectors] if self.narrow else vectors
+
     def spread(self, row: ir.Value, column: ir.Value) -> ir.Value:
         """An element of `row`, repeated over a vector."""
         builder = self.builder
+        if self.narrow:
+            quad = broadcast(builder, read(builder, offset(builder, row, column, 8), I64), LANES // 2)
+            shorts = builder.bitcast(quad, ir.VectorType(I16, 2 * LANES))
+            # A zero goes below each number, by a shuffle that stays within 128 bits.
+            places = [place for lane in range(LANES) for place in (2 * LANES, lane // 4 * 8 + lane % 4)]
+            return builder.bitcast(shuffle(builder, shorts, constant(shorts.type, 0), places), VECTOR)
         if self.layout == "quads":
             quad = read(builder, offset(builder, row, column, 16), QUAD)
             return shuffle(builder, quad, quad, [lane % 4 for lane in range(LANES)])
@@ -226,10 +244,7 @@ class _Product:
         self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, index: ir.Value
     ) -> None:
         builder = self.builder
-        first = offset(builder, self.right.row(index), column)
-        rights = [read(builder, offset(builder, first, j * LANES), VECTOR) for j in range(len(sums[0]))]
-        if self.right.layout == "gathered" and PANEL == LINE:
-            emit_prefetch(builder, offset(builder, first, LINE))  # The CPU sees no stream in one line a row.
+        rights = self.right.vectors(self.right.row(index), column, len(sums[0]))
         for row, totals in zip(left_rows, sums):
             left = self.left.spread(row, index)
             values = [
@@ -249,7 +264,7 @@ class _Product:
         builder.store(builder.add(cursor, self.pace), self.cursor)
 
 
-def _define(left_layout: Layout, right_layout: Layout, paired: bool = False) -> Any:
+def _define(left_layout: Layout, right_layout: Layout, paired: bool = False, *, narrow: bool = False) -> Any:
     @primitive
     def emit(
         builder: ir.IRBuilder,
@@ -263,9 +278,9 @@ def _define(left_layout: Layout, right_layout: Layout, paired: bool = False) -> 
     ) -> None:
         builder.function.attributes.add("noinline")  # A tile needs every register to itself.
         operands = [
-            _Operand(builder, out, "rows"),
-            _Operand(builder, left, left_layout),
-            _Operand(builder, right, right_layout),
+            _Operand(builder, out, "rows", narrow),
+            _Operand(builder, left, left_layout, narrow),
+            _Operand(builder, right, right_layout, narrow),
         ]
         rows, columns, depth = (builder.extract_value(shape, i) for i in range(3))
         _Product(builder, worker, operands, paired).emit(rows, columns, depth, mode, factors)
@@ -294,6 +309,9 @@ gathered_matmul = _define("gathered", "rows")
 # For too few columns to fill the lanes. Four lanes share a column, each with every fourth term of its sum,
 # so there are four times the columns and a quarter of the depth.
 quad_matmul = _define("quads", "rows")
+# The gathered rows hold bfloat16. With so few rows or columns, widening them in scratch would take as long.
+narrow_quad_matmul = quad_matmul if target.BF16_DOT else _define("quads", "rows", narrow=True)
+narrow_matmul_t = matmul_t_gathered if target.BF16_DOT else _define("transposed", "gathered", narrow=True)
 # Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
 paired_matmul_t = _define("transposed", "rows", True) if target.BF16_DOT else matmul_t
 paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul

@@ -9,7 +9,14 @@ import math
 from hybridattn.backends.cpu.formats import load_pairs
 from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
 from hybridattn.backends.cpu.maths import LN_2, LOG2_E, exp2
-from hybridattn.backends.cpu.matmul import RESCALE, STORE, gathered, matmul_t_gathered, paired_matmul_t
+from hybridattn.backends.cpu.matmul import (
+    RESCALE,
+    STORE,
+    gathered,
+    matmul_t_gathered,
+    narrow_matmul_t,
+    paired_matmul_t,
+)
 from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_row, start_prefetch
 from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL, SMALL_L2
 from hybridattn.backends.cpu.team import (
@@ -182,7 +189,11 @@ def _attend_strip(
         )
     else:
         values = gathered(value_rows(job, block))
-        matmul_t_gathered(worker, out, weights, values, (rows, job.value_dim, keys), mode, work.factors)
+        shape = (rows, job.value_dim, keys)
+        if work.operands.narrow:
+            narrow_matmul_t(worker, out, weights, values, shape, mode, work.factors)
+        else:
+            matmul_t_gathered(worker, out, weights, values, shape, mode, work.factors)
 
 
 @step

@@ -85,6 +85,15 @@ def _score_room(sequence: Sequence) -> int:
 
 
 @inline
+def _padded_heads(job: KeyedJob) -> int:
+    """A token's rows: whole vectors, or a whole fraction of one."""
+    rows = whole_vectors(job.q.size2)
+    while rows <= LANES and rows // 2 >= max(job.q.size2, 1):
+        rows //= 2
+    return rows
+
+
+@inline
 def _visible_units(job: Job, sequence: Sequence, token: int) -> tuple[int, int]:
     first, end = visible_range(job, sequence, token)
     return (first // job.block_size, ceil_div(end, job.block_size)) if first < end else (0, 0)
@@ -94,6 +103,7 @@ def _visible_units(job: Job, sequence: Sequence, token: int) -> tuple[int, int]:
 def _weigh_heads(work: Work, first_row: int, lane: int, heads: int, keys: int, continues: bool) -> None:
     """Adds `heads` weighted ReLUs of the strip, from `lane`, to each key's vector of sums."""
     weights, whole, zero = work.weights + (first_row + lane), heads & -LANES, splat(0.0)
+    last_weights = keep_first(load(weights + whole), heads - whole)
     for key in range(keys):
         products = work.products[key] + lane
         total = load(work.lane_sums + key * LANES) if continues else zero
@@ -101,9 +111,7 @@ def _weigh_heads(work: Work, first_row: int, lane: int, heads: int, keys: int, c
             total = fma(at_least(load(products + head), zero), load(weights + head), total)
         if whole < heads:
             total = fma(
-                keep_first(at_least(load(products + whole), zero), heads - whole),
-                load(weights + whole),
-                total,
+                keep_first(at_least(load(products + whole), zero), heads - whole), last_weights, total
             )
         store(work.lane_sums + key * LANES, total)
 
@@ -149,7 +157,11 @@ def _score_item(job: Job, worker: Worker, work: Work, tile: Tile, item: int, sco
         needed = needed or end_unit - first_unit > job.out.width
     if not needed:
         return
-    group.first_head, group.heads = 0, whole_vectors(job.q.size2)
+    group.first_head, group.heads = 0, _padded_heads(job)
+    # Tokens that share a vector fill its lanes together.
+    work.operands.quads = wants_quads(
+        work.operands, job.q.size2 * min(sequence.tokens, max(LANES // group.heads, 1))
+    )
     select_group(job, sequence, group, tile.first_token, tile.first_token + tile.tokens)
     for token in range(tile.tokens):
         weights = row_of(job.weights, sequence.row, tile.first_token + token)
@@ -189,8 +201,10 @@ def _write_selection(job: Job, sequence: Sequence, token: int, scores: Floats) -
 def _new_work(job: Job, worker: Worker, rows: int) -> Work:
     work = Work(new_record(worker))
     set_up_walk(job, worker, work, rows, BF16_DOT and job.q.dtype == BFLOAT16)
-    work.operands.quads = wants_quads(work.operands, job.q.size2)
-    work.products, work.weights = new_matrix(worker, KEY_BLOCK, STRIP), new_floats(worker, rows)
+    work.products, work.weights = (
+        new_matrix(worker, KEY_BLOCK, STRIP + LANES),
+        new_floats(worker, rows + LANES),
+    )
     work.lane_sums = new_floats(worker, KEY_BLOCK * LANES)
     return work
 
@@ -203,7 +217,7 @@ def plan_scoring(job: KeyedJob, worker: Worker) -> Plan:
 @kernel
 def select(job: Job, worker: Worker) -> None:
     plan = plan_scoring(job, worker)
-    work = _new_work(job, worker, plan.tile_tokens * whole_vectors(job.q.size2))
+    work = _new_work(job, worker, plan.tile_tokens * _padded_heads(job))
     if not has_memory(worker):
         return
     sequence, own_floats = work.sequence, 0
