@@ -110,14 +110,25 @@ def _families(found):
 
 
 def sweep():
-    found = load("sweep.jsonl")
+    rows = load("sweep.jsonl")
+    threads = max(row["threads"] for row in rows)
+    found, alone = ([row for row in rows if row["threads"] == count] for count in (threads, 1))
     below = [
-        [f"`{row['case']}`", ms(row["seconds"]), f"{share(row):.0%} of {row['bound']}"]
-        for row in sorted(found, key=share)
-        if share(row) < 0.5
+        [f"`{row['case']}`", ms(row["seconds"]), f"{share(row):.0%} of {row['bound']}", f"{share(one):.0%}"]
+        for row, one in sorted(zip(found, alone), key=lambda pair: share(pair[0]))
+        if min(share(row), share(one)) < 0.5
     ]
-    count = f"{len(below)} of {len(found)} cases are below half of their limit:"
-    return f"{_families(found)}\n\n{count}\n\n{table('Case | ms | Share', below)}"
+    slow = [sum(share(row) < 0.5 for row in runs) for runs in (found, alone)]
+    gains = sorted(one["seconds"] / row["seconds"] for row, one in zip(found, alone))
+    return "\n\n".join(
+        [
+            _families(found),
+            f"{threads} threads are {statistics.median(gains):.2f}x as fast as one in the median case, and under 1.8x in "
+            f"{sum(gain < 1.8 for gain in gains)} of the {len(found)}; the least gain is {gains[0]:.2f}x.",
+            f"{slow[0]} cases are below half of their limit on {threads} threads, and {slow[1]} on one:",
+            table("Case | ms | Share | On one thread", below),
+        ]
+    )
 
 
 def backward():
