@@ -123,8 +123,8 @@ def sweep():
     return "\n\n".join(
         [
             _families(found),
-            f"{threads} threads are {statistics.median(gains):.2f}x as fast as one in the median case, and under 1.8x in "
-            f"{sum(gain < 1.8 for gain in gains)} of the {len(found)}; the least gain is {gains[0]:.2f}x.",
+            f"{threads} threads are {statistics.median(gains):.2f}x as fast as one in the median case, "
+            f"and under 1.8x in {sum(gain < 1.8 for gain in gains)} cases. The least is {gains[0]:.2f}x.",
             f"{slow[0]} cases are below half of their limit on {threads} threads, and {slow[1]} on one:",
             table("Case | ms | Share | On one thread", below),
         ]

@@ -12,6 +12,8 @@ from support import (
     assert_close,
     assert_same_bits,
     attention_inputs,
+    conv_inputs,
+    gate_inputs,
     gradients,
     indexer_inputs,
     kda_inputs,
@@ -62,6 +64,17 @@ def test_offsets_past_two_to_the_31(kernels, name, axis):
     if name in DIFFERENTIABLE and (axis == 0 or not kernels.interpreted):
         seeds = [torch.randn_like(result) for result in expected]
         assert_close(gradients(op, spread, seeds).values(), gradients(op, inputs, seeds).values())
+
+
+@pytest.mark.parametrize("width", [128, 100])
+@pytest.mark.parametrize("name", ["causal_conv1d", "kda_gate"])
+def test_results_too_large_for_the_caches_equal_their_rows_alone(cpu_kernels, name, width):
+    if name == "kda_gate":
+        inputs, key = gate_inputs((3, 1000, 31, width)), "raw"
+    else:
+        inputs, key = conv_inputs((3, 1000), channels=31 * width), "x"
+    rows = [outcome(cpu_kernels, name, {**inputs, key: row[None]})[0] for row in inputs[key]]
+    assert_same_bits(outcome(cpu_kernels, name, inputs)[0], torch.cat(rows))
 
 
 @pytest.mark.parametrize("name", ["kda", "sparse_mla"])

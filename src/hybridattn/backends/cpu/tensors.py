@@ -28,11 +28,21 @@ from hybridattn.backends.cpu.language import (
     write,
 )
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.vectors import address_of, first_lane, floats_at, load, prefetch, splat, store
+from hybridattn.backends.cpu.vectors import (
+    address_of,
+    first_lane,
+    floats_at,
+    load,
+    prefetch,
+    splat,
+    store,
+    stream,
+)
 
 # DLPack's type code, and above it the number of bits.
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = 2 | 32 << 8, 2 | 16 << 8, 4 | 16 << 8, 1 | 8 << 8
-_STREAM_DISTANCE = 1536  # bytes
+FETCH_DISTANCE = 1536  # bytes
+_CACHED_BYTES = 32 << 20  # No larger result is still in a cache when it is read.
 
 
 @record
@@ -137,6 +147,23 @@ def store_as(dtype: int, address: int, index: int, value: Vec) -> None:
 
 
 @inline
+def is_streamed(result: Tensor) -> bool:
+    """Whether a contiguous result is large, aligned float32, and so is stored past the caches."""
+    aligned = (result.address | 4 * result.width) & (4 * LANES - 1) == 0
+    return aligned and result.dtype == FLOAT32 and result.size0 * result.stride0 > _CACHED_BYTES
+
+
+@inline
+def store_result(dtype: int, address: int, index: int, value: Vec, ahead: int, streamed: bool) -> None:
+    """`store_as`, which fetches the line `ahead` bytes on. A streamed line is never fetched."""
+    if dtype == FLOAT32 and streamed:
+        stream(floats_at(address) + index, value)
+    else:
+        prefetch(address + index * item_bytes(dtype) + ahead)
+        store_as(dtype, address, index, value)
+
+
+@inline
 def _copy_item(dtype: int, out: int, source: int) -> None:
     if dtype == FLOAT32:
         put_int32(out, get_int32(source))
@@ -237,10 +264,10 @@ def prefetch_row(row: Row, count: int) -> None:
 @inline
 def prefetch_past(dtype: int, address: int, index: int) -> None:
     """For a loop over a tensor in order: fetches the line a little further on."""
-    prefetch(address + index * item_bytes(dtype) + _STREAM_DISTANCE)
+    prefetch(address + index * item_bytes(dtype) + FETCH_DISTANCE)
 
 
 @inline
 def prefetch_after(row: Row, count: int) -> None:
     """For a kernel that walks a tensor in order: fetches as much as this row holds, a little further on."""
-    prefetch_row(Row(row.address + _STREAM_DISTANCE, row.dtype, row.step), count)
+    prefetch_row(Row(row.address + FETCH_DISTANCE, row.dtype, row.step), count)

@@ -9,6 +9,7 @@ from hybridattn.backends.cpu.tensors import (
     Tensor,
     close_row,
     for_each_dtype,
+    is_streamed,
     item_bytes,
     load_as,
     locate,
@@ -16,7 +17,7 @@ from hybridattn.backends.cpu.tensors import (
     prefetch_row,
     read_row,
     row_of,
-    store_as,
+    store_result,
     whole_row,
     write_row,
 )
@@ -164,13 +165,12 @@ def _convolve(job: Job, band: Band, span: Span, token: int) -> None:
 
 
 @for_each_dtype
-def _activate(dtype: int, band: Band, silu: bool, address: int, ahead: int) -> None:
+def _activate(dtype: int, band: Band, silu: bool, address: int, ahead: int, streamed: bool) -> None:
     for c in range(0, band.width if silu else 0, LANES):
         store(band.spare + c, over_sigmoid(load(band.sums + c)))
     for c in range(0, band.width, LANES):
-        prefetch(ahead + c * item_bytes(dtype))
         y = load(band.sums + c)
-        store_as(dtype, address, c, y / load(band.spare + c) if silu else y)
+        store_result(dtype, address, c, y / load(band.spare + c) if silu else y, ahead, streamed)
 
 
 @step
@@ -187,7 +187,8 @@ def _advance(job: ForwardJob, band: Band, n: int) -> None:
         _convolve(job, band, span, token)
         row = row_of(job.out, span.row, token, column=band.first)
         out = open_row(y, row, band.width)
-        _activate(out.dtype, band, job.silu, out.address, row.address + _PREFETCH_TOKENS * job.out.stride1)
+        ahead = row.address + _PREFETCH_TOKENS * job.out.stride1 - out.address
+        _activate(out.dtype, band, job.silu, out.address, ahead, is_streamed(job.out))
         close_row(row, out, band.width)
         if save_slot(job.save_slots, span.row, token) >= 0:
             _write_history(

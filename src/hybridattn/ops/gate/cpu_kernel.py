@@ -8,22 +8,25 @@ from hybridattn.backends.cpu.maths import exp, sigmoid, sigmoid_slope, small_of,
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix
 from hybridattn.backends.cpu.tensors import (
+    FETCH_DISTANCE,
     FLOAT32,
     Row,
     Tensor,
     close_row,
     float_at,
     for_each_dtype,
+    is_streamed,
     load_as,
     open_row,
     prefetch_past,
     read_row,
     row_of,
+    store_result,
     view_row,
     whole_row,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import ceil_div, fill, floats_at, fma, load, store
+from hybridattn.backends.cpu.vectors import ceil_div, fill, fma, load, store
 
 _ITEM_NUMBERS = 1 << 14
 
@@ -95,21 +98,20 @@ def forward(job: Job, worker: Worker) -> None:
     if not has_memory(worker):
         return
     _read_parameters(job, rates, biases)
-    run = _ITEM_NUMBERS // max(rows * width, 1) + 1
+    run, streamed = _ITEM_NUMBERS // max(rows * width, 1) + 1, is_streamed(job.out)
     for item in claim(worker, ceil_div(tokens, run)):
         for token in range(item * run, min(item * run + run, tokens)):
             b, t = token // job.raw.size1, token % job.raw.size1
             for row in range(rows):
                 _read_arguments(job, arguments, g, row_of(job.raw, b, t, row), rates[row], biases[row])
                 opened = open_row(g, row_of(job.out, b, t, row), width)
-                out = floats_at(opened.address)
                 for c in range(0, width, LANES):
-                    prefetch_past(FLOAT32, opened.address, c)
                     z, small = load(arguments + c), load(g + c)
                     if job.bounded:
-                        store(out + c, job.lower_bound * sigmoid(z, small))
+                        gates = job.lower_bound * sigmoid(z, small)
                     else:
-                        store(out + c, 0.0 - load(rates[row] + c) * softplus(z, small))
+                        gates = 0.0 - load(rates[row] + c) * softplus(z, small)
+                    store_result(FLOAT32, opened.address, c, gates, FETCH_DISTANCE, streamed)
                 close_row(row_of(job.out, b, t, row), opened, width)
 
 
