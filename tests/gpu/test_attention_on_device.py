@@ -97,7 +97,7 @@ def test_a_slot_outside_the_cache_writes_nothing(ops):
 
 def test_decoding_in_waves_changes_no_bit(ops, monkeypatch):
     inputs = mla_inputs(
-        [1, 2, 1], [530, 20, 600], heads=2, latent=16, rope=0, dtype=torch.float16, page_size=64
+        [1, 2, 1], [1040, 20, 2100], heads=2, latent=16, rope=0, dtype=torch.float16, page_size=64
     )
     inputs["sinks"] = torch.randn(2)
     at_once = ops.check("mla", inputs)
@@ -107,8 +107,13 @@ def test_decoding_in_waves_changes_no_bit(ops, monkeypatch):
 
 def test_splits_start_at_the_window(ops):
     inputs = mla_inputs((1, 2), [5000], heads=9, latent=16, rope=0, dtype=torch.float16)
-    inputs["kv"][0, :4399] = torch.nan
-    ops.check("mla", {**inputs, "window": 600})
+    inputs["kv"][0, :3899] = torch.nan
+    ops.check("mla", {**inputs, "window": 1100})
+
+
+def test_more_splits_than_are_merged_at_once(ops):
+    inputs = mla_inputs((1, 1), [9300], heads=2, latent=16, rope=0, dtype=torch.float16)
+    ops.check("mla", {**inputs, "sinks": torch.randn(2)})
 
 
 def test_rows_between_two_windows_may_hold_nan(ops):
