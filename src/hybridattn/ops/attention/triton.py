@@ -62,8 +62,8 @@ from hybridattn.ops.merge.triton import merge_parts
 
 SCRATCH_BYTES = 256 * 2**20  # Larger batches are decoded in waves that reuse it.
 
-_MERGED_HEADS = tl.constexpr(1)  # in one program
-_MERGED_PARTS = tl.constexpr(8)  # at once
+# Splits that a merge loads at once. One at a time, a lone sequence would wait on memory for each.
+_MERGED_PARTS = tl.constexpr(8)
 _compiled: set[tuple[Any, ...]] = set()
 
 
@@ -153,7 +153,7 @@ def _decode_in_waves(
         _launch_attend(inputs, layout, results, partial, scale, form, lanes, count, first)
         if splits > 1:
             channels = min(tile_width(value_dim), 512)
-            programs = count * cdiv(heads, _MERGED_HEADS.value) * cdiv(value_dim, channels)
+            programs = count * heads * cdiv(value_dim, channels)
             listed = listed_by(inputs, form)
             merged = (layout, listed, *results_in_tiles_of(channels), constants(form), first)
             launch(_merge_splits, programs, out.device, *merged, num_warps=2)
@@ -243,12 +243,8 @@ def _merge_splits(
     layout: Layout, listed: tl.int64, results: Results, partial: Results, form: Form, first_sequence: tl.int64
 ) -> None:
     chunks: tl.constexpr = (results.out.width + results.out.tile - 1) // results.out.tile
-    head_blocks: tl.constexpr = (form.heads + _MERGED_HEADS - 1) // _MERGED_HEADS
     chunk, program = tl.program_id(0) % chunks, tl.program_id(0) // chunks
-    head, in_wave = (
-        tl.arange(0, _MERGED_HEADS) + program % head_blocks * _MERGED_HEADS,
-        program // head_blocks,
-    )
+    head, in_wave = tl.arange(0, 1) + program % form.heads, program // form.heads
     sequence = open_sequence(layout, first_sequence + in_wave)
     _, _, splits = cut_keys(layout, sequence, listed, form)
     live = head < form.heads

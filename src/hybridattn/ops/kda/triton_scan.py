@@ -58,7 +58,7 @@ def scan(
 ) -> None:
     """Scans sequences of at least `shortest` tokens. `may_split` is false if none can be long enough.
 
-    In reverse, `values` is the gradient of the output, and `out` receives that of v.
+    `like` has the batch's [B,T] axes. In reverse, `values` is the output's gradient and `out` gets v's.
     """
     sequences, batch = count_sequences(like, cu_seqlens), batch_of(like, cu_seqlens)
     pieces = count_tiles(like, cu_seqlens, plan.segment) if plan.segment else sequences
