@@ -16,8 +16,7 @@ def assert_on_tensor_cores(kernels, architecture):
         if kernel.name in ("_decode", "_replay"):
             continue
         wanted = "wgmma" if architecture == 90 and kernel.name in ("_scan", "_summarise") else "mma.sync"
-        operands = ".tf32" if kernel.name == "_chain" else ".bf16"
-        assert any(x.startswith(wanted) and operands in x for x in kernel.tensor_core_instructions), kernel
+        assert any(x.startswith(wanted) and ".bf16" in x for x in kernel.tensor_core_instructions), kernel
 
 
 @each_architecture

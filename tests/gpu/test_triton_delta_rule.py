@@ -88,6 +88,13 @@ def test_a_sequence_is_split_by_its_own_length(gpu, length):
     assert_same_bits(gpu.kda(**alone), (out[:, 37:], states[1:]))
 
 
+@pytest.mark.parametrize("stacked", [False, True])
+def test_the_scans_of_hopper_and_of_other_cards(gpu, monkeypatch, stacked):
+    choose = triton_plan.choose_plan
+    monkeypatch.setattr(triton_plan, "choose_plan", lambda *shape: choose(*shape)._replace(stacked=stacked))
+    gpu.check("kda", lasting([70, 9], dtype=torch.float16, key_dim=40, value_dim=72))
+
+
 def test_only_few_heads_are_split():
     segments = [
         triton_plan.choose_plan(heads, 128, heads, 128, torch.bfloat16, Device(90, 227 * 1024)).segment

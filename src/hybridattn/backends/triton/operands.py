@@ -1,7 +1,7 @@
 """Tensor-core products of float32 tiles that keep more bits than bfloat16 or TF32 would.
 
 An operand is a tuple of planes whose sum is the tile. Two bfloat16 planes hold 16 significant bits over
-float32's whole range, and multiply in three passes. One float32 plane multiplies in three TF32 passes.
+float32's whole range and multiply in three passes; three hold 24. One float32 plane takes three TF32 passes.
 """
 
 import triton

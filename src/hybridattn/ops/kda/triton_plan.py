@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     shortest_split: int
     chain_slab: int  # rows of a segment's transition that are applied at once
     summary_tiles: int  # value tiles that cover a segment's map
+    stacked: bool  # whether a scan finds its output in the same products as its errors
     bulk_loads: bool  # whether the scans use the copy engine
     scan_warps: int
     scan_stages: int
@@ -92,6 +93,8 @@ def choose_plan(
         shortest_split=FEWEST_SEGMENTS * SEGMENT,
         chain_slab=min(key_tile, 8192 * planes // key_tile),
         summary_tiles=value_tiles + cdiv(key_tile, value_tile),
+        # A warp-group product with 64 columns takes little longer than one with 32. Other cards would spill.
+        stacked=device.architecture == 90 and count_stages(0) > 1,
         bulk_loads=device.architecture >= 90 and count_stages(0) > 1,
         scan_warps=value_tile // 16 if key_tile <= 128 else 4,
         scan_stages=count_stages(20 * 1024),

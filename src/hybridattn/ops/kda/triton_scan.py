@@ -73,7 +73,7 @@ def scan(
     settings = (chunks.decays, view(values), batch, slots, shortest, plan, reverse)
 
     def inputs(with_output: bool) -> tuple[Any, ...]:
-        rows = 2 * plan.chunk if with_output and not reverse else plan.chunk
+        rows = 2 * plan.chunk if plan.stacked and with_output and not reverse else plan.chunk
         heights = zip(chunks, (rows, plan.chunk, rows))
         return *(blocks_of(scratch, height, plan.bulk_loads) for scratch, height in heights), *settings
 
@@ -125,6 +125,29 @@ def _halves(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _stacked_step(
+    state: tl.tensor,
+    values: tl.tensor,
+    decay: tl.tensor,
+    chunks: tl.tuple,
+    number: tl.tensor,
+    plan: tl.constexpr,
+) -> tl.tuple:
+    """`_forward_step`, with reads and queries in one operand, and the inverse and the answers in another."""
+    planes: tl.constexpr = plan.planes
+    rows: tl.constexpr = 2 * plan.chunk
+    first = number * (planes * plan.chunk)
+    readers = _load_planes(chunks[0], 2 * first, rows, rows, plan.key_tile, planes)
+    solvers = _load_planes(chunks[2], 2 * first, rows, rows, plan.chunk, planes)
+    writes = _load_planes(chunks[1], first, plan.chunk, plan.chunk, plan.key_tile, planes)
+    seeds = values.to(tl.float32)
+    seeds = tl.reshape(tl.permute(tl.join(seeds, tl.zeros_like(seeds)), 0, 2, 1), (state.shape[0], rows))
+    misses, out = _halves(product(operand(state, planes), transposed(readers), seeds))
+    errors, answers = _halves(product(operand(misses, planes), transposed(solvers)))
+    return product(operand(errors, planes), writes, state * decay[None, :]), errors, out + answers
+
+
+@triton.jit
 def _forward_step(
     state: tl.tensor,
     values: tl.tensor,
@@ -134,25 +157,27 @@ def _forward_step(
     with_queries: tl.constexpr,
     plan: tl.constexpr,
 ) -> tl.tuple:
-    """The next state, E and the output. A product with 64 columns takes little longer than one with 32."""
+    """The next state, E and the output."""
     planes: tl.constexpr = plan.planes
-    rows: tl.constexpr = 2 * plan.chunk if with_queries else plan.chunk
-    first = number * (planes * plan.chunk)
-    readers = _load_planes(chunks[0], 2 * first, 2 * plan.chunk, rows, plan.key_tile, planes)
-    solvers = _load_planes(chunks[2], 2 * first, 2 * plan.chunk, rows, plan.chunk, planes)
-    writes = _load_planes(chunks[1], first, plan.chunk, plan.chunk, plan.key_tile, planes)
-    seeds = values.to(tl.float32)
+    rows: tl.constexpr = plan.chunk
+    first, before = number * (planes * rows), operand(state, planes)
+    reads = _load_planes(chunks[0], 2 * first, 2 * rows, rows, plan.key_tile, planes)
+    misses = operand(product(before, transposed(reads), values.to(tl.float32)), planes)
+    out = values
     if with_queries:
-        seeds = tl.reshape(tl.permute(tl.join(seeds, tl.zeros_like(seeds)), 0, 2, 1), (state.shape[0], rows))
-    misses = product(operand(state, planes), transposed(readers), seeds)
-    out = misses
+        queries = _load_planes(chunks[0], 2 * first + rows, 2 * rows, rows, plan.key_tile, planes)
+        out = product(before, transposed(queries))
+    errors = product(misses, transposed(_load_planes(chunks[2], 2 * first, 2 * rows, rows, rows, planes)))
+    writes = _load_planes(chunks[1], first, rows, rows, plan.key_tile, planes)
+    # The last product decides whether warps share out the state's columns or, for wide keys, its channels.
+    if plan.key_tile <= 128:
+        state = product(operand(errors, planes), writes, state * decay[None, :])
     if with_queries:
-        misses, out = _halves(misses)
-    errors = product(operand(misses, planes), transposed(solvers))
-    if with_queries:
-        errors, answers = _halves(errors)
-        out += answers
-    return product(operand(errors, planes), writes, state * decay[None, :]), errors, out
+        answers = _load_planes(chunks[2], 2 * first + rows, 2 * rows, rows, rows, planes)
+        out = product(misses, transposed(answers), out)
+    if plan.key_tile > 128:
+        state = product(operand(errors, planes), writes, state * decay[None, :])
+    return state, errors, out
 
 
 @triton.jit
@@ -257,6 +282,8 @@ def _advance(
         if reverse:
             state, errors = _reverse_step(state, tile, decay, chunks, number, values is not None, plan)
             result = errors
+        elif plan.stacked and out is not None:
+            state, errors, result = _stacked_step(state, tile, decay, chunks, number, plan)
         else:
             state, errors, result = _forward_step(state, tile, decay, chunks, number, out is not None, plan)
         if out is not None:
