@@ -46,6 +46,11 @@ def test_any_width(kernels, key_dim, value_dim):
     kernels.check_gradients("kda", inputs)
 
 
+def test_a_summary_of_any_width(kernels):
+    inputs = kda_inputs([1, 35], heads=1, key_dim=9, value_dim=5, per_head=True)
+    kernels.check_gradients("kda_summary", without(inputs, "q"))
+
+
 @pytest.mark.parametrize("gate", [0, 3, 30])
 def test_any_gate_strength(kernels, gate):
     kernels.check_gradients("kda", kda_inputs((1, 70), heads=1, gate=gate, state=True))

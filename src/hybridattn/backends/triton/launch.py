@@ -19,7 +19,7 @@ def launch(function: Any, programs: int, device: torch.device, *args: Any, **opt
     if programs == 0:
         return
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        function[(programs,)](*args, enable_fp_fusion=True, **options)
+        function[(programs,)](*args, **options)
 
 
 def cdiv(count: int, size: int) -> int:

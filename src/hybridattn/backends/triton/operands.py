@@ -68,7 +68,23 @@ def reshaped(tile: tl.tuple, shape: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def product(left: tl.tuple, right: tl.tuple, total: tl.tensor | None = None) -> tl.tensor:
-    """`total + left @ right`."""
+    """`total + left @ right`, where `left` has at least as many planes as `right`."""
+    tl.static_assert(len(left) >= len(right))
+    return _multiply(left, right, total, len(left))
+
+
+@triton.jit
+def exact_product(left: tl.tuple, right: tl.tuple, total: tl.tensor | None = None) -> tl.tensor:
+    """`product` for a `left` that may need fewer planes, such as a mask or bfloat16 numbers.
+
+    Triton 3.6 tells calls apart by their flattened arguments, so it would take (1, 2) planes for (2, 1).
+    """
+    tl.static_assert(len(left) <= len(right))
+    return _multiply(left, right, total, len(left))
+
+
+@triton.jit
+def _multiply(left: tl.tuple, right: tl.tuple, total: tl.tensor | None, planes: tl.constexpr) -> tl.tensor:
     if left[0].dtype == tl.float32:
         # Tensor cores round their sums toward zero, which would wear down a long-lived `total`.
         result = tl.dot(left[0], right[0], input_precision="tf32x3")
@@ -76,7 +92,7 @@ def product(left: tl.tuple, right: tl.tuple, total: tl.tensor | None = None) -> 
             result += total
     else:
         result = total
-        for i in tl.static_range(len(left)):
+        for i in tl.static_range(planes):
             for j in tl.static_range(len(right)):
                 if i + j < max(len(left), len(right)):
                     if _INTERPRETED:

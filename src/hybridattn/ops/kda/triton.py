@@ -62,7 +62,10 @@ def kda_update(
     out: Tensor,
 ) -> None:
     tokens = tokens_of(q, k, g, beta, cu_seqlens, scale, qk_l2norm)
-    _run(tokens, k, v, out, states, states, slots_of(states, slots, fresh, save_slots), cu_seqlens)
+    pool = aligned(states)
+    _run(tokens, k, v, out, pool, pool, slots_of(pool, slots, fresh, save_slots), cu_seqlens)
+    if pool is not states:
+        states.copy_(pool)
 
 
 def _run(

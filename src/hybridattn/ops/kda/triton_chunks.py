@@ -26,7 +26,14 @@ from hybridattn.backends.triton.batches import (
     sequence_span,
 )
 from hybridattn.backends.triton.launch import kernel, launch, program_index
-from hybridattn.backends.triton.operands import operand, product, reshaped, store_operand, transposed
+from hybridattn.backends.triton.operands import (
+    exact_product,
+    operand,
+    product,
+    reshaped,
+    store_operand,
+    transposed,
+)
 from hybridattn.backends.triton.views import View, at
 from hybridattn.ops.kda.triton_cuts import cut_masks, gate_operand, is_behind_cut
 from hybridattn.ops.kda.triton_inverse import BLOCK, BLOCK_LEVELS, invert, on_diagonal
@@ -77,7 +84,8 @@ def prepare_chunks(tokens: Tokens, v: Tensor, cu_seqlens: Tensor | None, plan: P
         v.new_empty(*count, plan.key_tile, dtype=torch.float32),
     )
     programs = count_tiles(v, cu_seqlens, plan.chunk) * plan.heads
-    options = {"num_warps": plan.chunk // BLOCK.value, "num_stages": 1}
+    # Left to fuse multiplies with adds, the compiler picks other pairs for packed batches, and changes bits.
+    options = {"num_warps": plan.chunk // BLOCK.value, "num_stages": 1, "enable_fp_fusion": False}
     launch(_prepare, programs, v.device, *tokens, *chunks, shortest, plan, **options)
     return chunks
 
@@ -87,7 +95,7 @@ def _decay_over(spans: tl.tensor, gates: tl.tuple) -> tl.tensor:
     """The decay over the tokens in each row of the mask `spans`."""
     if len(gates[0].shape) == 3:
         spans = tl.broadcast_to(spans[None], (gates[0].shape[0], BLOCK, BLOCK))
-    return tl.exp2(product(operand(spans, len(gates)), gates))
+    return tl.exp2(exact_product(operand(spans, len(gates)), gates))
 
 
 @triton.jit

@@ -100,5 +100,5 @@ def choose_plan(
         scan_stages=count_stages(20 * 1024),
         reverse_stages=count_stages(44 * 1024),
         gradient_warps=8 if key_tile >= 128 else 4,
-        gradient_stages=2,
+        gradient_stages=2 if device.architecture < 100 else 1,
     )

@@ -24,7 +24,7 @@ from hybridattn.backends.triton.batches import (
 )
 from hybridattn.backends.triton.blocks import Blocks, blocks_of, load_block
 from hybridattn.backends.triton.launch import kernel, launch, program_index
-from hybridattn.backends.triton.operands import operand, product, store_operand, transposed
+from hybridattn.backends.triton.operands import exact_product, operand, product, store_operand, transposed
 from hybridattn.backends.triton.pools import Slots, find_slot
 from hybridattn.backends.triton.views import View, at, only_if, unseal, view
 from hybridattn.ops.kda.triton_chunks import Chunks, first_chunk
@@ -204,7 +204,7 @@ def _reverse_step(
         seed = operand(grad_out, planes)
         answers = _load_planes(chunks[2], 2 * first + rows, 2 * rows, rows, rows, planes)
         queries = _load_planes(chunks[0], 2 * first + rows, 2 * rows, rows, plan.key_tile, planes)
-        grad_v, grad_state = product(seed, answers, grad_v), product(seed, queries, grad_state)
+        grad_v, grad_state = exact_product(seed, answers, grad_v), exact_product(seed, queries, grad_state)
     return product(operand(grad_v, planes), reads, grad_state), grad_v
 
 

@@ -61,21 +61,10 @@ def _cells(states: View, slot: tl.tensor, cells: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _sum_over_keys(terms: tl.tensor) -> tl.tensor:
-    """Adds rows in pairs. `tl.sum` would take its order from the threads, and so from the pool's strides."""
-    rows: tl.constexpr = terms.shape[0]
-    if rows == 1:
-        total = tl.reshape(terms, (terms.shape[1],))
-    else:
-        total = _sum_over_keys(tl.sum(tl.reshape(terms, (2, rows // 2, terms.shape[1])), 0))
-    return total
-
-
-@triton.jit
 def _load_key(tensor: View, index: tl.tuple, l2norm: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
     vector = tl.load(at(tensor, index), index[3] < plan.key_dim, 0.0).to(tl.float32)
     if l2norm:
-        vector *= tl.rsqrt(_sum_over_keys((vector * vector)[:, None]) + NORM_EPSILON)
+        vector *= tl.rsqrt(tl.sum(vector * vector, 0) + NORM_EPSILON)
     return vector
 
 
@@ -96,7 +85,7 @@ def _step(
     strength = tl.load(at(beta, (row, token, head))).to(tl.float32)
     gates = tl.load(at(g, (row, token, head, key)), key < plan.key_dim, 0.0).to(tl.float32)
     state *= decay_of(gates)[:, None]
-    update = strength * (values - _sum_over_keys(keys[:, None] * state))
+    update = strength * (values - tl.sum(keys[:, None] * state, 0))
     return tl.fma(keys[:, None], update[None, :], state)
 
 
@@ -131,7 +120,7 @@ def _decode(
         state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, plan)
         if q is not None:
             queries = _load_key(q, (row, token, head // plan.group, key), l2norm, plan)
-            result = tl.where(live, scale * _sum_over_keys(queries[:, None] * state), 0.0)
+            result = tl.where(live, scale * tl.sum(queries[:, None] * state, 0), 0.0)
             tl.store(at(out, (row, token, head, column)), result, column < plan.value_dim)
         if slots.saved is not None:
             saved = saved_slot(slots, row, token, live)
