@@ -21,6 +21,19 @@ def test_every_16_bit_number_widens_exactly_and_midpoints_round_to_even(dtype):
     torch.testing.assert_close(written(near, dtype), near.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_kind_of_nan_stays_nan(dtype):
+    bits = torch.tensor([0x7F800001, 0x7FC00000, 0x7FFFFFFF, 0x7FFF8000], dtype=torch.int32)
+    nans = torch.cat([bits, bits | -(2**31)]).view(torch.float32).repeat(7)
+    assert written(nans, dtype).isnan().all()
+
+
+def test_silu_keeps_its_relative_precision_in_the_tails_and_saturates():
+    x = torch.cat([torch.linspace(-80, 80, 100_000), torch.tensor([-3e38, -200, 200, 3e38])]).view(1, 1, -1)
+    got = hybridattn.causal_conv1d(x, torch.ones(x.shape[2], 1), backend="cpu")[0]
+    torch.testing.assert_close(got.double(), torch.nn.functional.silu(x.double()), rtol=2e-6, atol=1e-38)
+
+
 @pytest.mark.parametrize("lower_bound", [None, -5.0])
 def test_softplus_and_sigmoid_keep_their_relative_precision_in_the_tails(lower_bound):
     raw, a_log = torch.linspace(-80, 80, 100_001).view(1, 1, 1, -1), torch.zeros(1)

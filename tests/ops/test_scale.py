@@ -19,6 +19,7 @@ from support import (
     kda_inputs,
     map_tensors,
     mla_inputs,
+    norm_inputs,
     sparse_inputs,
     tensors_in,
 )
@@ -66,15 +67,29 @@ def test_offsets_past_two_to_the_31(kernels, name, axis):
         assert_close(gradients(op, spread, seeds).values(), gradients(op, inputs, seeds).values())
 
 
-@pytest.mark.parametrize("width", [128, 100])
-@pytest.mark.parametrize("name", ["causal_conv1d", "kda_gate"])
-def test_results_too_large_for_the_caches_equal_their_rows_alone(cpu_kernels, name, width):
+@pytest.mark.parametrize("width", [128, 112, 100])
+@pytest.mark.parametrize("name", ["causal_conv1d", "kda_gate", "gated_rms_norm"])
+def test_results_too_large_for_the_caches_equal_their_rows_alone(cpu_kernels, name, width, dtype):
     if name == "kda_gate":
-        inputs, key = gate_inputs((3, 1000, 31, width)), "raw"
+        inputs, keys = gate_inputs((3, 2000, 31, width), dtype=dtype), ["raw"]
+    elif name == "gated_rms_norm":
+        inputs, keys = norm_inputs((3, 2000, 31, width), dtype=dtype), ["x", "gate"]
     else:
-        inputs, key = conv_inputs((3, 1000), channels=31 * width), "x"
-    rows = [outcome(cpu_kernels, name, {**inputs, key: row[None]})[0] for row in inputs[key]]
-    assert_same_bits(outcome(cpu_kernels, name, inputs)[0], torch.cat(rows))
+        inputs, keys = conv_inputs((3, 2000), channels=31 * width, dtype=dtype), ["x"]
+    rows = [{key: inputs[key][row, None] for key in keys} for row in range(3)]
+    alone = [outcome(cpu_kernels, name, inputs | row)[0] for row in rows]
+    assert_same_bits(outcome(cpu_kernels, name, inputs)[0], torch.cat(alone))
+
+
+@pytest.mark.parametrize("latent_dim", [576, 512, 500])
+def test_a_write_too_large_for_the_caches_changes_only_its_slots(cpu_kernels, latent_dim, dtype):
+    cache, rows = torch.ones(500, 64, 576, dtype=dtype), torch.randn(30_000, 576)
+    slots = torch.randperm(32_000)[:30_000].masked_fill(torch.arange(30_000) % 7 == 0, -1)
+    expected = cache.clone()
+    expected.view(-1, 576)[slots[slots >= 0]] = rows[slots >= 0].to(dtype)
+    halves = (rows[:, :latent_dim], rows[:, latent_dim:]) if latent_dim < 576 else rows
+    cpu_kernels.write_cache(cache, halves, slots)
+    assert_same_bits(cache, expected)
 
 
 @pytest.mark.parametrize("name", ["kda", "sparse_mla"])

@@ -150,6 +150,16 @@ def test_float32_histories_serve_narrower_inputs(kernels, dtype):
     kernels.check_update("causal_conv1d_update", {**inputs, "histories": inputs["histories"].float()})
 
 
+@pytest.mark.parametrize("taps", [4, 3])
+def test_convolutions_long_enough_to_be_shared_among_workers(cpu_kernels, taps):
+    lengths = [513, 0, 1024, 2, 1539, 600]
+    inputs = without(conv_inputs(lengths, channels=40, taps=taps), "history")
+    save_slots = torch.full((1, sum(lengths)), -1)
+    save_slots[0, [511, 512, 1025, 2565]] = torch.arange(5, 9)
+    pool = {"histories": torch.randn(9, taps - 1, 40), "slots": ints([4, 3, 2, 1, 0, -1])}
+    cpu_kernels.check_update("causal_conv1d_update", inputs | pool | {"save_slots": save_slots})
+
+
 def test_packed_convolutions_share_no_history(ops):
     x, weight = torch.tensor([7.0, 1, 2]).view(1, 3, 1), torch.ones(1, 3)
     out, history = ops.causal_conv1d(x, weight, activation=None, cu_seqlens=ints([0, 1, 3]))

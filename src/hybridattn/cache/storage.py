@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hybridattn.backends.cpu.pages import prefer_huge_pages
 from hybridattn.ops import checks
 from hybridattn.ops.cache_write.api import write_cache
 from hybridattn.ops.conv.api import causal_conv1d_update
@@ -129,11 +130,16 @@ class Storage:
         own_slots = 2 if max_drafts else 1
         self.first_checkpoint = own_slots * sequences
 
+        def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+            prefer_huge_pages((tensor,))
+            return tensor.zero_()
+
         def paged(width: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(pages, page_size, width, dtype=dtype, device=device)
+            return zeros((pages, page_size, width), dtype)
 
         def wide(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.promote_types(dtype, torch.float32), device=device)
+            return zeros(shape, torch.promote_types(dtype, torch.float32))
 
         def allocate(spec: Spec) -> Store:
             if isinstance(spec, LatentSpec):

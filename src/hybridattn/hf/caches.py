@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCompressedLayer, DynamicLayer
 
+from hybridattn.backends.cpu.pages import prefer_huge_pages
+
 _FEWEST_SPARE_ROWS = 256
 
 
@@ -16,6 +18,7 @@ class _Buffer:
     def __init__(self, rows: Tensor, length: int) -> None:
         capacity, kept = length + max(length // 4, _FEWEST_SPARE_ROWS), rows.shape[-2]
         self.rows = rows.new_empty(*rows.shape[:-2], capacity, rows.shape[-1])
+        prefer_huge_pages((self.rows,))
         self.rows[..., :kept, :] = rows
         self.rows[..., kept:, :] = 0
         self.views: list[weakref.ref[Tensor]] = []

@@ -1,6 +1,6 @@
 """Reading and writing FP8 cache rows in CPU kernels. `fp8.py` describes the row."""
 
-from hybridattn.backends.cpu.formats import load_e4m3, store_e4m3
+from hybridattn.backends.cpu.formats import E4M3_AT_ONCE, load_e4m3, store_e4m3
 from hybridattn.backends.cpu.language import Floats, inline, step
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.tensors import BFLOAT16, Row, get_int32, put_int32
@@ -11,6 +11,7 @@ from hybridattn.backends.cpu.vectors import (
     lane_max,
     load,
     magnitude,
+    prefetch,
     splat,
     store,
 )
@@ -33,17 +34,21 @@ def dequantise(out: Floats, address: int, latent_dim: int) -> None:
 
 
 @step
-def quantise(address: int, latent: Floats, latent_dim: int) -> None:
+def quantise(address: int, latent: Floats, latent_dim: int, upcoming: tuple[int, int]) -> None:
+    """Meanwhile fetches a cache row and the inputs at the `upcoming` addresses."""
+    scales = address + latent_dim
     for first in range(0, latent_dim, SCALE_GROUP):
-        end, largest = min(first + SCALE_GROUP, latent_dim), splat(0.0)
-        for c in range(first, end, LANES):
-            largest = at_least(largest, magnitude(load(latent + c)))
-        scale = address + latent_dim + 4 * (first // SCALE_GROUP)
-        floats_at(scale)[0] = lane_max(largest)
+        largest = other = splat(0.0)
+        for c in range(first, min(first + SCALE_GROUP, latent_dim), LANES):
+            largest, other = other, at_least(largest, magnitude(load(latent + c)))
+        scale = scales + 4 * (first // SCALE_GROUP)
+        floats_at(scale)[0] = lane_max(at_least(largest, other))
         # The difference of two floats' bits, rounded up to a whole exponent, is ceil(log2(their ratio)).
         exponent = max(ceil_div(get_int32(scale) - _LARGEST_E4M3_BITS, 1 << 23), -126)
-        put_int32(scale, (127 - exponent) << 23)
-        inverse = floats_at(scale)[0]
         put_int32(scale, (127 + exponent) << 23)
-        for c in range(first, end, LANES):
-            store_e4m3(address + c, load(latent + c) * inverse)
+    for first in range(0, latent_dim, SCALE_GROUP):
+        inverse = 1 / floats_at(scales)[first // SCALE_GROUP]
+        for c in range(first, min(first + SCALE_GROUP, latent_dim), E4M3_AT_ONCE):
+            prefetch(upcoming[0] + c)
+            prefetch(upcoming[1] + 2 * c)
+            store_e4m3(address + c, latent + c, inverse)

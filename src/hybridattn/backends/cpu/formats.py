@@ -1,12 +1,28 @@
 """Conversions between vectors of float32 and the narrower formats in memory. All round to nearest even."""
 
+from collections.abc import Callable
+from typing import Any
+
 from llvmlite import ir
 
 from hybridattn.backends.cpu import target
-from hybridattn.backends.cpu.language import I8, I16, POINTER, VECTOR, Vec, call, primitive, read, write
+from hybridattn.backends.cpu.language import (
+    I8,
+    I16,
+    POINTER,
+    VECTOR,
+    Floats,
+    Vec,
+    call,
+    offset,
+    primitive,
+    read,
+    write,
+)
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.vectors import WORDS, constant
+from hybridattn.backends.cpu.vectors import WORDS, broadcast, constant, pin, shuffle, write_past_caches
 
+E4M3_AT_ONCE = 16
 _BYTES, _SHORTS, _HALVES = (ir.VectorType(item, LANES) for item in (I8, I16, ir.HalfType()))
 _NATIVE_HALVES = not target.X86 or target.has("f16c")
 
@@ -25,10 +41,11 @@ def _narrow(builder: ir.IRBuilder, value: ir.Value, exponent: int, fraction: int
     power = call(
         builder, f"llvm.smax.v{LANES}i32", WORDS, builder.and_(size, _words(0xFF << 23)), _words(least << 23)
     )
-    anchor = builder.add(power, _words(dropped << 23))
+    # The anchor's own low bits hold the format's exponent, into which those digits carry.
+    code = builder.lshr(power, _words(dropped))
+    anchor = builder.add(builder.add(power, _words((dropped << 23) - (least << fraction))), code)
     total = builder.fadd(builder.bitcast(size, VECTOR), builder.bitcast(anchor, VECTOR))
-    digits = builder.sub(builder.bitcast(total, WORDS), anchor)
-    bits = builder.add(digits, builder.sub(builder.lshr(power, _words(dropped)), _words(least << fraction)))
+    bits = builder.and_(builder.bitcast(total, WORDS), _words(2**width - 1))
     if overflow != 2**width - 1:
         bits = builder.select(builder.fcmp_unordered("uno", value, value), _words(2**width - 1), bits)
     sign = builder.lshr(builder.bitcast(value, WORDS), _words(31))
@@ -53,8 +70,10 @@ def _widen_halves(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
 def _bfloat16_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     bits = builder.bitcast(value, WORDS)
     odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
-    rounded = builder.lshr(builder.add(builder.add(bits, _words(0x7FFF)), odd), _words(16))
-    return builder.select(builder.fcmp_unordered("uno", value, value), _words(0x7FC0), rounded)
+    rounded = builder.add(builder.add(bits, _words(0x7FFF)), odd)
+    # Unpinned, this becomes a select that LLVM narrows apart from the numbers.
+    nan = pin(builder, builder.sext(builder.fcmp_unordered("uno", value, value), WORDS))
+    return builder.lshr(builder.or_(rounded, nan), _words(16))
 
 
 def _load_shorts(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
@@ -75,22 +94,53 @@ def load_bfloat16(builder: ir.IRBuilder, address: int) -> Vec:
 
 
 @primitive
-def store_bfloat16(builder: ir.IRBuilder, address: int, value: Vec) -> None:
-    write(builder, builder.inttoptr(address, POINTER), builder.trunc(_bfloat16_bits(builder, value), _SHORTS))
-
-
-@primitive
 def load_float16(builder: ir.IRBuilder, address: int) -> Vec:
     return _widen_halves(builder, _load_shorts(builder, address))
 
 
-@primitive
-def store_float16(builder: ir.IRBuilder, address: int, value: Vec) -> None:
+def _chain(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
+    """One long vector. Narrowed together, its parts share their packing instructions."""
+    while len(vectors) > 1:
+        vectors = [
+            shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(vectors[::2], vectors[1::2])
+        ]
+    return vectors[0]
+
+
+def _truncate(builder: ir.IRBuilder, words: list[ir.Value], item: ir.IntType) -> ir.Value:
+    return builder.trunc(_chain(builder, words), ir.VectorType(item, len(words) * LANES))
+
+
+def _to_bfloat16(builder: ir.IRBuilder, values: list[ir.Value]) -> ir.Value:
+    return _truncate(builder, [_bfloat16_bits(builder, value) for value in values], I16)
+
+
+def _to_float16(builder: ir.IRBuilder, values: list[ir.Value]) -> ir.Value:
     if _NATIVE_HALVES:
-        halves = builder.fptrunc(value, _HALVES)
-    else:
-        halves = builder.trunc(_narrow(builder, value, 5, 10, 0x7C00), _SHORTS)
-    write(builder, builder.inttoptr(address, POINTER), halves)
+        return _chain(builder, [builder.fptrunc(value, _HALVES) for value in values])
+    return _truncate(builder, [_narrow(builder, value, 5, 10, 0x7C00) for value in values], I16)
+
+
+def _stores(convert: Callable[[ir.IRBuilder, list[ir.Value]], ir.Value]) -> tuple[Any, Any]:
+    @primitive
+    def one(builder: ir.IRBuilder, address: int, value: Vec) -> None:
+        write(builder, builder.inttoptr(address, POINTER), convert(builder, [value]))
+
+    @primitive
+    def two(builder: ir.IRBuilder, address: int, first: Vec, second: Vec, streamed: bool) -> None:
+        pointer, numbers = builder.inttoptr(address, POINTER), convert(builder, [first, second])
+        with builder.if_else(streamed) as (past_caches, usual):
+            with past_caches:
+                write_past_caches(builder, pointer, numbers)
+            with usual:
+                write(builder, pointer, numbers)
+
+    return one, two
+
+
+_, store_two_float32 = _stores(_chain)
+store_bfloat16, store_two_bfloat16 = _stores(_to_bfloat16)
+store_float16, store_two_float16 = _stores(_to_float16)
 
 
 @primitive
@@ -105,12 +155,13 @@ def load_e4m3(builder: ir.IRBuilder, address: int) -> Vec:
 
 
 @primitive
-def store_e4m3(builder: ir.IRBuilder, address: int, value: Vec) -> None:
-    write(
-        builder,
-        builder.inttoptr(address, POINTER),
-        builder.trunc(_narrow(builder, value, 4, 3, 0x7F), _BYTES),
-    )
+def store_e4m3(builder: ir.IRBuilder, address: int, source: Floats, factor: float) -> None:
+    """Scales and stores E4M3_AT_ONCE numbers."""
+    values = [read(builder, offset(builder, source, at), VECTOR) for at in range(0, E4M3_AT_ONCE, LANES)]
+    codes = [
+        _narrow(builder, builder.fmul(value, broadcast(builder, factor)), 4, 3, 0x7F) for value in values
+    ]
+    write(builder, builder.inttoptr(address, POINTER), _truncate(builder, codes, I8))
 
 
 @primitive

@@ -1,4 +1,7 @@
-"""Exponentials and the functions built on them, to within a few float32 roundings."""
+"""Exponentials and the functions built on them, to within a few float32 roundings.
+
+Kernels give each its own pass over a row: a CPU cannot overlap longer chains of dependent instructions.
+"""
 
 import math
 
@@ -51,26 +54,23 @@ def exp2(x: Vec) -> Vec:
 
 
 @inline
-def _exp_minus(x: Vec) -> tuple[Vec, Vec]:
-    """Two factors of exp(-x), for x >= -89. The product is infinite there, and 0 from 88 up."""
-    x = at_most(x, splat(88.0))
+def quick_sigmoid(x: Vec) -> Vec:
+    """To within 2e-6. Its division also finishes the exponential, a ratio of two quadratics."""
+    x = at_most(at_least(x, splat(-89.0)), splat(88.0))
     rounded = fma(x, splat(-LOG2_E), splat(_ROUNDER))
-    r = fma(x, splat(-_LOG2_E_REST), fma(x, splat(-LOG2_E), _ROUNDER - rounded))
-    return _small_exp2(r), _power_of_two(rounded)
-
-
-@inline
-def over_sigmoid(x: Vec) -> Vec:
-    """1 / sigmoid(x)."""
-    fraction, power = _exp_minus(at_least(x, splat(-89.0)))
-    return fma(fraction, power, splat(1.0))
+    r = fma(x, splat(-LOG2_E), _ROUNDER - rounded)
+    even = fma(r, r, splat(25.039107))
+    below, above = fma(r, splat(-8.677839), even), fma(r, splat(8.677839), even)
+    return below / fma(above, _power_of_two(rounded), below)
 
 
 @inline
 def small_of(x: Vec) -> Vec:
     """exp(-|x|). The functions below take it as `small`."""
-    fraction, power = _exp_minus(magnitude(x))
-    return fraction * power
+    x = at_most(magnitude(x), splat(88.0))
+    rounded = fma(x, splat(-LOG2_E), splat(_ROUNDER))
+    r = fma(x, splat(-_LOG2_E_REST), fma(x, splat(-LOG2_E), _ROUNDER - rounded))
+    return _small_exp2(r) * _power_of_two(rounded)
 
 
 @inline
@@ -108,7 +108,6 @@ def exp_with_error(x: Vec) -> tuple[Vec, Vec]:
 
 @step
 def fill_smalls(smalls: Floats, row: Floats, count: int) -> None:
-    """As a pass of its own, the chain of dependent instructions is short enough for the CPU to overlap."""
     for c in range(0, count, LANES):
         store(smalls + c, small_of(load(row + c)))
 
@@ -129,16 +128,12 @@ def silu_slope(x: Vec, small: Vec) -> Vec:
 
 
 @inline
-def _log1p(small: Vec) -> Vec:
+def softplus(x: Vec, small: Vec) -> Vec:
     # log(1 + e) = 2 atanh(s) with s = e / (2 + e), which is at most 1/3.
     s = small / (small + 2.0)
     square = s * s
-    fourth = square * square
-    high = fma(fma(splat(2 / 13), fourth, splat(2 / 9)), fourth, splat(2 / 5))
-    low = fma(fma(splat(2 / 11), fourth, splat(2 / 7)), fourth, splat(2 / 3))
-    return fma(fma(high, square, low), square * s, s + s)
-
-
-@inline
-def softplus(x: Vec, small: Vec) -> Vec:
-    return at_least(x, splat(0.0)) + _log1p(small)
+    high, low = (
+        fma(splat(0.28011981), square, splat(0.28001806)),
+        fma(splat(0.40021527), square, splat(0.66666416)),
+    )
+    return fma(fma(high, square * square, low), square * s, fma(s, splat(2.0), at_least(x, splat(0.0))))

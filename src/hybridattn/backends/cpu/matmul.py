@@ -43,6 +43,7 @@ from hybridattn.backends.cpu.vectors import (
     constant,
     emit_prefetch,
     matrix,
+    pin,
     shuffle,
 )
 
@@ -80,13 +81,6 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Valu
         x, y = (extract(builder.bitcast(x, WORDS), constant(WORDS, operand)) for x in (a, b))
         total = multiply_add(builder, builder.bitcast(x, VECTOR), builder.bitcast(y, VECTOR), total, False)
     return total
-
-
-def _pin(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Emits no instruction, but keeps later loads behind `value`. Hoisted, they would spill the sums."""
-    if target.SHAPE != target.NATIVE:
-        return value
-    return builder.asm(ir.FunctionType(VECTOR, [VECTOR]), "", "=v,0" if target.X86 else "=w,0", [value], True)
 
 
 def _opaque(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
@@ -252,7 +246,7 @@ class _Product:
                 for right, total in zip(rights, totals)
             ]
             for total, value in zip(totals, values):
-                builder.store(_pin(builder, value), total)
+                builder.store(pin(builder, value), total)  # Hoisted loads would spill the sums.
 
     def _prefetch(self) -> None:
         builder = self.builder

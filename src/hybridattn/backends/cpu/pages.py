@@ -1,4 +1,4 @@
-"""Huge pages for large results."""
+"""Huge pages for large results and caches."""
 
 import ctypes
 import mmap
@@ -14,8 +14,8 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctyp
 
 
 def prefer_huge_pages(fresh: tuple[Tensor, ...]) -> None:
-    """Faulting a large result in by 4 KB pages can take as long as computing it."""
+    """With 4 KB pages, a result may take as long to fault in as to make, and scattered rows miss the TLB."""
     for tensor in fresh:
-        if tensor.nbytes >= 2 * HUGE_PAGE:
+        if tensor.nbytes >= 2 * HUGE_PAGE and tensor.is_cpu:
             start = tensor.data_ptr() + -tensor.data_ptr() % HUGE_PAGE
             _madvise(start, (tensor.data_ptr() + tensor.nbytes - start) & -HUGE_PAGE, _ADVICE)

@@ -29,6 +29,7 @@ from hybridattn.backends.cpu.language import (
 )
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.vectors import (
+    PAIR,
     address_of,
     first_lane,
     floats_at,
@@ -36,7 +37,6 @@ from hybridattn.backends.cpu.vectors import (
     prefetch,
     splat,
     store,
-    stream,
 )
 
 # DLPack's type code, and above it the number of bits.
@@ -123,7 +123,7 @@ def is_dense(tensor: Tensor, dtype: int) -> bool:
     return tensor.dtype == dtype and tensor.step == item_bytes(dtype)
 
 
-# For a step whose first argument is a float dtype, which `load_as` and `store_as` then take without a branch.
+# For a step whose first argument is a float dtype, so that `load_as` and `store_result` need no branch.
 for_each_dtype = specialised(FLOAT32, BFLOAT16, FLOAT16)
 
 
@@ -137,7 +137,7 @@ def load_as(dtype: int, address: int, index: int) -> Vec:
 
 
 @inline
-def store_as(dtype: int, address: int, index: int, value: Vec) -> None:
+def _store_as(dtype: int, address: int, index: int, value: Vec) -> None:
     if dtype == FLOAT32:
         store(floats_at(address) + index, value)
     elif dtype == BFLOAT16:
@@ -147,20 +147,44 @@ def store_as(dtype: int, address: int, index: int, value: Vec) -> None:
 
 
 @inline
-def is_streamed(result: Tensor) -> bool:
-    """Whether a contiguous result is large, aligned float32, and so is stored past the caches."""
-    aligned = (result.address | 4 * result.width) & (4 * LANES - 1) == 0
-    return aligned and result.dtype == FLOAT32 and result.size0 * result.stride0 > _CACHED_BYTES
+def _store_two_as(dtype: int, address: int, index: int, first: Vec, second: Vec, streamed: bool) -> None:
+    if dtype == FLOAT32:
+        formats.store_two_float32(address + 4 * index, first, second, streamed)
+    elif dtype == BFLOAT16:
+        formats.store_two_bfloat16(address + 2 * index, first, second, streamed)
+    else:
+        formats.store_two_float16(address + 2 * index, first, second, streamed)
 
 
 @inline
-def store_result(dtype: int, address: int, index: int, value: Vec, ahead: int, streamed: bool) -> None:
-    """`store_as`, which fetches the line `ahead` bytes on. A streamed line is never fetched."""
-    if dtype == FLOAT32 and streamed:
-        stream(floats_at(address) + index, value)
-    else:
-        prefetch(address + index * item_bytes(dtype) + ahead)
-        store_as(dtype, address, index, value)
+def prefetch_two(dtype: int, address: int, index: int) -> None:
+    """Fetches two vectors of a dense row."""
+    prefetch(address + index * item_bytes(dtype))
+    if PAIR * item_bytes(dtype) > 64:
+        prefetch(address + index * item_bytes(dtype) + 64)
+
+
+@inline
+def is_streamed(result: Tensor, written: int) -> bool:
+    """Whether that many bytes of a result go past the caches: they must be many, in rows of whole lines."""
+    starts = result.address | result.stride0 | result.stride1 | (result.stride2 if result.axes == 4 else 0)
+    whole = is_dense(result, result.dtype) and starts & 63 == 0 and result.width & 31 == 0
+    return whole and written > _CACHED_BYTES
+
+
+@inline
+def bytes_of(contiguous: Tensor) -> int:
+    return contiguous.size0 * contiguous.stride0
+
+
+@inline
+def store_result(
+    dtype: int, address: int, index: int, first: Vec, second: Vec, ahead: int, streamed: bool
+) -> None:
+    """Stores two vectors of a dense row. Unless it is streamed, fetches those `ahead` bytes on."""
+    if not streamed:
+        prefetch_two(dtype, address + ahead, index)
+    _store_two_as(dtype, address, index, first, second, streamed)
 
 
 @inline
@@ -189,10 +213,12 @@ def _read_as(dtype: int, out: Floats, row: Row, count: int) -> None:
 def _write_as(dtype: int, row: Row, source: Floats, count: int) -> None:
     size, items = item_bytes(dtype), _stack_vector()
     dense = count & -LANES if row.step == size else 0
-    for at in range(0, dense, LANES):
-        store_as(dtype, row.address, at, load(source + at))
+    for at in range(0, dense & -PAIR, PAIR):
+        _store_two_as(dtype, row.address, at, load(source + at), load(source + at + LANES), False)
+    if dense & LANES:
+        _store_as(dtype, row.address, dense - LANES, load(source + (dense - LANES)))
     for at in range(dense, count, LANES):
-        store_as(dtype, address_of(items), 0, load(source + at))
+        _store_as(dtype, address_of(items), 0, load(source + at))
         for lane in range(min(LANES, count - at)):
             _copy_item(dtype, row.address + (at + lane) * row.step, address_of(items) + lane * size)
 
@@ -209,10 +235,29 @@ def write_row(row: Row, source: Floats, count: int) -> None:
 
 
 @inline
+def _is_whole_pairs(row: Row, count: int) -> bool:
+    return row.step == item_bytes(row.dtype) and count & (PAIR - 1) == 0
+
+
+@for_each_dtype
+def _store_pairs(dtype: int, out: int, source: Floats, count: int, ahead: int, streamed: bool) -> None:
+    for c in range(0, count, PAIR):
+        store_result(dtype, out, c, load(source + c), load(source + c + LANES), ahead, streamed)
+
+
+@inline
+def write_result(row: Row, source: Floats, count: int, ahead: int, streamed: bool) -> None:
+    """`write_row` for one of many rows: see `store_result`."""
+    if _is_whole_pairs(row, count):
+        _store_pairs(row.dtype, row.address, source, count, ahead, streamed)
+    else:
+        write_row(row, source, count)
+
+
+@inline
 def open_row(spare: Floats, row: Row, count: int) -> Row:
-    """The row for `store_as`: itself if it is whole vectors, otherwise `spare`. Follow with `close_row`."""
-    whole = row.step == item_bytes(row.dtype) and count & (LANES - 1) == 0
-    return row if whole else Row(address_of(spare), FLOAT32, 4)
+    """The row for `store_result`: itself if it is whole pairs, or else `spare`. Follow with `close_row`."""
+    return row if _is_whole_pairs(row, count) else Row(address_of(spare), FLOAT32, 4)
 
 
 @inline
@@ -223,7 +268,7 @@ def close_row(row: Row, opened: Row, count: int) -> None:
 
 @inline
 def whole_row(spare: Floats, row: Row, count: int) -> Row:
-    """The row for `load_as`: itself if it is whole vectors, otherwise a copy in `spare`."""
+    """The row for `load_as`: itself if it is whole pairs, otherwise a copy in `spare`."""
     opened = open_row(spare, row, count)
     if opened.address != row.address:
         read_row(spare, row, count)
@@ -259,12 +304,6 @@ def set_float(tensor: Tensor, i: int, j: int, k: int, value: float) -> None:
 def prefetch_row(row: Row, count: int) -> None:
     for at in range(0, count * item_bytes(row.dtype), 64):
         prefetch(row.address + at)
-
-
-@inline
-def prefetch_past(dtype: int, address: int, index: int) -> None:
-    """For a loop over a tensor in order: fetches the line a little further on."""
-    prefetch(address + index * item_bytes(dtype) + FETCH_DISTANCE)
 
 
 @inline

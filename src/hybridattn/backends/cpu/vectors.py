@@ -1,13 +1,15 @@
 """Vector registers, pointers and matrices: the primitives that every kernel uses."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from hybridattn.backends.cpu import target
 from hybridattn.backends.cpu.language import (
     F32,
     I32,
@@ -31,6 +33,7 @@ from hybridattn.backends.cpu.target import LANES
 
 WORDS = ir.VectorType(I32, LANES)
 QUAD = ir.VectorType(F32, 4)
+PAIR = 2 * LANES  # Loops that do little to each vector take two at a time.
 LINE = 16  # floats in a cache line
 _QUAD_BITS = [bit for bit in (4, 8) if bit < LANES]  # of a lane's number, which say in which quad it lies
 
@@ -46,6 +49,14 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Seq
 def broadcast(builder: ir.IRBuilder, scalar: ir.Value, count: int = LANES) -> ir.Value:
     empty = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
     return shuffle(builder, builder.insert_element(empty, scalar, I32(0)), empty, [0] * count)
+
+
+def pin(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Emits no instruction, but hides where a vector comes from and keeps later loads behind it."""
+    if target.SHAPE != target.NATIVE:
+        return value
+    signature = ir.FunctionType(value.type, [value.type])
+    return builder.asm(signature, "", "=v,0" if target.X86 else "=w,0", [value], True)
 
 
 def _define_arithmetic(key: Any, instruction: str) -> None:
@@ -76,11 +87,15 @@ def store(builder: ir.IRBuilder, pointer: Floats, value: Vec) -> None:
     write(builder, pointer, value)
 
 
+def write_past_caches(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
+    access = builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=min(4 * LANES, 64))
+    access.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
 @primitive
 def stream(builder: ir.IRBuilder, pointer: Floats, value: Vec) -> None:
     """Stores to an aligned place past the caches, for data that is not read again soon."""
-    access = builder.store(value, builder.bitcast(pointer, VECTOR.as_pointer()), align=4 * LANES)
-    access.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+    write_past_caches(builder, pointer, value)
 
 
 @primitive
@@ -128,17 +143,21 @@ def first_lane(builder: ir.IRBuilder, value: Vec) -> float:
     return builder.extract_element(value, I32(0))
 
 
-@primitive
-def lane_sum(builder: ir.IRBuilder, value: Vec) -> float:
+def _fold_lanes(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
     for half in (LANES >> shift for shift in range(1, LANES.bit_length())):
-        low, high = (shuffle(builder, value, value, range(at, at + half)) for at in (0, half))
-        value = builder.fadd(low, high)
+        value = combine(*(shuffle(builder, value, value, range(at, at + half)) for at in (0, half)))
     return builder.extract_element(value, I32(0))
 
 
 @primitive
+def lane_sum(builder: ir.IRBuilder, value: Vec) -> float:
+    return _fold_lanes(builder, value, builder.fadd)
+
+
+@primitive
 def lane_max(builder: ir.IRBuilder, value: Vec) -> float:
-    return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value)
+    """Of numbers that are not NaN."""
+    return _fold_lanes(builder, value, partial(at_least, builder))
 
 
 def _exchange(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, bit: int) -> list[ir.Value]:
@@ -260,6 +279,11 @@ def ceil_div(count: int, divisor: int) -> int:
 def whole_vectors(count: int) -> int:
     """`count` rounded up to a multiple of LANES. Loops over scratch rows run that far."""
     return (count + LANES - 1) & -LANES
+
+
+@inline
+def whole_pairs(count: int) -> int:
+    return (count + PAIR - 1) & -PAIR
 
 
 @step

@@ -1,21 +1,24 @@
 """Writes cache rows on the CPU."""
 
-from hybridattn.backends.cpu.language import Record, record
+from hybridattn.backends.cpu.language import Record, inline, record
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
 from hybridattn.backends.cpu.tensors import (
     UINT8,
+    Row,
     Tensor,
     integer_at,
-    prefetch_after,
+    is_streamed,
     prefetch_row,
     row_of,
     view_row,
-    write_row,
+    write_result,
 )
-from hybridattn.backends.cpu.vectors import ceil_div
+from hybridattn.backends.cpu.vectors import ceil_div, prefetch
 from hybridattn.ops.cpu_fp8 import quantise, rope_of
 
-_ITEM_ROWS = 32
+_ITEM_ROWS = 128
+_TOUCHED_ROWS = 8
+_LOOK_AHEAD = 4  # rows
 
 
 @record
@@ -26,26 +29,37 @@ class Job(Record):
     slots: Tensor
 
 
+@inline
+def _row_for(job: Job, token: int, column: int = 0) -> Row:
+    page, row = divmod(integer_at(job.slots, min(token, job.slots.width - 1)), job.cache.size1)
+    return row_of(job.cache, page, row, column=column)
+
+
 @kernel
 def write(job: Job, worker: Worker) -> None:
-    tokens, width, page_size = job.rows.size0, job.rows.width, job.cache.size1
-    spare = new_floats(worker, max(width, job.rope.width))
+    tokens, width, rope_dim = job.rows.size0, job.rows.width, job.rope.width
+    spare = new_floats(worker, max(width, rope_dim))
     if not has_memory(worker):
         return
+    streamed = is_streamed(job.cache, tokens * job.cache.width * job.cache.step) and width & 31 == 0
     for item in claim(worker, ceil_div(tokens, _ITEM_ROWS)):
         for token in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, tokens)):
-            slot, later = integer_at(job.slots, token), integer_at(job.slots, min(token + 2, tokens - 1))
-            prefetch_row(row_of(job.cache, later // page_size, later % page_size), job.cache.width)
-            prefetch_after(row_of(job.rows, token), width)
-            if slot < 0:
+            if token % _TOUCHED_ROWS == 0:  # Their pages' translations overlap: see `touch_pages`.
+                for other in range(token + _LOOK_AHEAD, token + _LOOK_AHEAD + _TOUCHED_ROWS):
+                    prefetch(_row_for(job, other).address)
+            if integer_at(job.slots, token) < 0:
                 continue
-            target = row_of(job.cache, slot // page_size, slot % page_size)
-            row = view_row(spare, row_of(job.rows, token), width)
+            target, later = _row_for(job, token), _row_for(job, token + _LOOK_AHEAD).address
+            ahead, row = later - target.address, view_row(spare, row_of(job.rows, token), width)
             if job.cache.dtype == UINT8:
-                quantise(target.address, row, width)
+                quantise(target.address, row, width, (later, row_of(job.rows, token + _LOOK_AHEAD).address))
                 target = rope_of(target.address, width)
             else:
-                write_row(target, row, width)
-                target = row_of(job.cache, slot // page_size, slot % page_size, column=width)
+                prefetch_row(row_of(job.rows, token + _LOOK_AHEAD), width)
+                write_result(target, row, width, ahead, streamed)
+                target = _row_for(job, token, width)
             if job.rope.present:
-                write_row(target, view_row(spare, row_of(job.rope, token), job.rope.width), job.rope.width)
+                prefetch_row(row_of(job.rope, token + _LOOK_AHEAD), rope_dim)
+                write_result(
+                    target, view_row(spare, row_of(job.rope, token), rope_dim), rope_dim, ahead, streamed
+                )

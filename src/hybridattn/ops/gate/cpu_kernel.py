@@ -3,7 +3,7 @@
 A token is a row of K channels for each head. With one gate a head, it is a single row of all heads.
 """
 
-from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
 from hybridattn.backends.cpu.maths import exp, sigmoid, sigmoid_slope, small_of, softplus
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix
@@ -12,13 +12,14 @@ from hybridattn.backends.cpu.tensors import (
     FLOAT32,
     Row,
     Tensor,
+    bytes_of,
     close_row,
     float_at,
     for_each_dtype,
     is_streamed,
+    item_bytes,
     load_as,
     open_row,
-    prefetch_past,
     read_row,
     row_of,
     store_result,
@@ -26,7 +27,7 @@ from hybridattn.backends.cpu.tensors import (
     whole_row,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import ceil_div, fill, fma, load, store
+from hybridattn.backends.cpu.vectors import PAIR, ceil_div, fill, fma, load, prefetch, store, whole_pairs
 
 _ITEM_NUMBERS = 1 << 14
 
@@ -74,7 +75,7 @@ def _add_biases(
     dtype: int, job: Job, out: Floats, smalls: Floats, raw: int, rates: Floats, biases: Floats
 ) -> None:
     for c in range(0, job.raw.width, LANES):
-        prefetch_past(dtype, raw, c)
+        prefetch(raw + c * item_bytes(dtype) + FETCH_DISTANCE)
         z = load_as(dtype, raw, c) + load(biases + c)
         z = z * load(rates + c) if job.bounded else z
         store(out + c, z)
@@ -90,6 +91,12 @@ def _read_arguments(
     _add_biases(raw.dtype, job, out, smalls, raw.address, rates, biases)
 
 
+@inline
+def _gates(job: Job, arguments: Floats, smalls: Floats, rates: Floats) -> Vec:
+    z, small = load(arguments), load(smalls)
+    return job.lower_bound * sigmoid(z, small) if job.bounded else (0.0 - load(rates)) * softplus(z, small)
+
+
 @kernel
 def forward(job: Job, worker: Worker) -> None:
     tokens, rows, width = job.raw.size0 * job.raw.size1, _rows_per_token(job), job.raw.width
@@ -98,20 +105,17 @@ def forward(job: Job, worker: Worker) -> None:
     if not has_memory(worker):
         return
     _read_parameters(job, rates, biases)
-    run, streamed = _ITEM_NUMBERS // max(rows * width, 1) + 1, is_streamed(job.out)
+    run, streamed = _ITEM_NUMBERS // max(rows * width, 1) + 1, is_streamed(job.out, bytes_of(job.out))
     for item in claim(worker, ceil_div(tokens, run)):
         for token in range(item * run, min(item * run + run, tokens)):
             b, t = token // job.raw.size1, token % job.raw.size1
             for row in range(rows):
                 _read_arguments(job, arguments, g, row_of(job.raw, b, t, row), rates[row], biases[row])
                 opened = open_row(g, row_of(job.out, b, t, row), width)
-                for c in range(0, width, LANES):
-                    z, small = load(arguments + c), load(g + c)
-                    if job.bounded:
-                        gates = job.lower_bound * sigmoid(z, small)
-                    else:
-                        gates = 0.0 - load(rates[row] + c) * softplus(z, small)
-                    store_result(FLOAT32, opened.address, c, gates, FETCH_DISTANCE, streamed)
+                for c in range(0, width, PAIR):
+                    first = _gates(job, arguments + c, g + c, rates[row] + c)
+                    second = _gates(job, arguments + c + LANES, g + c + LANES, rates[row] + c + LANES)
+                    store_result(FLOAT32, opened.address, c, first, second, FETCH_DISTANCE, streamed)
                 close_row(row_of(job.out, b, t, row), opened, width)
 
 
@@ -120,7 +124,7 @@ def backward(job: BackwardJob, worker: Worker) -> None:
     tokens, rows, width = job.raw.size0 * job.raw.size1, _rows_per_token(job), job.raw.width
     rates, biases = new_matrix(worker, rows, width), new_matrix(worker, rows, width)
     a_log_sums, bias_sums = new_matrix(worker, rows, width), new_matrix(worker, rows, width)
-    spare = new_matrix(worker, 3, width)
+    spare = new_matrix(worker, 3, whole_pairs(width))
     if not has_memory(worker):
         return
     _read_parameters(job, rates, biases)

@@ -6,19 +6,20 @@ from hybridattn.backends.cpu.language import Floats, Record, record, step
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
 from hybridattn.backends.cpu.tensors import (
+    FETCH_DISTANCE,
     Tensor,
     float_at,
     for_each_dtype,
     load_as,
     prefetch_after,
-    prefetch_past,
+    prefetch_two,
     row_of,
     set_float,
     view_row,
     whole_row,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import ceil_div, dot, fill, fma, load, scale_row, splat, store
+from hybridattn.backends.cpu.vectors import PAIR, ceil_div, dot, fill, fma, load, scale_row, splat, store
 from hybridattn.ops.cpu_softmax import share_of_keys
 
 _ITEM_ROWS = 32
@@ -65,9 +66,11 @@ def _weigh_parts(job: Job, weights: Floats, row: int, head: int) -> float:
 
 @for_each_dtype
 def _add_part(dtype: int, merged: Floats, output: int, weight: float, width: int) -> None:
-    for c in range(0, width, LANES):
-        prefetch_past(dtype, output, c)
+    for c in range(0, width, PAIR):
+        prefetch_two(dtype, output + FETCH_DISTANCE, c)
         store(merged + c, fma(load_as(dtype, output, c), splat(weight), load(merged + c)))
+        d = c + LANES
+        store(merged + d, fma(load_as(dtype, output, d), splat(weight), load(merged + d)))
 
 
 @kernel

@@ -3,25 +3,39 @@
 import math
 
 from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
-from hybridattn.backends.cpu.maths import fill_smalls, over_sigmoid, sigmoid, sigmoid_slope, silu_slope
+from hybridattn.backends.cpu.maths import fill_smalls, quick_sigmoid, sigmoid, sigmoid_slope, silu_slope
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
 from hybridattn.backends.cpu.tensors import (
+    FETCH_DISTANCE,
     Tensor,
+    bytes_of,
     close_row,
     for_each_dtype,
+    is_streamed,
     load_as,
     open_row,
-    prefetch_after,
-    prefetch_past,
+    prefetch_two,
     read_row,
     row_of,
-    store_as,
+    store_result,
     view_row,
     whole_row,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import add_scaled, ceil_div, dot, fill, fma, load, store
+from hybridattn.backends.cpu.vectors import (
+    PAIR,
+    add_scaled,
+    ceil_div,
+    dot,
+    fill,
+    fma,
+    lane_sum,
+    load,
+    splat,
+    store,
+    whole_pairs,
+)
 
 _ITEM_NUMBERS = 1 << 14
 
@@ -52,47 +66,67 @@ def _read_weight(out: Floats, job: Job) -> None:
 
 
 @inline
-def _inverse_rms(job: Job, x: Floats) -> float:
-    return 1.0 / math.sqrt(dot(x, x, job.x.width) / job.x.width + job.eps)
+def _inverse_rms(job: Job, squares: float) -> float:
+    return 1.0 / math.sqrt(squares / job.x.width + job.eps)
 
 
 @for_each_dtype
-def _open_gates(dtype: int, job: Job, out: Floats, gate: int, weight: Floats) -> None:
-    for c in range(0, job.x.width, LANES):
-        prefetch_past(dtype, gate, c)
-        z = load_as(dtype, gate, c)
-        store(out + c, (z * load(weight + c) if job.silu else load(weight + c)) / over_sigmoid(z))
+def _read_input(dtype: int, job: Job, out: Floats, squares: Floats, x: int) -> None:
+    even = odd = splat(0.0)
+    for c in range(0, job.x.width, PAIR):
+        prefetch_two(dtype, x + FETCH_DISTANCE, c)
+        first, second = load_as(dtype, x, c), load_as(dtype, x, c + LANES)
+        even, odd = fma(first, first, even), fma(second, second, odd)
+        store(out + c, first)
+        store(out + c + LANES, second)
+    squares[0] = lane_sum(even + odd)
 
 
 @for_each_dtype
-def _scale(dtype: int, job: Job, out: int, x: Floats, gates: Floats, inverse_rms: float) -> None:
-    for c in range(0, job.x.width, LANES):
-        prefetch_past(dtype, out, c)
-        store_as(dtype, out, c, load(x + c) * inverse_rms * load(gates + c))
+def _open_gates(dtype: int, job: Job, out: Floats, gate: int) -> None:
+    for c in range(0, job.x.width, PAIR):
+        prefetch_two(dtype, gate + FETCH_DISTANCE, c)
+        first, second = load_as(dtype, gate, c), load_as(dtype, gate, c + LANES)
+        opened = quick_sigmoid(first), quick_sigmoid(second)
+        if job.silu:
+            opened = opened[0] * first, opened[1] * second
+        store(out + c, opened[0])
+        store(out + c + LANES, opened[1])
+
+
+@for_each_dtype
+def _scale(
+    dtype: int, job: Job, out: int, rows: tuple[Floats, Floats, Floats], factor: float, streamed: bool
+) -> None:
+    x, weight, gates = rows
+    for c in range(0, job.x.width, PAIR):
+        d = c + LANES
+        first = load(x + c) * factor * (load(weight + c) * load(gates + c))
+        second = load(x + d) * factor * (load(weight + d) * load(gates + d))
+        store_result(dtype, out, c, first, second, FETCH_DISTANCE, streamed)
 
 
 @kernel
 def forward(job: Job, worker: Worker) -> None:
     tokens, heads, width = job.x.size0 * job.x.size1, job.x.size2, job.x.width
-    spare = new_matrix(worker, 4, width)
+    spare = new_matrix(worker, 5, whole_pairs(width))
     if not has_memory(worker):
         return
-    weight, y = spare[2], spare[3]
+    x, gates, weight, y, squares = spare[0], spare[1], spare[2], spare[3], spare[4]
     _read_weight(weight, job)
-    run = _ITEM_NUMBERS // max(heads * width, 1) + 1
+    fill(x, 0.0, whole_pairs(width))
+    run, streamed = _ITEM_NUMBERS // max(heads * width, 1) + 1, is_streamed(job.out, bytes_of(job.out))
     for item in claim(worker, ceil_div(tokens, run)):
         for token in range(item * run, min(item * run + run, tokens)):
             b, t = token // job.x.size1, token % job.x.size1
             for head in range(heads):
-                x = view_row(spare[0], row_of(job.x, b, t, head), width)
-                prefetch_after(row_of(job.x, b, t, head), width)
-                inverse_rms, gate = (
-                    _inverse_rms(job, x),
-                    whole_row(spare[1], row_of(job.gate, b, t, head), width),
-                )
-                _open_gates(gate.dtype, job, y, gate.address, weight)
+                source = whole_row(x, row_of(job.x, b, t, head), width)
+                _read_input(source.dtype, job, x, squares, source.address)
+                inverse_rms = _inverse_rms(job, squares[0])
+                gate = whole_row(gates, row_of(job.gate, b, t, head), width)
+                _open_gates(gate.dtype, job, gates, gate.address)
                 out = open_row(y, row_of(job.out, b, t, head), width)
-                _scale(out.dtype, job, out.address, x, y, inverse_rms)
+                _scale(out.dtype, job, out.address, (x, weight, gates), inverse_rms, streamed)
                 close_row(row_of(job.out, b, t, head), out, width)
 
 
@@ -113,7 +147,7 @@ def backward(job: BackwardJob, worker: Worker) -> None:
                 x = view_row(spare[0], row_of(job.x, b, t, head), width)
                 gate = view_row(spare[1], row_of(job.gate, b, t, head), width)
                 grad = view_row(spare[2], row_of(job.grad, b, t, head), width)
-                inverse_rms = _inverse_rms(job, x)
+                inverse_rms = _inverse_rms(job, dot(x, x, width))
                 fill_smalls(grad_x, gate, width)
                 for c in range(0, width, LANES):
                     z, small, scaled = load(gate + c), load(grad_x + c), load(grad + c) * inverse_rms
