@@ -13,7 +13,7 @@ import math
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
 from hybridattn.backends.cpu.maths import exp, exp_with_error
-from hybridattn.backends.cpu.matmul import ADD, RESCALE, STORE, matmul, matmul_t
+from hybridattn.backends.cpu.matmul import RESCALE, STORE, matmul, matmul_t
 from hybridattn.backends.cpu.prefetch import queue_rows
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
@@ -277,14 +277,12 @@ def prepare_chunk(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
     _invert_overlaps(chunk)
 
 
-@step
-def read_through(worker: Worker, chunk: Chunk, state: Matrix, readers: int, depth: int) -> None:
-    """Multiplies the first `readers` with the state, `depth` of its rows at a time."""
-    for row in range(0, chunk.key_dim, depth):
-        shape, mode = (readers, chunk.columns, min(depth, chunk.key_dim - row)), ADD if row else STORE
-        matmul(
-            worker, chunk.reads, corner(chunk.readers, 0, row), corner(state, row), shape, mode, chunk.spare
-        )
+@inline
+def read_through(worker: Worker, chunk: Chunk, state: Matrix, readers: int) -> None:
+    """Multiplies the first `readers` with the state."""
+    matmul(
+        worker, chunk.reads, chunk.readers, state, (readers, chunk.columns, chunk.key_dim), STORE, chunk.spare
+    )
 
 
 @step

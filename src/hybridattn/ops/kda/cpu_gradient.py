@@ -154,7 +154,7 @@ def _replay(
             queue_bytes(worker, address_of(kept[chunk.key_dim]) + size, written)
         start_prefetch(worker, 2 * CHUNK * chunk.key_dim * chunk.columns)
         prepare_chunk(job, chunk, token, min(CHUNK, end - token))
-        read_through(worker, chunk, state, chunk.tokens, chunk.key_dim)
+        read_through(worker, chunk, state, chunk.tokens)
         solve_updates(job, worker, chunk, token)
         # A few rows at a time, so that their stores drain to memory behind the arithmetic.
         for row in range(0, chunk.key_dim, 6):

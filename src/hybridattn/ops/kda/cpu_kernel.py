@@ -25,10 +25,10 @@ from hybridattn.ops.kda.cpu_chunk import (
     solve_updates,
     write_state,
 )
-from hybridattn.ops.kda.cpu_recurrent import ROWS_AT_ONCE, advance_token, rewrite_state
+from hybridattn.ops.kda.cpu_recurrent import ROWS_AT_ONCE, advance_token, read_in_order, rewrite_state
 
+_MOST_DECODED = 8  # tokens. For more, matmuls repay a copy of the state.
 _LONGEST_RUN = 16  # neighbouring items of a decode step that a worker claims at once
-_POOL_ROWS = 32  # of a state in a pool, whose rows share too few cache sets for a matmul to walk them all
 
 
 @record
@@ -71,11 +71,6 @@ def _chunk_end(job: Job, item: Item, first: int) -> int:
     return end
 
 
-@inline
-def _is_blank(item: Item, token: int) -> bool:
-    return item.start < 0 and token == item.first
-
-
 @step
 def _queue_chunk(job: Job, worker: Worker, item: Item, first: int) -> None:
     queue_tokens(job, worker, item, first, min(first + CHUNK, item.end))
@@ -84,16 +79,9 @@ def _queue_chunk(job: Job, worker: Worker, item: Item, first: int) -> None:
 
 
 @step
-def _solve_chunk(
-    job: Job, worker: Worker, chunk: Chunk, state: Matrix, first: int, end: int, depth: int
-) -> None:
-    """Does all but advance the state. `depth` is that of `read_through`, or 0 for a state of zeros."""
-    tokens = end - first
-    prepare_chunk(job, chunk, first, tokens)
-    if depth:
-        read_through(worker, chunk, state, 2 * tokens if job.q.present else tokens, depth)
-    else:
-        fill(chunk.reads[0], 0.0, 2 * tokens * row_stride(chunk.reads))
+def _solve_chunk(job: Job, worker: Worker, chunk: Chunk, first: int) -> None:
+    """Finds the updates and outputs of a chunk that has read the state."""
+    tokens = chunk.tokens
     solve_updates(job, worker, chunk, first)
     if job.q.present:
         outputs = corner(chunk.reads, tokens)
@@ -114,7 +102,12 @@ def _prefill(job: Job, worker: Worker, chunk: Chunk, state: Matrix, item: Item, 
             _queue_chunk(job, worker, upcoming, upcoming.first)
             queue_bytes(worker, upcoming.state, 4 * chunk.key_dim * chunk.columns)
         start_prefetch(worker, 3 * (end - first) * chunk.key_dim * chunk.columns)
-        _solve_chunk(job, worker, chunk, state, first, end, 0 if _is_blank(item, first) else chunk.key_dim)
+        prepare_chunk(job, chunk, first, end - first)
+        if item.start < 0 and first == item.first:
+            fill(chunk.reads[0], 0.0, 2 * chunk.tokens * row_stride(chunk.reads))
+        else:
+            read_through(worker, chunk, state, 2 * chunk.tokens if job.q.present else chunk.tokens)
+        _solve_chunk(job, worker, chunk, first)
         advance_state(worker, chunk, state, 0, chunk.key_dim)
         _save_if_asked(job, chunk, state, end - 1)
         first = end
@@ -132,12 +125,13 @@ def _decode(
             _write_output(job, chunk, first, advance_token(job, chunk, first, before, after, upcoming.state))
         else:
             _queue_chunk(job, worker, upcoming, upcoming.first)
-            queue_bytes(worker, upcoming.state, 2 * chunk.key_dim * chunk.columns)
-            start_prefetch(worker, 2 * (end - first) * chunk.key_dim * chunk.columns)
-            fill(chunk.decay_error, 0.0, chunk.key_dim)
-            _solve_chunk(job, worker, chunk, before, first, end, 0 if _is_blank(item, first) else _POOL_ROWS)
+            start_prefetch(worker, 0)
             finish_prefetch(worker)
-            rewrite_state(worker, chunk, before, after, upcoming.state)
+            fill(chunk.decay_error, 0.0, chunk.key_dim)
+            prepare_chunk(job, chunk, first, end - first)
+            read_in_order(chunk, before, chunk.tokens, upcoming.state)
+            _solve_chunk(job, worker, chunk, first)
+            rewrite_state(chunk, before, after, chunk.tokens, upcoming.state)
         _save_if_asked(job, chunk, after, end - 1)
         first, before = end, after
 
@@ -160,8 +154,7 @@ def _run_item(job: Job, worker: Worker, chunk: Chunk, scratch: Matrix, item: Ite
         for token in range(item.first, item.end):
             _write_output(job, chunk, token, chunk.spare)
         return
-    # For more than a chunk, a copy of the state pays for itself.
-    decodes = 0 < item.end - item.first <= CHUNK
+    decodes = 0 < item.end - item.first <= _MOST_DECODED
     in_place = decodes and _fits_in_place(job.final_state)
     state = before = _in_place(chunk, job.final_state, item.slot) if in_place else scratch
     if decodes and item.start >= 0 and _fits_in_place(job.initial_state):
@@ -208,7 +201,7 @@ def forward(job: Job, worker: Worker) -> None:
     )
     count = sequence_count(job.v, job.cu_seqlens) * job.v.size2 * ceil_div(job.v.width, columns)
     # A decode step's states stay in the caches of the cores that had them last, unless others take them over.
-    decodes = longest_sequence(job.v, job.cu_seqlens) <= CHUNK
+    decodes = longest_sequence(job.v, job.cu_seqlens) <= _MOST_DECODED
     runs = ceil_div(count, _LONGEST_RUN * worker.size) * worker.size if decodes else count
     for run in claim(worker, runs):
         end, expected = (run + 1) * count // runs, (run + worker.size) * count // runs

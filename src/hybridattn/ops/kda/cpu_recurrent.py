@@ -3,20 +3,19 @@
 No later chunk of the call makes up for a rounded decay, so its error is applied along with it.
 """
 
-from hybridattn.backends.cpu.language import Floats, Matrix, Vec, inline, step
+from hybridattn.backends.cpu.language import Floats, Matrix, Vec, inline, specialised, step
 from hybridattn.backends.cpu.maths import exp_with_error
-from hybridattn.backends.cpu.matmul import STORE, matmul_t
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker
 from hybridattn.backends.cpu.tensors import float_at
 from hybridattn.backends.cpu.vectors import (
+    ceil_div,
     corner,
     dot,
     fill,
     fma,
     load,
-    matrix,
     prefetch,
+    row_stride,
     scale_row,
     splat,
     store,
@@ -24,7 +23,7 @@ from hybridattn.backends.cpu.vectors import (
 from hybridattn.ops.kda.cpu_chunk import Chunk, Inputs, read_gate, read_value, view_direction
 
 ROWS_AT_ONCE = 4
-_STRIP = 12  # rows
+_TOKENS_AT_ONCE = 4
 
 
 @inline
@@ -38,60 +37,75 @@ def _add_four(out: Floats, a: tuple[Vec, Vec, Vec, Vec], b: tuple[Vec, Vec, Vec,
 
 
 @step
-def _read_token_through(chunk: Chunk, state: Matrix, ahead: int) -> None:
-    """Multiplies the first two readers with the state, whose rows it walks in memory order."""
-    columns, k_read, q_read = chunk.columns, chunk.reads[0], chunk.reads[1]
-    fill(k_read, 0.0, columns)
-    fill(q_read, 0.0, columns)
+def read_in_order(chunk: Chunk, state: Matrix, tokens: int, ahead: int) -> None:
+    """Multiplies the readers with the state, and prefetches the first half of the state at `ahead`."""
+    columns, pace = chunk.columns, ceil_div(8 * LANES, tokens)
+    fill(chunk.reads[0], 0.0, 2 * tokens * row_stride(chunk.reads))
     for c in range(0, chunk.key_dim, ROWS_AT_ONCE):
-        k, q = _four(chunk.readers[0] + c), _four(chunk.readers[1] + c)
-        for j in range(0, columns, LANES):
-            rows = load(state[c] + j), load(state[c + 1] + j), load(state[c + 2] + j), load(state[c + 3] + j)
-            _add_four(k_read + j, k, rows)
-            _add_four(q_read + j, q, rows)
-            for line in range(0, 2 * LANES * 4, 64):
-                prefetch(ahead + line)
-            ahead += 2 * LANES * 4
+        for i in range(tokens):
+            k, q = _four(chunk.readers[i] + c), _four(chunk.readers[tokens + i] + c)
+            k_read, q_read = chunk.reads[i], chunk.reads[tokens + i]
+            for j in range(0, columns, LANES):
+                rows = (
+                    load(state[c] + j),
+                    load(state[c + 1] + j),
+                    load(state[c + 2] + j),
+                    load(state[c + 3] + j),
+                )
+                _add_four(k_read + j, k, rows)
+                _add_four(q_read + j, q, rows)
+                for line in range(0, 8 * LANES, 64):
+                    prefetch(ahead + line)
+                ahead += pace
 
 
-@step
+@inline
+def _column(keys: Matrix, c: int, terms: int) -> tuple[Vec, Vec, Vec, Vec]:
+    last = terms - 1
+    return splat(keys[0][c]), splat(keys[min(1, last)][c]), splat(keys[min(2, last)][c]), splat(keys[last][c])
+
+
+@inline
+def _written(terms: int, keys: tuple[Vec, Vec, Vec, Vec], updates: Matrix, j: int) -> Vec:
+    total = keys[0] * load(updates[0] + j)
+    total = fma(keys[1], load(updates[1] + j), total) if terms > 1 else total
+    total = fma(keys[2], load(updates[2] + j), total) if terms > 2 else total
+    return fma(keys[3], load(updates[3] + j), total) if terms > 3 else total
+
+
+@specialised(1, 2, 3, 4)
 def _rewrite(
-    chunk: Chunk,
-    before: Matrix,
-    after: Matrix,
-    rows: tuple[int, int],
-    factors: Floats,
-    added: Matrix,
-    ahead: int,
+    terms: int, chunk: Chunk, before: Matrix, after: Matrix, first: int, ahead: int, pace: int
 ) -> None:
-    """Decays a range of rows, and adds to each a row of `added` times its factor."""
-    first, end = rows
-    for c in range(first, end, 2):
+    """Decays the state, and adds what that many tokens from `first` write."""
+    keys, updates = corner(chunk.carried, first), corner(chunk.updates, first)
+    for c in range(
+        (chunk.key_dim - 1) & -2, -1, -2
+    ):  # The rows that were read last are still in the L1 cache.
         decay0, error0 = splat(chunk.state_decay[c]), splat(chunk.decay_error[c])
         decay1, error1 = splat(chunk.state_decay[c + 1]), splat(chunk.decay_error[c + 1])
-        at = c - first
-        factor0, factor1 = splat(factors[at]), splat(factors[at + 1])
+        keys0, keys1 = _column(keys, c, terms), _column(keys, c + 1, terms)
         for j in range(0, chunk.columns, LANES):
             old0, old1 = load(before[c] + j), load(before[c + 1] + j)
-            new0, new1 = factor0 * load(added[at] + j), factor1 * load(added[at + 1] + j)
+            new0, new1 = _written(terms, keys0, updates, j), _written(terms, keys1, updates, j)
             store(after[c] + j, fma(old0, decay0, fma(old0, error0, new0)))
             store(after[c + 1] + j, fma(old1, decay1, fma(old1, error1, new1)))
             prefetch(ahead)
-            ahead += LANES * 4
+            ahead += pace
 
 
 @step
-def rewrite_state(worker: Worker, chunk: Chunk, before: Matrix, after: Matrix, next_state: int) -> None:
-    """Advances the state by a solved chunk, and prefetches the second half of that at `next_state`."""
-    ones, written = chunk.lane_sums, chunk.reads
-    fill(ones, 1.0, _STRIP)
-    fill(written[chunk.key_dim % _STRIP], 0.0, chunk.columns)  # for the row that pads an odd number of them
-    for first in range(0, chunk.key_dim, _STRIP):
-        rows = min(_STRIP, chunk.key_dim - first)
-        keys, shape = corner(chunk.carried, 0, first), (rows, chunk.columns, chunk.tokens)
-        matmul_t(worker, written, keys, chunk.updates, shape, STORE, ones)
-        ahead = next_state + 2 * chunk.columns * (chunk.key_dim + first)
-        _rewrite(chunk, before, after, (first, first + rows), ones, written, ahead)
+def rewrite_state(chunk: Chunk, before: Matrix, after: Matrix, tokens: int, next_state: int) -> None:
+    """Advances the state by solved tokens, and prefetches the second half of that at `next_state`."""
+    passes, half = ceil_div(tokens, _TOKENS_AT_ONCE), 2 * chunk.key_dim * chunk.columns
+    for turn in range(passes):
+        first, ahead = turn * _TOKENS_AT_ONCE, next_state + half + half * turn // passes
+        if turn == 1:
+            before = after
+            fill(chunk.state_decay, 1.0, chunk.key_dim)
+            fill(chunk.decay_error, 0.0, chunk.key_dim)
+        terms = min(tokens - first, _TOKENS_AT_ONCE)
+        _rewrite(terms, chunk, before, after, first, ahead, ceil_div(4 * LANES, passes))
 
 
 @step
@@ -102,7 +116,7 @@ def advance_token(
 
     Each pass prefetches half of the dense state at the address `next_state`.
     """
-    key_dim, q, k = chunk.key_dim, chunk.q[0], chunk.k[0]
+    key_dim, q, k = chunk.key_dim, chunk.q[0], chunk.carried[0]
     k_source, k_factor = view_direction(job, chunk, k, job.k, token, 1.0)
     q_source, q_factor = view_direction(job, chunk, q, job.q if job.q.present else job.k, token, job.scale)
     scale_row(k, k_source, k_factor, key_dim)
@@ -114,13 +128,12 @@ def advance_token(
         store(chunk.decay_error + c, error)
         store(chunk.readers[0] + c, load(k + c) * decay)
         store(chunk.readers[1] + c, load(q + c) * decay)
-    _read_token_through(chunk, before, next_state)
+    read_in_order(chunk, before, 1, next_state)
     v, out = read_value(job.v, chunk, token), chunk.reads[1]
     beta, overlap = float_at(job.beta, chunk.row, token, chunk.head), splat(dot(q, k, key_dim))
     for j in range(0, chunk.columns, LANES):
         update = (load(v + j) - load(chunk.reads[0] + j)) * beta
         store(chunk.updates[0] + j, update)
         store(out + j, fma(update, overlap, load(out + j)))
-    update_for_all = matrix(chunk.updates[0], 0)
-    _rewrite(chunk, before, after, (0, key_dim), k, update_for_all, next_state + 2 * key_dim * chunk.columns)
+    rewrite_state(chunk, before, after, 1, next_state)
     return out
