@@ -1,6 +1,6 @@
 """Reading and writing FP8 cache rows in CPU kernels. `fp8.py` describes the row."""
 
-from hybridattn.backends.cpu.formats import E4M3_AT_ONCE, load_e4m3, store_e4m3
+from hybridattn.backends.cpu.formats import E4M3_AT_ONCE, store_e4m3, widen_e4m3
 from hybridattn.backends.cpu.language import Floats, inline, step
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.tensors import BFLOAT16, Row, get_int32, put_int32
@@ -12,8 +12,8 @@ from hybridattn.backends.cpu.vectors import (
     load,
     magnitude,
     prefetch,
+    scale_row,
     splat,
-    store,
 )
 from hybridattn.ops.fp8 import SCALE_GROUP
 
@@ -29,8 +29,11 @@ def rope_of(address: int, latent_dim: int) -> Row:
 def dequantise(out: Floats, address: int, latent_dim: int) -> None:
     for first in range(0, latent_dim, SCALE_GROUP):
         scale = floats_at(address + latent_dim)[first // SCALE_GROUP]
-        for c in range(first, min(first + SCALE_GROUP, latent_dim), LANES):
-            store(out + c, load_e4m3(address + c) * scale)
+        end, overflows = min(first + SCALE_GROUP, latent_dim), abs(scale) >= 2.0**120
+        for c in range(first, end, E4M3_AT_ONCE):
+            widen_e4m3(out + c, address + c, 256.0 if overflows else 256 * scale)
+        if overflows:
+            scale_row(out + first, out + first, scale, end - first)
 
 
 @step

@@ -23,7 +23,7 @@ from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.vectors import WORDS, broadcast, constant, pin, shuffle, write_past_caches
 
 E4M3_AT_ONCE = 16
-_BYTES, _SHORTS, _HALVES = (ir.VectorType(item, LANES) for item in (I8, I16, ir.HalfType()))
+_SHORTS, _HALVES = (ir.VectorType(item, LANES) for item in (I16, ir.HalfType()))
 _NATIVE_HALVES = not target.X86 or target.has("f16c")
 
 
@@ -144,14 +144,18 @@ store_float16, store_two_float16 = _stores(_to_float16)
 
 
 @primitive
-def load_e4m3(builder: ir.IRBuilder, address: int) -> Vec:
+def widen_e4m3(builder: ir.IRBuilder, out: Floats, address: int, factor: float) -> None:
+    """Stores E4M3_AT_ONCE numbers, each times `factor / 256`."""
     # Moved into a float16's fields, an e4m3 number reads 256 times too small, subnormals included.
-    shorts = builder.sext(read(builder, builder.inttoptr(address, POINTER), _BYTES), _SHORTS)
-    shorts = builder.shl(shorts, constant(_SHORTS, 7))
+    bytes_type, shorts_type = (ir.VectorType(item, E4M3_AT_ONCE) for item in (I8, I16))
+    shorts = builder.sext(read(builder, builder.inttoptr(address, POINTER), bytes_type), shorts_type)
+    shorts = builder.shl(shorts, constant(shorts_type, 7))
     # The top bit of the exponent holds a copy of the sign. It ends up set only for NaN, which carries.
-    flipped = builder.and_(builder.add(shorts, constant(_SHORTS, 0x80)), constant(_SHORTS, 0x4000))
+    flipped = builder.and_(builder.add(shorts, constant(shorts_type, 0x80)), constant(shorts_type, 0x4000))
     shorts = builder.xor(shorts, flipped)
-    return builder.fmul(_widen_halves(builder, shorts), constant(VECTOR, 256.0))
+    for at in range(0, E4M3_AT_ONCE, LANES):
+        numbers = _widen_halves(builder, shuffle(builder, shorts, shorts, range(at, at + LANES)))
+        write(builder, offset(builder, out, at), builder.fmul(numbers, broadcast(builder, factor)))
 
 
 @primitive

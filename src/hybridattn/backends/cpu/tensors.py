@@ -200,8 +200,12 @@ def _copy_item(dtype: int, out: int, source: int) -> None:
 def _read_as(dtype: int, out: Floats, row: Row, count: int) -> None:
     size, items = item_bytes(dtype), _stack_vector()
     dense = count & -LANES if row.step == size else 0
-    for at in range(0, dense, LANES):
-        store(out + at, load_as(dtype, row.address, at))
+    for at in range(0, dense & -PAIR, PAIR):
+        first, second = load_as(dtype, row.address, at), load_as(dtype, row.address, at + LANES)
+        store(out + at, first)
+        store(out + at + LANES, second)
+    if dense & LANES:
+        store(out + (dense - LANES), load_as(dtype, row.address, dense - LANES))
     for at in range(dense, count, LANES):
         store(items, splat(0.0))
         for lane in range(min(LANES, count - at)):

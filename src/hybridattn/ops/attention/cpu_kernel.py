@@ -17,7 +17,7 @@ from hybridattn.backends.cpu.matmul import (
     narrow_matmul_t,
     paired_matmul_t,
 )
-from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_row, start_prefetch
+from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_row, queue_rows, start_prefetch
 from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL, SMALL_L2
 from hybridattn.backends.cpu.team import (
     Worker,
@@ -96,6 +96,7 @@ from hybridattn.ops.cpu_scores import (
     wants_quads,
 )
 from hybridattn.ops.cpu_softmax import share_of_keys
+from hybridattn.ops.cpu_tokens import span_of
 
 _TILE_NUMBERS = (60 if SMALL_L2 else 120) * 1024  # a tile's queries and outputs together
 # More rows share the copy of a head's keys. No tile that repays it fits a small L2 cache anyway.
@@ -118,6 +119,7 @@ class Work(Walk):
     value_pairs: Matrix
     whole: int  # the addresses of two Partials
     part: int
+    next_tile: Tile  # that this worker expects to take
 
 
 @inline
@@ -197,6 +199,17 @@ def _attend_strip(
 
 
 @step
+def _queue_short_tile(job: Job, worker: Worker, tile: Tile) -> None:
+    """A head of a short sequence has too little work to hide the wait for its own first rows."""
+    queries, keys = span_of(job.q, job.cu_seqlens, tile.n), span_of(job.k, job.cu_seqlens_k, tile.n)
+    head, count = tile.first_head, min(keys.end - keys.first, KEY_BLOCK)
+    first_query = row_of(job.q, queries.row, tile.first_token, head)
+    queue_rows(worker, first_query, job.q.stride1, min(tile.tokens, KEY_BLOCK), job.q.width)
+    queue_rows(worker, row_of(job.k, keys.row, keys.first, head), job.k.stride1, count, job.k.width)
+    queue_rows(worker, row_of(job.v, keys.row, keys.first, head), job.v.stride1, count, job.v.width)
+
+
+@step
 def _queue_next(job: Job, worker: Worker, work: Work, index: int, last: int) -> None:
     """Lists and queues the block of that index, or after the last one the rows of the output."""
     if index < last:
@@ -206,6 +219,8 @@ def _queue_next(job: Job, worker: Worker, work: Work, index: int, last: int) -> 
         for row in range(work.group.rows):
             b, token, head = place_of(work.sequence, work.group, row)
             queue_row(worker, row_of(job.out, b, token, head), job.value_dim)
+        if job.v.present and work.group.rows <= KEY_BLOCK:
+            _queue_short_tile(job, worker, work.next_tile)
 
 
 @step
@@ -331,7 +346,7 @@ def forward(job: Job, worker: Worker) -> None:
     if not has_memory(worker):
         return
     for item in claim(worker, plan.items):
-        tile = tile_of(plan, item)
+        tile, work.next_tile = tile_of(plan, item), tile_of(plan, item + worker.size)
         select_sequence(job, work.sequence, tile.n)
         work.group.first_head, work.group.heads = tile.first_head, tile.heads
         tokens = 1 if job.indices.present else work.sequence.tokens
