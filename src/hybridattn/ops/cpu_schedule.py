@@ -76,6 +76,8 @@ def list_tiles(job: KeyedJob, plan: Plan, sequence: Sequence, full_rows: int) ->
         segment_blocks = max(
             ceil_div(blocks, ceil_div(_ITEMS_PER_SEQUENCE, max(own_tiles, 1))), shortest // sequence.block
         )
+        if not job.value_dim:  # The indexer folds nothing, so its segments cost nothing.
+            segment_blocks = 1
         runs = ceil_div(sequence.tokens, plan.tile_tokens)
         for first_head in range(0, heads, plan.heads_abreast):
             abreast = ceil_div(min(plan.heads_abreast, heads - first_head), plan.tile_heads)
