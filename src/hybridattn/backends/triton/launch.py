@@ -7,11 +7,16 @@ import torch
 import triton
 import triton.language as tl
 
+from hybridattn.backends.triton import repair
+
 
 def kernel(function: Callable[..., None], jit: Callable[..., Any] = triton.jit) -> Any:
     """Like `jit`, but a parameter annotated `tl.int64` is a size whose value never recompiles."""
     sizes = [name for name, annotation in function.__annotations__.items() if annotation is tl.int64]
-    return jit(function, do_not_specialize=sizes)
+    defined = jit(function, do_not_specialize=sizes)
+    if repair.IS_NEEDED and isinstance(defined, triton.JITFunction):
+        repair.repair(defined)
+    return defined
 
 
 def launch(function: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:

@@ -7,13 +7,11 @@ Tiles are [channel, token]. Left operands are then in registers, and all warps s
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn.functional import pad
 
 from hybridattn.backends.triton.batches import Batch, count_tiles, find_tile, sequence_span
 from hybridattn.backends.triton.launch import kernel, launch, program_index
@@ -26,8 +24,6 @@ from hybridattn.ops.kda.triton_cuts import cut_masks, gate_operand, is_behind_cu
 from hybridattn.ops.kda.triton_plan import plan_for
 from hybridattn.ops.kda.triton_scan import Trace, scan
 from hybridattn.ops.kda.triton_tokens import inverse_norms, load_rows, scratch_rows, tokens_of
-
-_WHOLE = 8  # Other widths are padded: with 33 and 17, Triton 3.6 gave wrong gradients on an H100.
 
 
 def kda_backward(
@@ -49,11 +45,6 @@ def kda_backward(
     grad_beta: Tensor,
     grad_initial_state: Tensor,
 ) -> None:
-    if k.shape[3] % _WHOLE or v.shape[3] % _WHOLE:
-        inputs = (grad_out, grad_state, q, k, v, g, beta, initial_state)
-        results = (grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state)
-        _run_padded(inputs, (cu_seqlens, scale, qk_l2norm), results)
-        return
     plan, tokens = plan_for(k, v), tokens_of(q, k, g, beta, cu_seqlens, scale, qk_l2norm)
     seed = None if q is None else aligned(grad_out)
     start = None if initial_state is None else aligned(initial_state)
@@ -81,21 +72,6 @@ def kda_backward(
     options = {"num_warps": plan.gradient_warps, "num_stages": plan.gradient_stages}
     programs = count_tiles(v, cu_seqlens, plan.chunk) * plan.heads
     launch(_gradients, programs, v.device, *tokens, *forward, *reverse, pairs, *views, plan, **options)
-
-
-def _run_padded(inputs: tuple[Any, ...], settings: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
-    """Channels of zeros change no gradient."""
-    keys, values = (0, -inputs[3].shape[3] % _WHOLE), (0, -inputs[4].shape[3] % _WHOLE)
-
-    def padded(tensors: tuple[Any, ...], *paddings: tuple[int, ...]) -> list[Any]:
-        return [x if x is None or x.ndim != 4 else pad(x, padding) for x, padding in zip(tensors, paddings)]
-
-    wide = padded(results, keys, keys, values, keys, (), values + keys)
-    kda_backward(
-        *padded(inputs, values, values + keys, keys, keys, values, keys, (), values + keys), *settings, *wide
-    )
-    for result, found in zip(results, wide):
-        result.copy_(found[tuple(map(slice, result.shape))])
 
 
 @triton.jit
