@@ -3,6 +3,7 @@
 Input makers return keyword arguments for an op. Whatever an op must not read is filled with NaN.
 """
 
+import os
 from functools import partial
 from itertools import accumulate
 
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hybridattn
 
+IN_INTERPRETER = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 6e-3, torch.float16: 6e-3}
 GRADIENT_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1.2e-2, torch.float16: 6e-3}
@@ -27,12 +29,13 @@ def device_of(backend):
 
 
 def interpreted(backend):
+    """Whether kernels run slowly on the CPU: in Triton's interpreter, or in the simulator."""
     return backend == "triton" and not torch.cuda.is_available()
 
 
 def dtypes_of(backend):
     # Triton's interpreter multiplies bfloat16 matrices wrongly.
-    return (torch.float32, torch.float16) if interpreted(backend) else DTYPES
+    return (torch.float32, torch.float16) if backend == "triton" and IN_INTERPRETER else DTYPES
 
 
 def relative_error(actual, expected, floor=0.0):

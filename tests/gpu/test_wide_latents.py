@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import (
+    IN_INTERPRETER,
     VIEWS,
     Ops,
     as_views,
@@ -16,7 +17,7 @@ from support import (
     sparse_inputs,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(IN_INTERPRETER, reason="needs a GPU, or the simulator")
 
 # Decoded in one split and in several, prefilled, without queries, and with keys that end inside a tile.
 QUERIES, KEYS = [1, 3, 70, 0, 16, 1, 17], [1, 4500, 200, 9, 2113, 64, 17]

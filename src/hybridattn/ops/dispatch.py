@@ -16,6 +16,10 @@ Backend = Literal["cpu", "triton", "reference"]
 _LIBRARY = torch.library.Library("hybridattn", "DEF")
 
 
+def triton_takes_cpu_tensors() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def choose_backend(backend: Backend | None, tensor: Tensor) -> Backend:
     """Returns the back end that serves `tensor`, or raises if the named one cannot."""
     if backend == "reference" or (backend is None and tensor.dtype is torch.float64):
@@ -32,7 +36,7 @@ def choose_backend(backend: Backend | None, tensor: Tensor) -> Backend:
         raise TypeError(f"backend {backend!r} has no float64 kernels; use backend='reference'")
     if backend == "cpu" and not tensor.is_cpu:
         raise ValueError(f"backend 'cpu' needs CPU tensors, not {tensor.device}")
-    if backend == "triton" and not (tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
+    if backend == "triton" and not (tensor.is_cuda or triton_takes_cpu_tensors()):
         raise ValueError(f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1, not {tensor.device}")
     return backend
 
