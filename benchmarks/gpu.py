@@ -189,7 +189,10 @@ def main():
         "cases": {},
     }
     name = re.sub(r"\W+", "-", report["device"]).lower()
-    output = options.output or ROOT / "benchmarks" / "results" / f"gpu-{name}.json"
+    is_whole = len(options.cases) == len(CASES) and not options.rehearse  # The docs show only whole runs.
+    output = (
+        options.output or ROOT / "benchmarks" / "results" / f"{'gpu' if is_whole else 'partial'}-{name}.json"
+    )
     output.parent.mkdir(parents=True, exist_ok=True)
     try:
         time_cases(options.cases, device, dtype, report, output, compile_peers=not options.rehearse)

@@ -300,6 +300,9 @@ def gpu():
         limits, versions = saved["limits"], saved["versions"]
         for name, row in saved["cases"].items():
             times = {by: run["seconds"] for by, run in row["runs"].items() if "seconds" in run}
+            if "hybridattn" not in times:
+                rows.append([f"`{name}`", "**failed**", "", ""])
+                continue
             ours, (bound, least) = times.pop("hybridattn"), binding_limit(row, limits)
             peers = ", ".join(f"{by} {seconds / ours:.2f}x" for by, seconds in times.items())
             rows.append([f"`{name}`", ms(ours), f"{least / ours:.0%} of {bound}", peers])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DTYPES, Ops, dtypes_of, interpreted
+from support import DTYPES, IN_INTERPRETER, Ops, dtypes_of, interpreted
 
 _FOLDER = Path(__file__).parent
 _SERVES = {
@@ -60,7 +60,9 @@ def _applies(item):
     params = item.callspec.params
     backend = params["backend"]
     for marker in item.iter_markers("interpret") if interpreted(backend) else ():
-        if any(name in params and params[name] not in values for name, values in marker.kwargs.items()):
+        # The simulator is slow too, but only it can run bfloat16.
+        kept = {name: values for name, values in marker.kwargs.items() if IN_INTERPRETER or name != "dtype"}
+        if any(name in params and params[name] not in values for name, values in kept.items()):
             return False
     served = all(serves(backend) for fixture, serves in _SERVES.items() if fixture in item.fixturenames)
     return served and params.get("dtype", torch.float32) in dtypes_of(backend)

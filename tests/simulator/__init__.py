@@ -14,7 +14,9 @@ from types import SimpleNamespace
 
 import pytest
 
-os.environ["TRITON_INTERPRET"] = "0"
+
+def pytest_load_initial_conftests():
+    os.environ["TRITON_INTERPRET"] = "0"
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,66 @@
+"""A few tests on compiled kernels, in the simulator; and that the simulator finds the faults it claims to."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from simulator.block import run_block
+from simulator.memory import GlobalMemory
+from simulator.program import Program
+
+from hybridattn.backends.triton.repair import without_promises
+
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "file", "keywords"),
+    [
+        (90, "ops/test_kda_gradients.py", "kimi_linear_head and bfloat16"),
+        (90, "gpu/test_wide_latents.py", "test_dense and rope and not latent"),
+        (80, "ops/test_kda_forward.py", "any_width and 33"),
+    ],
+)
+def test_compiled_kernels(architecture, file, keywords):
+    options = ["-p", "simulator", f"--architecture={architecture}", "--backend=triton", "-k", keywords]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options, TESTS / file]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "1 passed" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+def reverse_through_shared_memory(out, barrier):
+    ptx = f"""
+    .entry reverse(.param .u64 reverse_param_0) {{
+        mad.lo.s32 %r1, %tid.x, 4, global_smem;
+        st.shared.b32 [%r1], %tid.x;
+        {barrier}
+        xor.b32 %r2, %r1, 252;
+        ld.shared.b32 %r3, [%r2];
+        ld.param.b64 %rd1, [reverse_param_0];
+        mad.wide.u32 %rd2, %tid.x, 4, %rd1;
+        st.global.b32 [%rd2], %r3;
+        ret;
+    }}"""
+    run_block(
+        Program(ptx), SimpleNamespace(num_warps=2, shared=256), [out.data_ptr()], GlobalMemory([out]), 0, 1
+    )
+    return out.tolist()
+
+
+def test_the_simulator_finds_races_and_stray_stores():
+    out = torch.zeros(64, dtype=torch.int32)
+    assert reverse_through_shared_memory(out, "bar.sync 0;") == list(range(63, -1, -1))
+    with pytest.raises(AssertionError, match="may not have written"):
+        reverse_through_shared_memory(out, "")
+    with pytest.raises(AssertionError, match="outside every tensor"):
+        reverse_through_shared_memory(out[:63].clone(), "bar.sync 0;")
+
+
+def test_the_repair_drops_promises_from_integer_vectors_alone():
+    before = "%2 = shl nuw nsw <2 x i32> %1, <i32 28, i32 1>\n%4 = shl nuw nsw i32 %3, 1"
+    assert without_promises(before) == "%2 = shl <2 x i32> %1, <i32 28, i32 1>\n%4 = shl nuw nsw i32 %3, 1"
