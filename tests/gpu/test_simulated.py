@@ -21,7 +21,7 @@ TESTS = Path(__file__).parents[1]
     ("architecture", "file", "keywords"),
     [
         (90, "ops/test_kda_gradients.py", "kimi_linear_head and bfloat16"),
-        (90, "gpu/test_wide_latents.py", "test_dense and rope and not latent"),
+        (90, "gpu/test_wide_latents.py", "test_dense and rope and not 300"),
         (80, "ops/test_kda_forward.py", "any_width and 33"),
     ],
 )

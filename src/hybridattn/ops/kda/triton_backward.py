@@ -131,11 +131,12 @@ def _sum_over_values(
         errors, grad_v, seed = _load_values(traced, grad_out, rows, column, plan)
         overlaps += _whole(before) * _whole(after)
         grad_reads = product(before, transposed(grad_v), grad_reads)
-        grad_writes = product(after, transposed(errors), grad_writes)
         grad_lower = product(grad_v, transposed(errors), grad_lower)
         if grad_out is not None:
             grad_queries = product(before, transposed(seed), grad_queries)
             grad_scores = exact_product(seed, transposed(errors), grad_scores)
+        # Adding waits for the products. Otherwise the next loads overwrite what they are still reading.
+        grad_writes += product(after, transposed(errors))
     return grad_reads, grad_queries, grad_writes, tl.sum(overlaps, 1), -grad_lower, grad_scores
 
 
