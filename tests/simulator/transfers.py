@@ -44,14 +44,17 @@ def _store(group, op):
     items[index] = _values(group, op, op.args[1])
 
 
-def _add_atomically(group, op):
+def _update_atomically(group, op):
     """Threads that share an address all get its old value, which no kernel here reads."""
-    assert "add" in op.flags
-    *result, address, addend = op.args
-    items, index = _access(group, op, address, len(listed(addend)), True)
+    (combine,) = ({"add": np.add, "max": np.maximum}[flag] for flag in op.flags if flag in ("add", "max"))
+    *result, address, operand = op.args
+    items, index = _access(group, op, address, len(listed(operand)), True)
     for arg in result:
         _receive(group, arg, items[index])
-    np.add.at(items, index, _values(group, op, addend))
+    places, order = np.unique(index, return_inverse=True)
+    values = items[places]
+    combine.at(values, order, _values(group, op, operand))
+    items[places] = values
 
 
 def _copy_in_bulk(group, op):
@@ -146,8 +149,8 @@ def _fence(group, op):
 HANDLERS = {
     "ld": _load,
     "st": _store,
-    "atom": _add_atomically,
-    "red": _add_atomically,
+    "atom": _update_atomically,
+    "red": _update_atomically,
     "cp": _copy,
     "bar": _barrier,
     "barrier": _barrier,
