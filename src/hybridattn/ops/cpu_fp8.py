@@ -38,7 +38,7 @@ def dequantise(out: Floats, address: int, latent_dim: int) -> None:
 
 @step
 def quantise(address: int, latent: Floats, latent_dim: int, upcoming: tuple[int, int]) -> None:
-    """Meanwhile fetches a cache row and the inputs at the `upcoming` addresses."""
+    """Meanwhile fetches a cache row, and 16-bit inputs, from the `upcoming` addresses."""
     scales = address + latent_dim
     for first in range(0, latent_dim, SCALE_GROUP):
         largest = other = splat(0.0)

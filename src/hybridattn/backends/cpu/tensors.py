@@ -42,7 +42,6 @@ from hybridattn.backends.cpu.vectors import (
 # DLPack's type code, and above it the number of bits.
 FLOAT32, FLOAT16, BFLOAT16, UINT8 = 2 | 32 << 8, 2 | 16 << 8, 4 | 16 << 8, 1 | 8 << 8
 FETCH_DISTANCE = 1536  # bytes
-_CACHED_BYTES = 32 << 20  # No larger result is still in a cache when it is read.
 
 
 @record
@@ -147,44 +146,13 @@ def _store_as(dtype: int, address: int, index: int, value: Vec) -> None:
 
 
 @inline
-def _store_two_as(dtype: int, address: int, index: int, first: Vec, second: Vec, streamed: bool) -> None:
+def store_two_as(dtype: int, address: int, index: int, first: Vec, second: Vec, streamed: bool) -> None:
     if dtype == FLOAT32:
         formats.store_two_float32(address + 4 * index, first, second, streamed)
     elif dtype == BFLOAT16:
         formats.store_two_bfloat16(address + 2 * index, first, second, streamed)
     else:
         formats.store_two_float16(address + 2 * index, first, second, streamed)
-
-
-@inline
-def prefetch_two(dtype: int, address: int, index: int) -> None:
-    """Fetches two vectors of a dense row."""
-    prefetch(address + index * item_bytes(dtype))
-    if PAIR * item_bytes(dtype) > 64:
-        prefetch(address + index * item_bytes(dtype) + 64)
-
-
-@inline
-def is_streamed(result: Tensor, written: int) -> bool:
-    """Whether that many bytes of a result go past the caches: they must be many, in rows of whole lines."""
-    starts = result.address | result.stride0 | result.stride1 | (result.stride2 if result.axes == 4 else 0)
-    whole = is_dense(result, result.dtype) and starts & 63 == 0 and result.width & 31 == 0
-    return whole and written > _CACHED_BYTES
-
-
-@inline
-def bytes_of(contiguous: Tensor) -> int:
-    return contiguous.size0 * contiguous.stride0
-
-
-@inline
-def store_result(
-    dtype: int, address: int, index: int, first: Vec, second: Vec, ahead: int, streamed: bool
-) -> None:
-    """Stores two vectors of a dense row. Unless it is streamed, fetches those `ahead` bytes on."""
-    if not streamed:
-        prefetch_two(dtype, address + ahead, index)
-    _store_two_as(dtype, address, index, first, second, streamed)
 
 
 @inline
@@ -218,7 +186,7 @@ def _write_as(dtype: int, row: Row, source: Floats, count: int) -> None:
     size, items = item_bytes(dtype), _stack_vector()
     dense = count & -LANES if row.step == size else 0
     for at in range(0, dense & -PAIR, PAIR):
-        _store_two_as(dtype, row.address, at, load(source + at), load(source + at + LANES), False)
+        store_two_as(dtype, row.address, at, load(source + at), load(source + at + LANES), False)
     if dense & LANES:
         _store_as(dtype, row.address, dense - LANES, load(source + (dense - LANES)))
     for at in range(dense, count, LANES):
@@ -236,47 +204,6 @@ def read_row(out: Floats, row: Row, count: int) -> None:
 @step
 def write_row(row: Row, source: Floats, count: int) -> None:
     _write_as(row.dtype, row, source, count)
-
-
-@inline
-def _is_whole_pairs(row: Row, count: int) -> bool:
-    return row.step == item_bytes(row.dtype) and count & (PAIR - 1) == 0
-
-
-@for_each_dtype
-def _store_pairs(dtype: int, out: int, source: Floats, count: int, ahead: int, streamed: bool) -> None:
-    for c in range(0, count, PAIR):
-        store_result(dtype, out, c, load(source + c), load(source + c + LANES), ahead, streamed)
-
-
-@inline
-def write_result(row: Row, source: Floats, count: int, ahead: int, streamed: bool) -> None:
-    """`write_row` for one of many rows: see `store_result`."""
-    if _is_whole_pairs(row, count):
-        _store_pairs(row.dtype, row.address, source, count, ahead, streamed)
-    else:
-        write_row(row, source, count)
-
-
-@inline
-def open_row(spare: Floats, row: Row, count: int) -> Row:
-    """The row for `store_result`: itself if it is whole pairs, or else `spare`. Follow with `close_row`."""
-    return row if _is_whole_pairs(row, count) else Row(address_of(spare), FLOAT32, 4)
-
-
-@inline
-def close_row(row: Row, opened: Row, count: int) -> None:
-    if opened.address != row.address:
-        write_row(row, floats_at(opened.address), count)
-
-
-@inline
-def whole_row(spare: Floats, row: Row, count: int) -> Row:
-    """The row for `load_as`: itself if it is whole pairs, otherwise a copy in `spare`."""
-    opened = open_row(spare, row, count)
-    if opened.address != row.address:
-        read_row(spare, row, count)
-    return opened
 
 
 @inline

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 
-_BACKWARD = Kernel("hybridattn.ops.conv.cpu_kernel:backward")
+_BACKWARD = Kernel("hybridattn.ops.conv.cpu_gradient:backward")
 
 
 def causal_conv1d_backward(grad_out: Tensor, grad_final: Tensor, *rest: Any) -> None:

@@ -5,6 +5,7 @@ A token is a row of K channels for each head. With one gate a head, it is a sing
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
 from hybridattn.backends.cpu.maths import exp, sigmoid, sigmoid_slope, small_of, softplus
+from hybridattn.backends.cpu.passes import bytes_of, close_row, is_streamed, open_row, store_result, whole_row
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix
 from hybridattn.backends.cpu.tensors import (
@@ -12,19 +13,13 @@ from hybridattn.backends.cpu.tensors import (
     FLOAT32,
     Row,
     Tensor,
-    bytes_of,
-    close_row,
     float_at,
     for_each_dtype,
-    is_streamed,
     item_bytes,
     load_as,
-    open_row,
     read_row,
     row_of,
-    store_result,
     view_row,
-    whole_row,
     write_row,
 )
 from hybridattn.backends.cpu.vectors import PAIR, ceil_div, fill, fma, load, prefetch, store, whole_pairs

@@ -3,6 +3,7 @@
 import math
 
 from hybridattn.backends.cpu.language import Floats, Record, record, step
+from hybridattn.backends.cpu.passes import prefetch_two, whole_row
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
 from hybridattn.backends.cpu.tensors import (
@@ -12,11 +13,9 @@ from hybridattn.backends.cpu.tensors import (
     for_each_dtype,
     load_as,
     prefetch_after,
-    prefetch_two,
     row_of,
     set_float,
     view_row,
-    whole_row,
     write_row,
 )
 from hybridattn.backends.cpu.vectors import PAIR, ceil_div, dot, fill, fma, load, scale_row, splat, store

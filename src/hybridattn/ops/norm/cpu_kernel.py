@@ -4,23 +4,25 @@ import math
 
 from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
 from hybridattn.backends.cpu.maths import fill_smalls, quick_sigmoid, sigmoid, sigmoid_slope, silu_slope
+from hybridattn.backends.cpu.passes import (
+    bytes_of,
+    close_row,
+    is_streamed,
+    open_row,
+    prefetch_two,
+    store_result,
+    whole_row,
+)
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
 from hybridattn.backends.cpu.tensors import (
     FETCH_DISTANCE,
     Tensor,
-    bytes_of,
-    close_row,
     for_each_dtype,
-    is_streamed,
     load_as,
-    open_row,
-    prefetch_two,
     read_row,
     row_of,
-    store_result,
     view_row,
-    whole_row,
     write_row,
 )
 from hybridattn.backends.cpu.vectors import (
