@@ -27,7 +27,6 @@ from hybridattn.ops.kda.cpu_chunk import (
 )
 from hybridattn.ops.kda.cpu_recurrent import ROWS_AT_ONCE, advance_token, read_in_order, rewrite_state
 
-_MOST_DECODED = 8  # tokens. For more, matmuls repay a copy of the state.
 _LONGEST_RUN = 16  # neighbouring items of a decode step that a worker claims at once
 
 
@@ -71,6 +70,14 @@ def _chunk_end(job: Job, item: Item, first: int) -> int:
     return end
 
 
+@inline
+def _read_blank_state(chunk: Chunk, item: Item, first: int) -> bool:
+    """Whether the chunk starts from zeros, in which case its reads are now zeros too."""
+    blank = item.start < 0 and first == item.first
+    fill(chunk.reads[0], 0.0, 2 * chunk.tokens * row_stride(chunk.reads) if blank else 0)
+    return blank
+
+
 @step
 def _queue_chunk(job: Job, worker: Worker, item: Item, first: int) -> None:
     queue_tokens(job, worker, item, first, min(first + CHUNK, item.end))
@@ -103,9 +110,7 @@ def _prefill(job: Job, worker: Worker, chunk: Chunk, state: Matrix, item: Item, 
             queue_bytes(worker, upcoming.state, 4 * chunk.key_dim * chunk.columns)
         start_prefetch(worker, 3 * (end - first) * chunk.key_dim * chunk.columns)
         prepare_chunk(job, chunk, first, end - first)
-        if item.start < 0 and first == item.first:
-            fill(chunk.reads[0], 0.0, 2 * chunk.tokens * row_stride(chunk.reads))
-        else:
+        if not _read_blank_state(chunk, item, first):
             read_through(worker, chunk, state, 2 * chunk.tokens if job.q.present else chunk.tokens)
         _solve_chunk(job, worker, chunk, first)
         advance_state(worker, chunk, state, 0, chunk.key_dim)
@@ -129,7 +134,8 @@ def _decode(
             finish_prefetch(worker)
             fill(chunk.decay_error, 0.0, chunk.key_dim)
             prepare_chunk(job, chunk, first, end - first)
-            read_in_order(chunk, before, chunk.tokens, upcoming.state)
+            if not _read_blank_state(chunk, item, first):
+                read_in_order(chunk, before, chunk.tokens, upcoming.state)
             _solve_chunk(job, worker, chunk, first)
             rewrite_state(chunk, before, after, chunk.tokens, upcoming.state)
         _save_if_asked(job, chunk, after, end - 1)
@@ -154,7 +160,8 @@ def _run_item(job: Job, worker: Worker, chunk: Chunk, scratch: Matrix, item: Ite
         for token in range(item.first, item.end):
             _write_output(job, chunk, token, chunk.spare)
         return
-    decodes = 0 < item.end - item.first <= _MOST_DECODED
+    # For more than a chunk, a copy of the state pays for itself.
+    decodes = 0 < item.end - item.first <= CHUNK
     in_place = decodes and _fits_in_place(job.final_state)
     state = before = _in_place(chunk, job.final_state, item.slot) if in_place else scratch
     if decodes and item.start >= 0 and _fits_in_place(job.initial_state):
@@ -201,7 +208,7 @@ def forward(job: Job, worker: Worker) -> None:
     )
     count = sequence_count(job.v, job.cu_seqlens) * job.v.size2 * ceil_div(job.v.width, columns)
     # A decode step's states stay in the caches of the cores that had them last, unless others take them over.
-    decodes = longest_sequence(job.v, job.cu_seqlens) <= _MOST_DECODED
+    decodes = longest_sequence(job.v, job.cu_seqlens) <= CHUNK
     runs = ceil_div(count, _LONGEST_RUN * worker.size) * worker.size if decodes else count
     for run in claim(worker, runs):
         end, expected = (run + 1) * count // runs, (run + worker.size) * count // runs
