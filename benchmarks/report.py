@@ -120,8 +120,12 @@ def sweep():
     ]
     slow = [sum(share(row) < 0.5 for row in runs) for runs in (found, alone)]
     gains = sorted(one["seconds"] / row["seconds"] for row, one in zip(found, alone))
+    flops, bandwidth = (
+        statistics.median(row[limit] for row in found) for limit in ("peak_flops", "bandwidth")
+    )
     return "\n\n".join(
         [
+            f"The limits in this run were {flops / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s.",
             _families(found),
             f"{threads} threads are {statistics.median(gains):.2f}x as fast as one in the median case, "
             f"and under 1.8x in {sum(gain < 1.8 for gain in gains)} cases. The least is {gains[0]:.2f}x.",

@@ -28,6 +28,15 @@ def test_every_kind_of_nan_stays_nan(dtype):
     assert written(nans, dtype).isnan().all()
 
 
+@pytest.mark.parametrize("scale", [2.0**-100, 0.3, 2.0**119, 2.0**120, -(2.0**127)])
+def test_every_e4m3_number_widens_exactly_under_any_scale(scale):
+    codes = torch.arange(256, dtype=torch.uint8)
+    expected = codes.view(torch.float8_e4m3fn).float() * scale
+    codes[~expected.isfinite()], expected[~expected.isfinite()] = 0, 0
+    row = torch.cat([codes, torch.full((2,), scale).view(torch.uint8)]).view(1, 1, -1)
+    assert hybridattn.mla(torch.zeros(1, 1, 1, 256), row, scale=1.0, backend="cpu").flatten().equal(expected)
+
+
 def test_silu_keeps_its_relative_precision_in_the_tails_and_saturates():
     x = torch.cat([torch.linspace(-80, 80, 100_000), torch.tensor([-3e38, -200, 200, 3e38])]).view(1, 1, -1)
     got = hybridattn.causal_conv1d(x, torch.ones(x.shape[2], 1), backend="cpu")[0]

@@ -79,6 +79,8 @@ def test_the_op_suite_passes_in_another_machines_shape(shape):
     if shape in ("AVX2", "AVX-512 BF16"):
         names += ["*_gradients.py", "test_invariance.py", "test_attention_semantics.py"]
     files = sorted(str(path) for name in names for path in OPS.glob(name))
+    # The precision that those tests ask for needs fused multiply-adds, which SSE2 lacks.
+    files += [str(Path(__file__).with_name("test_number_formats.py")), "-k", "not relative_precision"]
     assert " passed" in run(
         SHAPES[shape], "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--backend=cpu", *files
     )
