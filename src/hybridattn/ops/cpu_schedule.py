@@ -76,7 +76,7 @@ def list_tiles(job: KeyedJob, plan: Plan, sequence: Sequence, full_rows: int) ->
         segment_blocks = max(
             ceil_div(blocks, ceil_div(_ITEMS_PER_SEQUENCE, max(own_tiles, 1))), shortest // sequence.block
         )
-        if not job.value_dim:  # The indexer folds nothing, so its segments cost nothing.
+        if not job.value_dim and own_tiles == 1:  # The indexer folds nothing, so segments cost it nothing.
             segment_blocks = 1
         runs = ceil_div(sequence.tokens, plan.tile_tokens)
         for first_head in range(0, heads, plan.heads_abreast):
