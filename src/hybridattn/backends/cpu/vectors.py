@@ -313,6 +313,11 @@ def add_scaled(out: Floats, source: Floats, factor: float, count: int) -> None:
 
 
 @inline
+def add_four_products(total: Vec, a: tuple[Vec, Vec, Vec, Vec], b: tuple[Vec, Vec, Vec, Vec]) -> Vec:
+    return fma(a[3], b[3], fma(a[2], b[2], fma(a[1], b[1], fma(a[0], b[0], total))))
+
+
+@inline
 def dot(a: Floats, b: Floats, count: int) -> float:
     total = splat(0.0)
     for at in range(0, count, LANES):

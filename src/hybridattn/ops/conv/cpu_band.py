@@ -1,6 +1,6 @@
 """A band of channels on its way through a sequence, for the CPU's convolution and its gradient."""
 
-from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
+from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.passes import whole_row
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
@@ -14,6 +14,7 @@ from hybridattn.backends.cpu.tensors import (
     row_of,
 )
 from hybridattn.backends.cpu.vectors import (
+    add_four_products,
     ceil_div,
     fill,
     fma,
@@ -104,11 +105,6 @@ def read_history(job: Job, band: Band, slot: int) -> None:
             fill(band.inputs[age], 0.0, band.width)
 
 
-@inline
-def _dot(so_far: Vec, a: tuple[Vec, Vec, Vec, Vec], b: tuple[Vec, Vec, Vec, Vec]) -> Vec:
-    return fma(a[3], b[3], fma(a[2], b[2], fma(a[1], b[1], fma(a[0], b[0], so_far))))
-
-
 @for_each_dtype
 def _add_four_taps(dtype: int, band: Band, first: int, second: int, oldest: int) -> None:
     """Reads two tokens' inputs from those addresses."""
@@ -120,8 +116,8 @@ def _add_four_taps(dtype: int, band: Band, first: int, second: int, oldest: int)
         bias = load(band.bias + c)
         store(ring[(oldest + 3) & mask] + c, x3)
         store(ring[(oldest + 4) & mask] + c, x4)
-        store(band.sums[0] + c, _dot(bias, (x0, x1, x2, x3), taps))
-        store(band.sums[1] + c, _dot(bias, (x1, x2, x3, x4), taps))
+        store(band.sums[0] + c, add_four_products(bias, (x0, x1, x2, x3), taps))
+        store(band.sums[1] + c, add_four_products(bias, (x1, x2, x3, x4), taps))
 
 
 @step

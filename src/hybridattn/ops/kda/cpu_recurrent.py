@@ -8,6 +8,7 @@ from hybridattn.backends.cpu.maths import exp_with_error
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.tensors import float_at
 from hybridattn.backends.cpu.vectors import (
+    add_four_products,
     ceil_div,
     corner,
     dot,
@@ -31,11 +32,6 @@ def _four(numbers: Floats) -> tuple[Vec, Vec, Vec, Vec]:
     return splat(numbers[0]), splat(numbers[1]), splat(numbers[2]), splat(numbers[3])
 
 
-@inline
-def _add_four(out: Floats, a: tuple[Vec, Vec, Vec, Vec], b: tuple[Vec, Vec, Vec, Vec]) -> None:
-    store(out, fma(a[3], b[3], fma(a[2], b[2], fma(a[1], b[1], fma(a[0], b[0], load(out))))))
-
-
 @step
 def read_in_order(chunk: Chunk, state: Matrix, tokens: int, ahead: int) -> None:
     """Multiplies the readers with the state, and prefetches the first half of the state at `ahead`."""
@@ -52,8 +48,8 @@ def read_in_order(chunk: Chunk, state: Matrix, tokens: int, ahead: int) -> None:
                     load(state[c + 2] + j),
                     load(state[c + 3] + j),
                 )
-                _add_four(k_read + j, k, rows)
-                _add_four(q_read + j, q, rows)
+                store(k_read + j, add_four_products(load(k_read + j), k, rows))
+                store(q_read + j, add_four_products(load(q_read + j), q, rows))
                 for line in range(0, 8 * LANES, 64):
                     prefetch(ahead + line)
                 ahead += pace
@@ -79,9 +75,8 @@ def _rewrite(
 ) -> None:
     """Decays the state, and adds what that many tokens from `first` write."""
     keys, updates = corner(chunk.carried, first), corner(chunk.updates, first)
-    for c in range(
-        (chunk.key_dim - 1) & -2, -1, -2
-    ):  # The rows that were read last are still in the L1 cache.
+    # Backwards, because the rows that were read last are still in the L1 cache.
+    for c in range((chunk.key_dim - 1) & -2, -1, -2):
         decay0, error0 = splat(chunk.state_decay[c]), splat(chunk.decay_error[c])
         decay1, error1 = splat(chunk.state_decay[c + 1]), splat(chunk.decay_error[c + 1])
         keys0, keys1 = _column(keys, c, terms), _column(keys, c + 1, terms)
