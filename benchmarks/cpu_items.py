@@ -4,12 +4,12 @@ from hybridattn.backends.cpu.language import record
 from hybridattn.backends.cpu.team import Worker, has_memory, kernel, new_record
 from hybridattn.backends.cpu.tensors import Tensor
 from hybridattn.backends.cpu.vectors import ceil_div, floats_at
-from hybridattn.ops.attention.cpu_kernel import full_tile_rows, plan_tiles
-from hybridattn.ops.cpu_keys import KeyedJob, Sequence
-from hybridattn.ops.cpu_schedule import list_items, list_tiles, segments_of, tile_of
-from hybridattn.ops.indexer.cpu_kernel import TILE_ROWS, plan_scoring
-from hybridattn.ops.kda.cpu_chunk import Inputs
-from hybridattn.ops.kda.cpu_kernel import columns_per_item
+from hybridattn.ops.attention.cpu.forward import full_tile_rows, plan_tiles
+from hybridattn.ops.indexer.cpu.forward import TILE_ROWS, plan_scoring
+from hybridattn.ops.kda.cpu.chunk import Inputs
+from hybridattn.ops.kda.cpu.forward import columns_per_item
+from hybridattn.ops.rows.cpu.keys import KeyedJob, Sequence
+from hybridattn.ops.rows.cpu.schedule import list_items, list_tiles, segments_of, tile_of
 
 
 @record

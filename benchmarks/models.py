@@ -47,7 +47,7 @@ class Breakdown:
 
         from hybridattn.cli.measurement import synchronised_clock
         from hybridattn.hf.layer import PatchedLayer
-        from hybridattn.ops.dispatch import Operator
+        from hybridattn.ops.common.dispatch import Operator
 
         device, seconds, running = model.device, self.seconds[phase], self._running
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 OPS = Path(__file__).parents[1] / "ops"
-ATTENTION, KDA = "hybridattn.ops.attention.cpu_kernel:forward", "hybridattn.ops.kda.cpu_kernel:forward"
+ATTENTION, KDA = "hybridattn.ops.attention.cpu.forward:forward", "hybridattn.ops.kda.cpu.forward:forward"
 LINEAR = "hybridattn.ops.linear.cpu_kernel:forward"
 ASSEMBLE = """
 import sys

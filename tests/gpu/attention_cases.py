@@ -4,7 +4,7 @@ import torch
 from ahead_of_time import meta
 
 import hybridattn
-from hybridattn.ops.attention import triton as launcher
+from hybridattn.ops.attention.triton import forward as launcher
 
 LATENT, ROPE, SCALE = 512, 64, 192**-0.5
 

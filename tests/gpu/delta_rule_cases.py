@@ -61,7 +61,9 @@ def small_ops(model, tokens=8192, sequences=7):
 
 def from_cold(case, *args):
     """Runs a case as the first call of a process."""
-    from hybridattn.ops.kda.triton import _CALLS_SEEN  # Only the compiling process may load the kernels here.
+    from hybridattn.ops.kda.triton.forward import (
+        _CALLS_SEEN,  # Only the compiling process may load the kernels here.
+    )
 
     _CALLS_SEEN.clear()
     case(*args)

@@ -17,9 +17,9 @@ from support import (
     tensors_in,
 )
 
-from hybridattn.ops.attention import triton as attention
-from hybridattn.ops.dispatch import Operator
-from hybridattn.ops.indexer import triton as indexer
+from hybridattn.ops.attention.triton import forward as attention
+from hybridattn.ops.common.dispatch import Operator
+from hybridattn.ops.indexer.triton import forward as indexer
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def test_results_are_checked_timed_printed_and_saved(rehearse):
 
 
 def test_a_wrong_result_is_not_timed_and_fails_the_run(rehearse, monkeypatch):
-    from hybridattn.ops.attention import triton as launcher
+    from hybridattn.ops.attention.triton import forward as launcher
 
     monkeypatch.setattr(launcher, "_decode_in_waves", lambda _, __, results, *___: results[0].zero_())
     status, cases, table = rehearse("mla_decode")

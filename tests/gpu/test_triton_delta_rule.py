@@ -20,8 +20,8 @@ from support import (
 from torch.nn.functional import normalize
 
 from hybridattn.backends.triton.device import Device
-from hybridattn.ops import checks
-from hybridattn.ops.kda import triton_plan
+from hybridattn.ops.common import checks
+from hybridattn.ops.kda.triton import plan as triton_plan
 
 SMALL = {"heads": 1, "key_dim": 16, "value_dim": 16}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hybridattn
-from hybridattn.ops.attention import forms
+from hybridattn.ops.latent_attention import api as forms
 
 HEADS, NOPE, ROPE, LATENT, VALUE = 6, 8, 4, 16, 10
 SCALE = 0.2

@@ -108,7 +108,7 @@ def test_rope_pairings_at_any_position(pairing, score, offset):
 
 
 def test_a_mixed_step_expands_its_long_chunks_and_absorbs_the_rest(monkeypatch):
-    from hybridattn.ops.attention import forms
+    from hybridattn.ops.latent_attention import api as forms
 
     model = TinyHybrid("mla")
     cache = model.cache(pages=64, max_sequences=5)

@@ -19,7 +19,7 @@ from support import (
 )
 
 import hybridattn
-from hybridattn.ops.fp8 import decode_rows
+from hybridattn.ops.rows.fp8 import decode_rows
 
 FP8_WIDTHS = [(512, 64), (16, 0), (144, 2)]
 

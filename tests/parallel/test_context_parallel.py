@@ -30,7 +30,7 @@ from support import (
 )
 
 import hybridattn
-from hybridattn.ops.attention.forms import latent_attention
+from hybridattn.ops.latent_attention.api import latent_attention
 
 PER_TOKEN = {"q", "k", "v", "g", "beta", "x", "kv", "indices", "weights", "q_nope", "q_rope"}
 # Each cuts 40 tokens.

@@ -47,7 +47,7 @@ def simulated_gpu(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.JITFunction, "run", run)
         patch.setattr(device, "STAND_IN", device.Device(architecture, shared_memory))
-        patch.setattr("hybridattn.ops.dispatch.triton_takes_cpu_tensors", lambda: True)
+        patch.setattr("hybridattn.ops.common.dispatch.triton_takes_cpu_tensors", lambda: True)
         yield
 
 

@@ -24,7 +24,7 @@ from support import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hybridattn
-from hybridattn.ops.indexer import training_tiles
+from hybridattn.ops.indexer_loss import tiles as training_tiles
 
 CPU = Ops("cpu")
 LAYOUTS = {

@@ -12,7 +12,7 @@ from hybridattn.cache.prefix import Checkpoints, PagePool
 from hybridattn.cache.sequences import Sequences, Tokens, read_tokens
 from hybridattn.cache.step import Step
 from hybridattn.cache.storage import Spec, Storage
-from hybridattn.ops import checks
+from hybridattn.ops.common import checks
 
 
 class Usage(NamedTuple):

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from hybridattn.backends.cpu.pages import prefer_huge_pages
-from hybridattn.ops import checks
 from hybridattn.ops.cache_write.api import write_cache
+from hybridattn.ops.common import checks
 from hybridattn.ops.conv.api import causal_conv1d_update
-from hybridattn.ops.fp8 import fp8_row_bytes
 from hybridattn.ops.kda.api import kda_update
+from hybridattn.ops.rows.fp8 import fp8_row_bytes
 
 
 @dataclass(frozen=True, kw_only=True)

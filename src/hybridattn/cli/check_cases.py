@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hybridattn.ops.cache_write.api import write_cache
-from hybridattn.ops.fp8 import fp8_row_bytes
+from hybridattn.ops.rows.fp8 import fp8_row_bytes
 
 _TOKENS, _HEADS, _WIDTH, _LATENT, _ROPE = 75, 2, 128, 512, 64
 _PAGES, _PAGE_SIZE = 12, 16

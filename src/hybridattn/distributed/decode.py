@@ -9,9 +9,9 @@ from torch import Tensor
 
 from hybridattn.distributed.exchange import Call, Group
 from hybridattn.ops.attention.api import Rows, mla, sparse_mla
-from hybridattn.ops.dispatch import Backend
+from hybridattn.ops.common.dispatch import Backend
 from hybridattn.ops.indexer.api import index_topk
-from hybridattn.ops.indexer.training import index_scores
+from hybridattn.ops.indexer_loss.api import index_scores
 from hybridattn.ops.merge.api import merge_attention
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from hybridattn.distributed.exchange import Call, Group, depend_on
 from hybridattn.distributed.shards import Shard
 from hybridattn.ops.attention import api as attention_ops
-from hybridattn.ops.attention import forms
 from hybridattn.ops.attention.api import Rows
-from hybridattn.ops.dispatch import Backend
+from hybridattn.ops.common.dispatch import Backend
 from hybridattn.ops.indexer import api as indexer_ops
+from hybridattn.ops.latent_attention import api as forms
 
 
 def mla(

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hybridattn.distributed.exchange import Call, Group, depend_on
 from hybridattn.distributed.shards import Shard
-from hybridattn.ops import checks
+from hybridattn.ops.common import checks
+from hybridattn.ops.common.dispatch import Backend, choose_backend
 from hybridattn.ops.conv import api as conv_ops
-from hybridattn.ops.dispatch import Backend, choose_backend
 from hybridattn.ops.kda import api as kda_ops
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hybridattn.distributed.exchange import Call, Group, rank_in
-from hybridattn.ops import checks
+from hybridattn.ops.common import checks
 
 
 def shard(tokens: Tensor, *, group: Group = None) -> Tensor:

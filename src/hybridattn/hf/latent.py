@@ -18,7 +18,7 @@ from hybridattn.hf.caches import let_grow
 from hybridattn.hf.layer import PatchedLayer, family_of, names_in, weight_obstacle
 from hybridattn.hf.masks import Visibility
 from hybridattn.hf.step import STEP, is_continuous_batch, step_of
-from hybridattn.ops.attention.forms import latent_attention
+from hybridattn.ops.latent_attention.api import latent_attention
 
 # transformers builds no dense mask from a selection for an implementation with "flash" in its name.
 _IMPLEMENTATION = "hybridattn_flash_latent"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hybridattn.cache import DeltaSpec, DeltaStore, LayerCache
 from hybridattn.nn.inputs import check_inputs, check_sizes
 from hybridattn.nn.projection import Projection
-from hybridattn.ops.checks import accumulator_dtype
+from hybridattn.ops.common.checks import accumulator_dtype
 from hybridattn.ops.conv.api import causal_conv1d, causal_conv1d_update
 from hybridattn.ops.gate.api import kda_gate
 from hybridattn.ops.kda.api import kda, kda_update

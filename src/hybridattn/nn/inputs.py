@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from hybridattn.cache import DeltaSpec, LatentSpec, LayerCache
-from hybridattn.ops import checks
+from hybridattn.ops.common import checks
 
 
 def check_sizes(**sizes: int | None) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hybridattn.cache import Batch
-from hybridattn.ops.attention.forms import Form
+from hybridattn.ops.latent_attention.api import Form
 
 
 class Group(NamedTuple):

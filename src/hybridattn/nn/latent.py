@@ -12,12 +12,12 @@ from hybridattn.nn.inputs import check_inputs, check_sizes
 from hybridattn.nn.keys import Group, group_sequences, longest_packed, packed_layout, paged_layout
 from hybridattn.nn.projection import Projection, is_plain
 from hybridattn.nn.rotary import Rope, default_positions
-from hybridattn.ops import checks
 from hybridattn.ops.attention.api import Rows
-from hybridattn.ops.attention.forms import Form, choose_form, latent_attention
 from hybridattn.ops.cache_write.api import write_cache
+from hybridattn.ops.common import checks
 from hybridattn.ops.indexer.api import index_topk
-from hybridattn.ops.indexer.training import index_scores, indexer_kl_loss
+from hybridattn.ops.indexer_loss.api import index_scores, indexer_kl_loss
+from hybridattn.ops.latent_attention.api import Form, choose_form, latent_attention
 from hybridattn.ops.linear.api import linear
 
 _PLAIN_ROPE = Rope()

@@ -12,14 +12,13 @@ import uuid
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
-import llvmlite
 import llvmlite.binding as llvm
 from platformdirs import user_cache_path
 
 from hybridattn.backends.cpu import target
+from hybridattn.backends.cpu.fingerprint import fingerprint
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -53,7 +52,7 @@ def lower(name: str) -> llvm.ModuleRef:
 
 def _object_code(name: str) -> bytes:
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache_path()) / "hybridattn"
-    path = folder / f"{name.replace(':', '.')}.{_fingerprint(name)}.o"
+    path = folder / f"{name.replace(':', '.')}.{fingerprint(name.split(':')[0])}.o"
     with suppress(OSError):
         stored = path.read_bytes()
         checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
@@ -67,16 +66,6 @@ def _object_code(name: str) -> bytes:
         partial.write_bytes(hashlib.sha256(code).digest() + code)
         partial.replace(path)
     return code
-
-
-def _fingerprint(name: str) -> str:
-    """Covers the machine, this back end's sources, and `cpu_*.py` beside and above the kernel."""
-    own_folder = Path(find_spec(name.split(":")[0]).origin).parent  # type: ignore[union-attr,arg-type]
-    sources = {*Path(__file__).parent.glob("*.py"), *own_folder.glob("cpu_*.py")}
-    sources.update(own_folder.parent.glob("cpu_*.py"))
-    machine = (llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES, target.SHAPE)
-    text = b"".join(path.read_bytes() for path in sorted(sources))
-    return hashlib.sha256(repr(machine).encode() + text).hexdigest()[:24]
 
 
 @cache

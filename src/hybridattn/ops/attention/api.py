@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridattn.ops import checks
 from hybridattn.ops.attention.operator import ATTEND
-from hybridattn.ops.dispatch import Backend, choose_backend
-from hybridattn.ops.fp8 import infer_latent_dim
-from hybridattn.ops.key_layout import expect_layout
+from hybridattn.ops.common import checks
+from hybridattn.ops.common.dispatch import Backend, choose_backend
+from hybridattn.ops.rows.fp8 import infer_latent_dim
+from hybridattn.ops.rows.layout import expect_layout
 
 # One tensor, or its (latent, rope) halves.
 Rows = Tensor | tuple[Tensor, Tensor]

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridattn.ops.dispatch import Operator
-from hybridattn.ops.fp8 import LOST_GRADIENTS
-from hybridattn.ops.key_layout import check_layout_values
+from hybridattn.ops.common.dispatch import Operator
+from hybridattn.ops.rows.fp8 import LOST_GRADIENTS
+from hybridattn.ops.rows.layout import check_layout_values
 
 _TENSORS = (
     "Tensor q, Tensor? q_rope, Tensor k, Tensor? k_rope, Tensor? v, Tensor? indices, Tensor? page_table, "
@@ -99,6 +99,6 @@ _BACKWARD = Operator(
     "attend_backward",
     f"Tensor grad_out, Tensor delta, Tensor lse, {_TENSORS}, {_OPTIONS}",
     results=5,
-    module="attention.{}_backward",
+    module="attention.{}",
     allocate=_allocate_gradients,
 )

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.checks import accumulator_dtype, sequence_spans, zero_from
-from hybridattn.ops.fp8 import decode_rows
-from hybridattn.ops.key_layout import sequence_keys, visible_keys
+from hybridattn.ops.common.checks import accumulator_dtype, sequence_spans, zero_from
 from hybridattn.ops.merge.reference import softmax_with_sink
+from hybridattn.ops.rows.fp8 import decode_rows
+from hybridattn.ops.rows.layout import sequence_keys, visible_keys
 
 
 def attend(

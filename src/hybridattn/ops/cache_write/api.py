@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybridattn.ops import checks
 from hybridattn.ops.attention.api import Rows, halves
-from hybridattn.ops.dispatch import Backend, Operator, choose_backend
-from hybridattn.ops.fp8 import LOST_GRADIENTS, infer_latent_dim
+from hybridattn.ops.common import checks
+from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.rows.fp8 import LOST_GRADIENTS, infer_latent_dim
 
 _FEW_SLOTS = 256
 

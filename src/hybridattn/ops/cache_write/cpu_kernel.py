@@ -5,7 +5,7 @@ from hybridattn.backends.cpu.passes import is_streamed, write_result
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
 from hybridattn.backends.cpu.tensors import UINT8, Row, Tensor, integer_at, prefetch_row, row_of, view_row
 from hybridattn.backends.cpu.vectors import ceil_div, prefetch
-from hybridattn.ops.cpu_fp8 import quantise, rope_of
+from hybridattn.ops.rows.cpu.fp8 import quantise, rope_of
 
 _ITEM_ROWS = 128
 _TOUCHED_ROWS = 8

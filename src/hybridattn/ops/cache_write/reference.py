@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.fp8 import LARGEST_E4M3, SCALE_GROUP
+from hybridattn.ops.rows.fp8 import LARGEST_E4M3, SCALE_GROUP
 
 
 def write_cache(cache: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
 from hybridattn.backends.triton.views import View, at, view
-from hybridattn.ops.attention.triton_rows import Place, Rows, fp8_fields, load_tile, rows_of, store_tile
-from hybridattn.ops.fp8 import SCALE_GROUP
+from hybridattn.ops.rows.fp8 import SCALE_GROUP
+from hybridattn.ops.rows.triton.tiles import Place, Rows, fp8_fields, load_tile, rows_of, store_tile
 
 _TOKENS = tl.constexpr(8)
 

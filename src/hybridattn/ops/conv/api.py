@@ -5,8 +5,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from hybridattn.ops import checks
-from hybridattn.ops.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.common import checks
+from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
 
 
 def causal_conv1d(
@@ -125,7 +125,7 @@ _BACKWARD: Operator = Operator(
     "causal_conv1d_backward",
     f"Tensor grad_out, Tensor grad_final, {_ARGUMENTS}",
     results=4,
-    module="conv.{}_backward",
+    module="conv.{}",
     allocate=_allocate_gradients,
 )
 _UPDATE = Operator(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.checks import sequence_spans, zero_from
-from hybridattn.ops.pool import advance_pool
+from hybridattn.ops.common.checks import sequence_spans, zero_from
+from hybridattn.ops.common.pool import advance_pool
 
 
 def _convolve(

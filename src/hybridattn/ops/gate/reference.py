@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.checks import accumulator_dtype
+from hybridattn.ops.common.checks import accumulator_dtype
 
 
 def kda_gate(raw: Tensor, a_log: Tensor, dt_bias: Tensor | None, lower_bound: float | None) -> Tensor:

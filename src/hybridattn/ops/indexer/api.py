@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridattn.ops import checks
-from hybridattn.ops.dispatch import Backend, Operator, choose_backend
-from hybridattn.ops.key_layout import check_layout_values, expect_layout
+from hybridattn.ops.common import checks
+from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.rows.layout import check_layout_values, expect_layout
 
 
 def index_topk(

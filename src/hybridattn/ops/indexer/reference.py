@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hybridattn.ops.checks import sequence_spans
-from hybridattn.ops.key_layout import sequence_keys, visible_keys
+from hybridattn.ops.common.checks import sequence_spans
+from hybridattn.ops.rows.layout import sequence_keys, visible_keys
 
 
 def index_topk(

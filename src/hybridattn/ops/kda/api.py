@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybridattn.ops import checks
-from hybridattn.ops.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.common import checks
+from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
 
 
 def kda(
@@ -215,7 +215,7 @@ _BACKWARD = Operator(
     "kda_backward",
     f"Tensor grad_out, Tensor grad_state, {_ARGUMENTS}",
     results=6,
-    module="kda.{}_backward",
+    module="kda.{}",
     allocate=_allocate_gradients,
 )
 _UPDATE = Operator(

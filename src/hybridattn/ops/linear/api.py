@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hybridattn.ops.dispatch import Operator
+from hybridattn.ops.common.dispatch import Operator
 
 _FEW_TOKENS = 16
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)

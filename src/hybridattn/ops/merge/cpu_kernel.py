@@ -19,7 +19,7 @@ from hybridattn.backends.cpu.tensors import (
     write_row,
 )
 from hybridattn.backends.cpu.vectors import PAIR, ceil_div, dot, fill, fma, load, scale_row, splat, store
-from hybridattn.ops.cpu_softmax import share_of_keys
+from hybridattn.ops.merge.cpu_sinks import share_of_keys
 
 _ITEM_ROWS = 32
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.checks import accumulator_dtype
+from hybridattn.ops.common.checks import accumulator_dtype
 
 
 def softmax_with_sink(logits: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
 from hybridattn.backends.triton.views import View, at, only_if, view
-from hybridattn.ops.attention.triton_rows import Place, Rows, load_tile, rows_of, store_tile
+from hybridattn.ops.rows.triton.tiles import Place, Rows, load_tile, rows_of, store_tile
 
 _NUMBERS_IN_TILE = 2048
 _PARTS_AT_ONCE = tl.constexpr(4)

@@ -5,8 +5,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from hybridattn.ops import checks
-from hybridattn.ops.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.common import checks
+from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
 
 
 def gated_rms_norm(

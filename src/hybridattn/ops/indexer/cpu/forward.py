@@ -1,0 +1,250 @@
+"""The indexer on the CPU. It scores a few tokens at a time, with attention's own matmul."""
+
+from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
+from hybridattn.backends.cpu.prefetch import start_prefetch
+from hybridattn.backends.cpu.target import BF16_DOT, LANES
+from hybridattn.backends.cpu.team import (
+    Worker,
+    claim,
+    has_memory,
+    kernel,
+    new_floats,
+    new_matrix,
+    new_record,
+    next_phase,
+    private_bytes,
+    shared_bytes,
+)
+from hybridattn.backends.cpu.tensors import BFLOAT16, Tensor, locate, put_int32, read_row, row_of
+from hybridattn.backends.cpu.vectors import (
+    at_least,
+    ceil_div,
+    corner,
+    floats_at,
+    fma,
+    keep_first,
+    load,
+    matrix,
+    row_sums,
+    splat,
+    store,
+    whole_vectors,
+)
+from hybridattn.ops.indexer.cpu.select import pool_units, select_best
+from hybridattn.ops.rows.cpu.keys import (
+    KEY_BLOCK,
+    KeyedJob,
+    Sequence,
+    blocks_of,
+    list_keys,
+    queue_keys,
+    select_group,
+    select_sequence,
+    visible_range,
+)
+from hybridattn.ops.rows.cpu.schedule import (
+    Plan,
+    Tile,
+    first_block_of,
+    list_items,
+    list_tiles,
+    new_plan,
+    segments_of,
+    tile_of,
+)
+from hybridattn.ops.rows.cpu.scores import (
+    STRIP,
+    Walk,
+    pack_queries,
+    score_keys,
+    set_up_walk,
+    stage_keys,
+    wants_quads,
+)
+
+TILE_ROWS = 256
+
+
+@record
+class Job(KeyedJob):
+    weights: Tensor
+    out: Tensor
+
+
+@record
+class Work(Walk):
+    products: Matrix  # [keys, a strip of rows]
+    weights: Floats  # for each row
+    lane_sums: Floats  # a vector for each key
+
+
+@inline
+def _score_room(sequence: Sequence) -> int:
+    """Floats for one token's scores. Those of a block are stored a vector at a time, which may overhang."""
+    return ceil_div(sequence.length, KEY_BLOCK) * KEY_BLOCK + 2 * KEY_BLOCK
+
+
+@inline
+def _padded_heads(job: KeyedJob) -> int:
+    """A token's rows: whole vectors, or a whole fraction of one."""
+    rows = whole_vectors(job.q.size2)
+    while rows <= LANES and rows // 2 >= max(job.q.size2, 1):
+        rows //= 2
+    return rows
+
+
+@inline
+def _visible_units(job: Job, sequence: Sequence, token: int) -> tuple[int, int]:
+    first, end = visible_range(job, sequence, token)
+    return (first // job.block_size, ceil_div(end, job.block_size)) if first < end else (0, 0)
+
+
+@step
+def _weigh_heads(work: Work, first_row: int, lane: int, heads: int, keys: int, continues: bool) -> None:
+    """Adds `heads` weighted ReLUs of the strip, from `lane`, to each key's vector of sums."""
+    weights, whole, zero = work.weights + (first_row + lane), heads & -LANES, splat(0.0)
+    last_weights = keep_first(load(weights + whole), heads - whole)
+    for key in range(keys):
+        products = work.products[key] + lane
+        total = load(work.lane_sums + key * LANES) if continues else zero
+        for head in range(0, whole, LANES):
+            total = fma(at_least(load(products + head), zero), load(weights + head), total)
+        if whole < heads:
+            total = fma(
+                keep_first(at_least(load(products + whole), zero), heads - whole), last_weights, total
+            )
+        store(work.lane_sums + key * LANES, total)
+
+
+@step
+def _score_block(job: Job, worker: Worker, work: Work, scores: Matrix) -> None:
+    group, block = work.group, work.block
+    for first_row in range(0, group.rows, STRIP):
+        rows = min(STRIP, group.rows - first_row)
+        if not work.operands.quads:
+            score_keys(worker, work.operands, group, block, work.products, block.count, first_row, rows)
+        lane = 0
+        while lane < rows:
+            token, head = divmod(first_row + lane, group.heads)
+            heads = min(group.heads - head, rows - lane)
+            real = min(heads, job.q.size2 - head)
+            if work.operands.quads:  # A token at a time, to skip the rows that pad its heads.
+                products = corner(work.products, 0, lane)
+                score_keys(worker, work.operands, group, block, products, block.count, first_row + lane, real)
+            _weigh_heads(work, first_row, lane, real, block.count, head > 0)
+            if head + heads == group.heads:
+                _store_scores(work.lane_sums, scores[token] + block.lowest, block.count)
+            lane += heads
+
+
+@inline
+def _store_scores(lane_sums: Floats, out: Floats, count: int) -> None:
+    for key in range(0, count & -LANES, LANES):
+        store(out + key, row_sums(lane_sums + key * LANES))
+    if count % LANES:
+        # What follows belongs to the next block, which another worker may have written already.
+        tail = lane_sums + (count & -LANES) * LANES
+        store(tail, row_sums(tail))
+        for key in range(count % LANES):
+            out[(count & -LANES) + key] = tail[key]
+
+
+@step
+def _score_item(job: Job, worker: Worker, work: Work, tile: Tile, item: int, scores: Matrix) -> None:
+    sequence, group, needed = work.sequence, work.group, False
+    for token in range(tile.first_token, tile.first_token + tile.tokens):
+        first_unit, end_unit = _visible_units(job, sequence, token)
+        needed = needed or end_unit - first_unit > job.out.width
+    if not needed:
+        return
+    group.first_head, group.heads = 0, _padded_heads(job)
+    # Tokens that share a vector fill its lanes together.
+    work.operands.quads = wants_quads(
+        work.operands, job.q.size2 * min(sequence.tokens, max(LANES // group.heads, 1))
+    )
+    select_group(job, sequence, group, tile.first_token, tile.first_token + tile.tokens)
+    for token in range(tile.tokens):
+        weights = row_of(job.weights, sequence.row, tile.first_token + token)
+        read_row(work.weights + token * group.heads, weights, job.q.size2)
+    pack_queries(job, work.operands, sequence, group)
+    first_segment, end_segment = segments_of(tile, item)
+    first, end = blocks_of(sequence, group)
+    first, end = max(first, first_block_of(tile, first_segment)), min(end, first_block_of(tile, end_segment))
+    list_keys(job, sequence, group, work.upcoming, first, False)
+    for index in range(first, end):
+        work.block, work.upcoming = work.upcoming, work.block
+        list_keys(job, sequence, group, work.upcoming, index + 1, False)
+        queue_keys(job, worker, work.upcoming)
+        start_prefetch(worker, work.block.count * group.rows * work.operands.main_depth)
+        stage_keys(job, work.operands, group, work.block)
+        _score_block(job, worker, work, scores)
+
+
+@step
+def _write_selection(job: Job, sequence: Sequence, token: int, scores: Floats) -> None:
+    out, topk = locate(job.out, sequence.row, token), job.out.width
+    first_unit, end_unit = _visible_units(job, sequence, token)
+    chosen = end_unit - first_unit
+    if chosen <= topk:
+        for place in range(chosen):
+            put_int32(out + 4 * place, first_unit + place)
+    else:
+        if job.block_size > 1:
+            first, end = visible_range(job, sequence, token)
+            pool_units(scores, first, end, job.block_size)
+        chosen = select_best(scores + first_unit, chosen, first_unit, out, topk)
+    for place in range(chosen, topk):
+        put_int32(out + 4 * place, -1)
+
+
+@step
+def _new_work(job: Job, worker: Worker, rows: int) -> Work:
+    work = Work(new_record(worker))
+    set_up_walk(job, worker, work, rows, BF16_DOT and job.q.dtype == BFLOAT16)
+    work.products, work.weights = (
+        new_matrix(worker, KEY_BLOCK, STRIP + LANES),
+        new_floats(worker, rows + LANES),
+    )
+    work.lane_sums = new_floats(worker, KEY_BLOCK * LANES)
+    return work
+
+
+@step
+def plan_scoring(job: KeyedJob, worker: Worker) -> Plan:
+    return new_plan(job, worker, max(TILE_ROWS // whole_vectors(job.q.size2), 1), job.q.size2)
+
+
+@kernel
+def select(job: Job, worker: Worker) -> None:
+    plan = plan_scoring(job, worker)
+    work = _new_work(job, worker, plan.tile_tokens * _padded_heads(job))
+    if not has_memory(worker):
+        return
+    sequence, own_floats = work.sequence, 0
+    list_tiles(job, plan, sequence, TILE_ROWS)
+    list_items(plan, worker.size)
+    for index in range(plan.count):
+        tile = plan.tiles[index]
+        select_sequence(job, sequence, tile.n)
+        if tile.items > 1:
+            tile.memory = shared_bytes(worker, 4 * tile.tokens * _score_room(sequence))
+        else:
+            own_floats = max(own_floats, tile.tokens * _score_room(sequence))
+    own_memory = private_bytes(worker, 4 * own_floats)
+    if not has_memory(worker):
+        return
+    for item in claim(worker, plan.items):
+        tile = tile_of(plan, item)
+        select_sequence(job, sequence, tile.n)
+        scores = matrix(floats_at(tile.memory if tile.items > 1 else own_memory), _score_room(sequence))
+        _score_item(job, worker, work, tile, item, scores)
+        for token in range(tile.tokens if tile.items == 1 else 0):
+            _write_selection(job, sequence, tile.first_token + token, scores[token])
+    if plan.items > plan.count:
+        next_phase(worker)
+        for item in claim(worker, plan.count * plan.tile_tokens):
+            tile, token = plan.tiles[item // plan.tile_tokens], item % plan.tile_tokens
+            if tile.items > 1 and token < tile.tokens:
+                select_sequence(job, sequence, tile.n)
+                row = floats_at(tile.memory) + token * _score_room(sequence)
+                _write_selection(job, sequence, tile.first_token + token, row)

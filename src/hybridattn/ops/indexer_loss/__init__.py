@@ -1,0 +1,1 @@
+"""The scores and the loss that train an indexer."""

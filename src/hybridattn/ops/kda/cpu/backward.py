@@ -1,0 +1,390 @@
+"""The delta rule's gradient on the CPU, in the terms of `cpu_chunk.py`.
+
+A forward pass leaves a checkpoint of each chunk, for a window of chunks at a time, and a reverse pass
+differentiates them. Decay is differentiated one multiplication at a time. The usual difference of two
+cumulative sums would cancel to noise under strong gates.
+"""
+
+from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.matmul import ADD, RESCALE, STORE, matmul, matmul_t
+from hybridattn.backends.cpu.prefetch import queue_bytes, start_prefetch, touch_pages
+from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.team import (
+    Worker,
+    claim,
+    has_memory,
+    kernel,
+    new_floats,
+    new_matrix,
+    new_record,
+    spread_stride,
+)
+from hybridattn.backends.cpu.tensors import Tensor, read_row, row_of, set_float, write_row
+from hybridattn.backends.cpu.vectors import (
+    LINE,
+    add_scaled,
+    address_of,
+    ceil_div,
+    corner,
+    dot,
+    fill,
+    fma,
+    lane_sum,
+    load,
+    matrix,
+    row_sums,
+    scale_row,
+    splat,
+    store,
+    stream,
+    transpose,
+    whole_vectors,
+)
+from hybridattn.ops.common.cpu_tokens import longest_sequence, sequence_count, span_of
+from hybridattn.ops.kda.cpu.chunk import (
+    CHUNK,
+    Chunk,
+    Inputs,
+    advance_state,
+    new_chunk,
+    prepare_chunk,
+    queue_keylike,
+    queue_tokens,
+    queue_values,
+    read_state,
+    read_through,
+    select_head,
+    solve_updates,
+    write_state,
+)
+
+_LONGEST_WINDOW = 256  # chunks
+_CHECKPOINT_BYTES = 1 << 28  # for the windows of all workers
+
+
+@record
+class Job(Inputs):
+    grad_q: Tensor
+    grad_k: Tensor
+    grad_v: Tensor
+    grad_g: Tensor
+    grad_beta: Tensor
+    grad_initial_state: Tensor
+    grad_out: Tensor
+    grad_final_state: Tensor
+
+
+@record
+class Gradients(Record):
+    """Gradients of what `Chunk` has by the same name. `chunk.reads` holds those of V - (k r) S and O."""
+
+    state: Matrix
+    updates: Matrix
+    pairs: Matrix  # of -A for each token, and then of P
+    readers: Matrix
+    carried: Matrix
+    state_decay: Floats  # a vector for each channel, still to be summed
+    beta: Floats  # the same for each token
+    history: Floats  # for one vector of channels: each token's r_i, and then its c_ij
+    # Products over the state's columns need tokens on the lanes.
+    reads_by_column: Matrix
+    updates_by_column: Matrix
+    by_channel: Matrix
+
+
+@step
+def _new_gradients(job: Job, worker: Worker) -> Gradients:
+    grad, key_dim, value_dim = Gradients(new_record(worker)), job.k.width, job.v.width
+    grad.state, grad.updates = new_matrix(worker, key_dim, value_dim), new_matrix(worker, CHUNK, value_dim)
+    grad.readers, grad.carried = new_matrix(worker, 2 * CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
+    grad.pairs = new_matrix(worker, 2 * CHUNK, CHUNK)
+    grad.state_decay = new_floats(worker, whole_vectors(key_dim) * LANES)
+    grad.beta, grad.history = new_floats(worker, CHUNK * LANES), new_floats(worker, CHUNK * CHUNK * LANES)
+    grad.reads_by_column = new_matrix(worker, whole_vectors(value_dim), 3 * CHUNK)
+    grad.updates_by_column = corner(grad.reads_by_column, 0, 2 * CHUNK)
+    grad.by_channel = new_matrix(worker, whole_vectors(key_dim), 2 * CHUNK)
+    return grad
+
+
+@step
+def _copy_state(chunk: Chunk, out: Matrix, source: Matrix) -> None:
+    for c in range(chunk.key_dim):
+        scale_row(out[c], source[c], 1.0, chunk.columns)
+
+
+@inline
+def _checkpoint_floats(chunk: Chunk, state_rows: int) -> int:
+    """The state, updates, q, k, decay, the state's decay, inverse, mixing and three rows of numbers."""
+    state, updates = state_rows * ceil_div(chunk.columns, LINE) * LINE, CHUNK * spread_stride(chunk.columns)
+    return state + updates + (3 * CHUNK + 1) * spread_stride(chunk.key_dim) + (2 * CHUNK + 3) * CHUNK
+
+
+@step
+def _open_checkpoint(chunk: Chunk, checkpoints: Floats, index: int) -> Matrix:
+    """Points what the reverse pass needs of the chunk into a checkpoint. Returns the state before it."""
+    first = checkpoints + index * _checkpoint_floats(chunk, chunk.key_dim)
+    state = matrix(first, ceil_div(chunk.columns, LINE) * LINE)
+    chunk.updates = matrix(state[chunk.key_dim], spread_stride(chunk.columns))
+    chunk.q = matrix(chunk.updates[CHUNK], spread_stride(chunk.key_dim))
+    chunk.k, chunk.decay = corner(chunk.q, CHUNK), corner(chunk.q, 2 * CHUNK)
+    chunk.state_decay, chunk.inverse = chunk.decay[CHUNK], matrix(chunk.decay[CHUNK + 1], CHUNK)
+    chunk.mixing, numbers = corner(chunk.inverse, CHUNK), corner(chunk.inverse, 2 * CHUNK)
+    chunk.beta, chunk.q_factor, chunk.k_factor = numbers[0], numbers[1], numbers[2]
+    return state
+
+
+@step
+def _replay(
+    job: Job,
+    worker: Worker,
+    chunk: Chunk,
+    state: Matrix,
+    checkpoints: Floats,
+    tokens: tuple[int, int],
+    keeps: bool,
+) -> None:
+    """Advances `state` over a range of tokens, and if it `keeps` them, leaves a checkpoint for each chunk."""
+    first, end = tokens
+    for token in range(first, end, CHUNK):
+        kept = _open_checkpoint(chunk, checkpoints, (token - first) // CHUNK if keeps else 0)
+        queue_tokens(job, worker, chunk, token + CHUNK, min(token + 2 * CHUNK, end))
+        if keeps:
+            size, written = 4 * _checkpoint_floats(chunk, chunk.key_dim), 4 * _checkpoint_floats(chunk, 0)
+            touch_pages(address_of(kept[0]) + size, size)
+            queue_bytes(worker, address_of(kept[chunk.key_dim]) + size, written)
+        start_prefetch(worker, 2 * CHUNK * chunk.key_dim * chunk.columns)
+        prepare_chunk(job, chunk, token, min(CHUNK, end - token))
+        read_through(worker, chunk, state, chunk.tokens)
+        solve_updates(job, worker, chunk, token)
+        # A few rows at a time, so that their stores drain to memory behind the arithmetic.
+        for row in range(0, chunk.key_dim, 6):
+            rows = min(6, chunk.key_dim - row)
+            for c in range(row, row + rows if keeps else 0):
+                for j in range(0, chunk.columns, LANES):
+                    stream(kept[c] + j, load(state[c] + j))
+            advance_state(worker, chunk, state, row, rows)
+
+
+@step
+def _multiply_lower_t(
+    worker: Worker, chunk: Chunk, out: Matrix, lower: Matrix, right: Matrix, mode: int
+) -> None:
+    """Multiplies by the transpose of a lower-triangular matrix, skipping most of its zeros."""
+    for first in range(0, chunk.tokens, 6):
+        shape = (min(6, chunk.tokens - first), chunk.columns, chunk.tokens - first)
+        matmul_t(
+            worker,
+            corner(out, first),
+            corner(lower, first, first),
+            corner(right, first),
+            shape,
+            mode,
+            chunk.spare,
+        )
+
+
+@step
+def _through_state(worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix) -> None:
+    """Takes the gradients of the readers, the carried keys and the state's decay."""
+    key_dim, tokens, columns, unused = chunk.key_dim, chunk.tokens, chunk.columns, chunk.spare
+    matmul(
+        worker, grad.by_channel, state, grad.reads_by_column, (key_dim, 2 * tokens, columns), STORE, unused
+    )
+    transpose(grad.readers, grad.by_channel, key_dim, 2 * tokens)
+    matmul(
+        worker, grad.by_channel, grad.state, grad.updates_by_column, (key_dim, tokens, columns), STORE, unused
+    )
+    transpose(grad.carried, grad.by_channel, key_dim, tokens)
+    for c in range(key_dim):
+        total = splat(0.0)
+        for j in range(0, columns, LANES):
+            total = fma(load(state[c] + j), load(grad.state[c] + j), total)
+        store(grad.state_decay + c * LANES, total)
+
+
+@step
+def _through_products(
+    job: Job, worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix, first: int
+) -> None:
+    """Takes the gradients of the output and the next state back through the chunk's matrix products."""
+    tokens, key_dim, columns, reads, unused = (
+        chunk.tokens,
+        chunk.key_dim,
+        chunk.columns,
+        chunk.reads,
+        chunk.spare,
+    )
+    for i in range(tokens):
+        if job.q.present:
+            read_row(reads[tokens + i], row_of(job.grad_out, chunk.row, first + i, chunk.head), columns)
+        else:
+            fill(reads[tokens + i], 0.0, columns)
+    matmul(worker, grad.updates, chunk.carried, grad.state, (tokens, columns, key_dim), STORE, unused)
+    _multiply_lower_t(worker, chunk, grad.updates, chunk.mixing, corner(reads, tokens), ADD)
+    _multiply_lower_t(worker, chunk, reads, chunk.inverse, grad.updates, STORE)
+    for i in range(tokens):
+        write_row(row_of(job.grad_v, chunk.row, first + i, chunk.head), reads[i], columns)
+    transpose(grad.reads_by_column, reads, 2 * tokens, columns)
+    transpose(grad.updates_by_column, chunk.updates, tokens, columns)
+    for half in (0, tokens):
+        for row in range(0, tokens, LANES):
+            rows, left = min(LANES, tokens - row), corner(reads, half + row)
+            shape = (rows, row + rows, columns)
+            matmul(worker, corner(grad.pairs, half + row), left, grad.updates_by_column, shape, STORE, unused)
+    _through_state(worker, chunk, grad, state)
+
+
+@step
+def _restore_keys(chunk: Chunk) -> None:
+    """The readers and the carried keys, which cost less to make again than to keep."""
+    tokens = chunk.tokens
+    for c in range(0, chunk.key_dim, LANES):
+        r = later = splat(1.0)
+        for i in range(tokens):
+            r *= load(chunk.decay[i] + c)
+            store(chunk.readers[i] + c, 0.0 - load(chunk.k[i] + c) * r)
+            store(chunk.readers[tokens + i] + c, load(chunk.q[i] + c) * r)
+            j = tokens - 1 - i
+            store(chunk.carried[j] + c, load(chunk.k[j] + c) * chunk.beta[j] * later)
+            later *= load(chunk.decay[j] + c)
+
+
+@inline
+def _history_of(grad: Gradients, i: int) -> Floats:
+    return grad.history + i * (i + 1) // 2 * LANES
+
+
+@step
+def _through_decay(chunk: Chunk, grad: Gradients, c: int) -> None:
+    """Carries one vector of the keys' channels through the chunk, and their gradients back.
+
+    The gradients of k and q replace those of the readers, and g's replaces that of the carried keys.
+    """
+    tokens = chunk.tokens
+    store(grad.history, load(chunk.decay[0] + c))
+    for i in range(1, tokens):
+        before, now, decay = _history_of(grad, i - 1), _history_of(grad, i), load(chunk.decay[i] + c)
+        for j in range(0, i * LANES, LANES):
+            store(now + j, load(before + j) * decay)
+        store(now + i * LANES, load(chunk.k[i - 1] + c) * chunk.beta[i - 1] * decay)
+    # The part of g's gradient that passes through the r of this token and later ones.
+    later = row_sums(grad.state_decay + c * LANES) * load(chunk.state_decay + c)
+    for i in range(tokens - 1, -1, -1):
+        q, k, decay = load(chunk.q[i] + c), load(chunk.k[i] + c), load(chunk.decay[i] + c)
+        grad_overlaps, grad_mixing, history = grad.pairs[i], grad.pairs[tokens + i], _history_of(grad, i)
+        # Like the readers and the pairs, k's gradient is negated until the end.
+        r, minus_k = load(history), 0.0 - k
+        grad_q, minus_grad_k = load(grad.readers[tokens + i] + c) * r, load(grad.readers[i] + c) * r
+        later = fma(grad_q, q, fma(minus_grad_k, minus_k, later))
+        grad_g = later
+        for j in range(i):
+            key = load(history + (j + 1) * LANES)
+            through_p, through_a = splat(grad_mixing[j]), splat(grad_overlaps[j])
+            grad_key = fma(through_p, q, fma(through_a, minus_k, load(grad.carried[j] + c)))
+            grad_q, minus_grad_k = fma(through_p, key, grad_q), fma(through_a, key, minus_grad_k)
+            grad_g = fma(grad_key, key, grad_g)
+            store(grad.carried[j] + c, grad_key * decay)
+        beta, grad_key = splat(chunk.beta[i]), fma(splat(grad_mixing[i]), q, load(grad.carried[i] + c))
+        store(grad.beta + i * LANES, fma(grad_key, k, load(grad.beta + i * LANES)))
+        store(grad.readers[tokens + i] + c, fma(splat(grad_mixing[i]), k * beta, grad_q))
+        store(grad.readers[i] + c, grad_key * beta - minus_grad_k)
+        store(grad.carried[i] + c, grad_g)
+
+
+@step
+def _through_norm(job: Job, grad: Floats, scaled: Floats, factor: float, scale: float) -> None:
+    if job.qk_l2norm and scale != 0:
+        add_scaled(grad, scaled, -dot(grad, scaled, job.k.width) / scale / scale, job.k.width)
+    if factor != 1:
+        scale_row(grad, grad, factor, job.k.width)
+
+
+@step
+def _write_token(job: Job, chunk: Chunk, grad: Gradients, i: int, token: int) -> None:
+    row, head, key_dim = chunk.row, chunk.head, chunk.key_dim
+    grad_k, grad_q, grad_g = grad.readers[i], grad.readers[chunk.tokens + i], grad.carried[i]
+    set_float(job.grad_beta, row, token, head, lane_sum(load(grad.beta + i * LANES)))
+    _through_norm(job, grad_k, chunk.k[i], chunk.k_factor[i], 1.0)
+    write_row(row_of(job.grad_k, row, token, head), grad_k, key_dim)
+    if job.q.present:
+        _through_norm(job, grad_q, chunk.q[i], chunk.q_factor[i], job.scale)
+        write_row(row_of(job.grad_q, row, token, head), grad_q, key_dim)
+    if job.g.axes == 4:
+        write_row(row_of(job.grad_g, row, token, head), grad_g, key_dim)
+    else:
+        fill(chunk.spare, 1.0, key_dim)
+        set_float(job.grad_g, row, token, head, dot(grad_g, chunk.spare, key_dim))
+
+
+@step
+def _queue_reverse(job: Job, worker: Worker, chunk: Chunk, first: int, token: int, end: int) -> None:
+    """Queues the gradients that this chunk writes last, and the rows that the chunk before it starts with."""
+    before = max(token - CHUNK, first)
+    queue_keylike(worker, chunk, job.grad_k, chunk.head, token, end)
+    queue_keylike(worker, chunk, job.grad_g, chunk.head, token, end)
+    queue_keylike(worker, chunk, job.grad_beta, chunk.head, token, end)
+    if job.q.present:
+        queue_keylike(worker, chunk, job.grad_q, chunk.head, token, end)
+        queue_values(worker, chunk, job.grad_out, before, token)
+    queue_values(worker, chunk, job.grad_v, before, token)
+
+
+@step
+def _reverse(
+    job: Job, worker: Worker, chunk: Chunk, grad: Gradients, checkpoints: Floats, first: int, end: int
+) -> None:
+    size = 4 * _checkpoint_floats(chunk, chunk.key_dim)
+    for index in range(ceil_div(end - first, CHUNK) - 1, -1, -1):
+        token, state = first + index * CHUNK, _open_checkpoint(chunk, checkpoints, index)
+        tokens = chunk.tokens = min(CHUNK, end - token)
+        _queue_reverse(job, worker, chunk, first, token, token + tokens)
+        start_prefetch(worker, 4 * CHUNK * chunk.key_dim * chunk.columns)
+        _restore_keys(chunk)
+        _through_products(job, worker, chunk, grad, state, token)
+        fill(grad.beta, 0.0, tokens * LANES)
+        for c in range(0, chunk.key_dim, LANES):
+            _through_decay(chunk, grad, c)
+        for i in range(tokens):
+            _write_token(job, chunk, grad, i, token + i)
+        # Only now, when this checkpoint's state is dead, has the L2 cache room for the next.
+        if index > 0:
+            touch_pages(address_of(state[0]) - size, size)
+            queue_bytes(worker, address_of(state[0]) - size, size)
+        shape = (chunk.key_dim, chunk.columns, 2 * tokens)
+        start_prefetch(worker, shape[0] * shape[1] * shape[2])
+        matmul_t(worker, grad.state, chunk.readers, chunk.reads, shape, RESCALE, chunk.state_decay)
+
+
+@kernel
+def backward(job: Job, worker: Worker) -> None:
+    key_dim, value_dim, heads = job.k.width, job.v.width, job.v.size2
+    chunk, grad = new_chunk(job, worker), _new_gradients(job, worker)
+    chunks = ceil_div(longest_sequence(job.v, job.cu_seqlens), CHUNK)
+    affordable = _CHECKPOINT_BYTES // (4 * worker.size * _checkpoint_floats(chunk, key_dim))
+    window = min(min(max(affordable, 16), _LONGEST_WINDOW), chunks)
+    checkpoints = new_floats(worker, window * _checkpoint_floats(chunk, key_dim))
+    window_starts = new_matrix(worker, ceil_div(chunks, window) * key_dim, value_dim)
+    if not has_memory(worker):
+        return
+    for padding in range(key_dim, whole_vectors(key_dim)):
+        fill(grad.by_channel[padding], 0.0, 2 * CHUNK)
+        fill(grad.state_decay + padding * LANES, 0.0, LANES)
+    for item in claim(worker, sequence_count(job.v, job.cu_seqlens) * heads):
+        n, head = divmod(item, heads)
+        span, reach = span_of(job.v, job.cu_seqlens, n), window * CHUNK
+        windows = ceil_div(span.end - span.first, reach)
+        select_head(job, chunk, span.row, head, 0, value_dim)
+        fill(chunk.decay_error, 0.0, key_dim)
+        read_state(chunk, window_starts, job.initial_state, n if job.initial_state.present else -1)
+        for index in range(1, windows):
+            start, end = corner(window_starts, index * key_dim), span.first + index * reach
+            _copy_state(chunk, start, corner(start, -key_dim))
+            _replay(job, worker, chunk, start, checkpoints, (end - reach, end), False)
+        read_state(chunk, grad.state, job.grad_final_state, n)
+        for index in range(windows - 1, -1, -1):
+            first, end = span.first + index * reach, min(span.first + (index + 1) * reach, span.end)
+            _replay(
+                job, worker, chunk, corner(window_starts, index * key_dim), checkpoints, (first, end), True
+            )
+            _reverse(job, worker, chunk, grad, checkpoints, first, end)
+        write_state(chunk, grad.state, job.grad_initial_state, n)

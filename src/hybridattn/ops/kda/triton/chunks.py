@@ -1,0 +1,256 @@
+"""Prepares every chunk of tokens in parallel, leaving the scan nothing but matrix products.
+
+With `w = beta k`, and `D(j, i)` the decay from after token `j` through token `i`, a chunk computes:
+
+    E  = inverse (V + reads S)      reads[i]   = -k[i] D(start, i)    inverse = (I + L)^-1
+    O  = queries S + scores E       queries[i] =  q[i] D(start, i)    L[i,j] = k[i] D(j, i) w[j], j < i
+    S' = decay S + writes^T E       writes[j]  =  w[j] D(j, end)      scores[i,j] = q[i] D(j, i) w[j], j <= i
+
+Since `scores E` is a product with `inverse` too, the scan is given `answers = scores inverse`.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybridattn.backends.triton.batches import (
+    Batch,
+    count_sequences,
+    count_tiles,
+    find_tile,
+    first_tile,
+    sequence_span,
+)
+from hybridattn.backends.triton.launch import kernel, launch, program_index
+from hybridattn.backends.triton.operands import (
+    exact_product,
+    operand,
+    product,
+    reshaped,
+    store_operand,
+    transposed,
+)
+from hybridattn.backends.triton.views import View, at
+from hybridattn.ops.kda.triton.cuts import cut_masks, gate_operand, is_behind_cut
+from hybridattn.ops.kda.triton.inverse import BLOCK, BLOCK_LEVELS, invert, on_diagonal
+from hybridattn.ops.kda.triton.plan import Plan
+from hybridattn.ops.kda.triton.tokens import (
+    Tokens,
+    decay_of,
+    inverse_norms,
+    load_rows,
+)
+
+SLAB = tl.constexpr(16)  # key channels that are prepared at once
+
+
+class Chunks(NamedTuple):
+    """Operands, each [chunk number,HV,planes,rows,columns] and zero past a sequence's end."""
+
+    readers: Tensor  # reads above queries
+    writes: Tensor
+    solvers: Tensor  # inverse above answers
+    decays: Tensor  # [chunk number,HV,K], in float32
+
+
+def count_chunks(v: Tensor, cu_seqlens: Tensor | None, plan: Plan, shortest: int) -> int:
+    if cu_seqlens is None:
+        return count_tiles(v, None, plan.chunk) if v.shape[1] >= shortest else 0
+    return v.shape[1] // plan.chunk + min(count_sequences(v, cu_seqlens), v.shape[1] // max(shortest, 1))
+
+
+@triton.jit
+def first_chunk(batch: Batch, sequence: tl.tensor, shortest: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """Chunks are numbered like tiles, but a crowd of sequences under `shortest` tokens takes little room."""
+    number = first_tile(batch, sequence, plan.chunk)
+    if batch.bounds is not None:
+        _row, start, _length = sequence_span(batch, sequence)
+        number -= tl.maximum(sequence - start // tl.maximum(shortest, 1), 0)
+    return number
+
+
+def prepare_chunks(tokens: Tokens, v: Tensor, cu_seqlens: Tensor | None, plan: Plan, shortest: int) -> Chunks:
+    """Prepares the sequences of at least `shortest` tokens."""
+    count = max(count_chunks(v, cu_seqlens, plan, shortest), 1), plan.heads
+    new_planes = partial(v.new_empty, *count, plan.planes, dtype=plan.plane_dtype)
+    chunks = Chunks(
+        new_planes(2 * plan.chunk, plan.key_tile),
+        new_planes(plan.chunk, plan.key_tile),
+        new_planes(2 * plan.chunk, plan.chunk),
+        v.new_empty(*count, plan.key_tile, dtype=torch.float32),
+    )
+    programs = count_tiles(v, cu_seqlens, plan.chunk) * plan.heads
+    # Left to fuse multiplies with adds, the compiler picks other pairs for packed batches, and changes bits.
+    options = {"num_warps": plan.chunk // BLOCK.value, "num_stages": 1, "enable_fp_fusion": False}
+    launch(_prepare, programs, v.device, *tokens, *chunks, shortest, plan, **options)
+    return chunks
+
+
+@triton.jit
+def _decay_over(spans: tl.tensor, gates: tl.tuple) -> tl.tensor:
+    """The decay over the tokens in each row of the mask `spans`."""
+    if len(gates[0].shape) == 3:
+        spans = tl.broadcast_to(spans[None], (gates[0].shape[0], BLOCK, BLOCK))
+    return tl.exp2(exact_product(operand(spans, len(gates)), gates))
+
+
+@triton.jit
+def _add_pairs(sums: tl.tuple, keys: tl.tensor, queries: tl.tensor | None, planes: tl.constexpr) -> tl.tuple:
+    """Adds the products of keys with keys, and with queries, to the sums for L and the scores."""
+    overlaps, scores = sums
+    left = operand(keys, planes)
+    if queries is not None:
+        scores = product(operand(queries, planes), transposed(left), scores)
+    return product(left, transposed(left), overlaps), scores
+
+
+@triton.jit
+def _add_level(
+    sums: tl.tuple, keys: tl.tensor, queries: tl.tensor | None, gates: tl.tuple, level: tl.constexpr
+) -> tl.tuple:
+    """`_add_pairs` with their decays, for the pairs that one level's cuts part."""
+    parted, spans = cut_masks(level, keys.shape[-2])
+    parted &= is_behind_cut(tl.arange(0, keys.shape[-2])[:, None], level)
+    to_cut = _decay_over(spans, gates)
+    overlaps, scores = _add_pairs(
+        sums, keys * to_cut, None if queries is None else queries * to_cut, len(gates)
+    )
+    return tl.where(parted, overlaps, sums[0]), tl.where(parted, scores, sums[1])
+
+
+@triton.jit
+def _slab_order(plan: tl.constexpr) -> tl.tuple:
+    """The tokens and channels of a slab, as it is loaded and stored.
+
+    In this order each thread moves the very numbers that tensor cores have it hold. Spelled with a quotient
+    and a remainder, the channels are moved four at a time.
+    """
+    row, column = tl.arange(0, plan.chunk), tl.arange(0, SLAB)
+    token = row // 8 % (plan.chunk // BLOCK) * BLOCK + row // (plan.chunk // 2) * 8 + row % 8
+    return token, column // 4 * 4 + column % 4
+
+
+@triton.jit
+def _from_slab_order(slab: tl.tensor) -> tl.tensor:
+    """Tokens in their own order. Channels are shuffled, which no product minds."""
+    parts = tl.reshape(slab, (2, slab.shape[0] // BLOCK, 8, 4, 2, 2))
+    return tl.reshape(tl.permute(parts, 1, 0, 2, 4, 3, 5), slab.shape).to(tl.float32)
+
+
+@triton.jit
+def _to_slab_order(slab: tl.tensor) -> tl.tensor:
+    parts = tl.reshape(slab, (slab.shape[0] // BLOCK, 2, 8, 2, 4, 2))
+    return tl.reshape(tl.permute(parts, 1, 0, 2, 4, 3, 5), slab.shape)
+
+
+@triton.jit
+def _load_inputs(
+    q: View | None,
+    k: View,
+    g: View,
+    place: tl.tuple,
+    token: tl.tensor,
+    channel: tl.tensor,
+    plan: tl.constexpr,
+) -> tl.tuple:
+    """Queries, keys and gates as they are stored. Keys stand in for missing queries."""
+    row, first, count, head = place
+    key_rows = (row, first + token, head // plan.group, token < count)
+    keys = load_rows(k, key_rows, channel, plan.key_dim, False)
+    queries = keys if q is None else load_rows(q, key_rows, channel, plan.key_dim, False)
+    return (
+        queries,
+        keys,
+        load_rows(g, (row, first + token, head, token < count), channel, plan.key_dim, False),
+    )
+
+
+@kernel
+def _prepare(
+    q: View | None,
+    k: View,
+    g: View,
+    beta: View,
+    batch: Batch,
+    scale: float,
+    l2norm: tl.constexpr,
+    per_head: tl.constexpr,
+    readers: tl.tensor,
+    writes: tl.tensor,
+    solvers: tl.tensor,
+    decays: tl.tensor,
+    shortest: tl.int64,
+    plan: tl.constexpr,
+) -> None:
+    planes: tl.constexpr = plan.planes
+    levels: tl.constexpr = plan.levels
+    size: tl.constexpr = plan.chunk * plan.key_tile
+    in_blocks: tl.constexpr = (plan.chunk // BLOCK, BLOCK, SLAB)
+    program = program_index()
+    head = program % plan.heads
+    sequence, offset = find_tile(batch, program // plan.heads, plan.chunk)
+    row, start, length = sequence_span(batch, sequence)
+    if (offset >= length) | (length < shortest):
+        return
+    index = tl.arange(0, plan.chunk)
+    i, j = index[:, None], index[None, :]
+    place = (row, start + offset, tl.minimum(length - offset, plan.chunk).to(tl.int32), head)
+    number = (first_chunk(batch, sequence, shortest, plan) + offset // plan.chunk) * plan.heads + head
+    betas = tl.load(at(beta, (row, start + offset + index, head)), index < place[2], 0.0).to(tl.float32)
+    whole_q, whole_k, whole_g = _load_inputs(q, k, g, place, index, tl.arange(0, plan.key_tile), plan)
+    whole_q, whole_k = whole_q.to(tl.float32), whole_k.to(tl.float32)
+    key_factors, query_factors = inverse_norms(whole_k, l2norm), scale * inverse_norms(whole_q, l2norm)
+    own_scores = tl.sum(whole_q * whole_k, 1) * query_factors * key_factors
+    decay = decay_of(tl.sum(whole_g.to(tl.float32), 0))
+    tl.store(decays + number * plan.key_tile + tl.arange(0, plan.key_tile), decay)
+
+    zeros = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
+    block_zeros = tl.full([plan.chunk // BLOCK, BLOCK, BLOCK], 0, tl.float32)
+    across, within = (zeros, zeros), (block_zeros, block_zeros)
+    token, channel = _slab_order(plan)
+    readers += number * (planes * 2 * size)
+    writes += number * (planes * size)
+    ahead = _load_inputs(q, k, g, place, token, channel, plan)
+    for first in range(0, plan.key_tile, SLAB):
+        slab, ahead = ahead, _load_inputs(q, k, g, place, token, channel + first + SLAB, plan)
+        keys, gates = (
+            _from_slab_order(slab[1]) * key_factors[:, None],
+            gate_operand(_from_slab_order(slab[2]), planes),
+        )
+        from_start, to_end = _decay_over(j <= i, gates), _decay_over(j > i, gates)
+        cells = token[:, None] * plan.key_tile + (first + channel)[None, :]
+        store_operand(readers + cells, 2 * size, _to_slab_order(-keys * from_start))
+        store_operand(writes + cells, size, _to_slab_order(keys * betas[:, None] * to_end))
+        queries = None
+        if q is not None:
+            queries = _from_slab_order(slab[0]) * query_factors[:, None]
+            store_operand(readers + size + cells, 2 * size, _to_slab_order(queries * from_start))
+        if per_head:
+            across = _add_pairs(across, keys, queries, planes)
+        else:
+            for level in tl.static_range(BLOCK_LEVELS, levels):
+                across = _add_level(across, keys, queries, gates, level)
+            block_keys, block_gates = tl.reshape(keys, in_blocks), reshaped(gates, in_blocks)
+            block_queries = None if q is None else tl.reshape(queries, in_blocks)
+            for level in tl.static_range(BLOCK_LEVELS):
+                within = _add_level(within, block_keys, block_queries, block_gates, level)
+
+    overlaps, scores = across
+    weights = tl.where(j <= i, betas[None, :], 0.0)
+    if per_head:  # The decay between two tokens is the same in all channels, so it needs no cuts.
+        head_gates = _load_inputs(None, k, g, place, index, tl.arange(0, 1), plan)[2]
+        weights *= _decay_over(j <= i, gate_operand(tl.where(i > j, head_gates, 0.0), planes))
+    else:
+        overlaps += on_diagonal(within[0])
+        scores = tl.where(i == j, own_scores[:, None], scores + on_diagonal(within[1]))
+    area: tl.constexpr = plan.chunk * plan.chunk
+    solvers += number * (planes * 2 * area) + i * plan.chunk + j
+    inverse = invert(tl.where(j < i, overlaps * weights, 0.0), plan)
+    store_operand(solvers, 2 * area, inverse)
+    if q is not None:
+        answers = product(operand(scores * weights, planes), operand(inverse, planes))
+        store_operand(solvers + area, 2 * area, answers)

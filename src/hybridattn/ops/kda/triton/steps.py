@@ -1,0 +1,164 @@
+"""The delta rule a token at a time, in float32: for decoding, and for states saved inside a chunk."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybridattn.backends.triton.batches import Batch, count_sequences, count_tiles, find_tile, sequence_span
+from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index
+from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot
+from hybridattn.backends.triton.views import View, at, only_if, view
+from hybridattn.ops.kda.triton.plan import SHORTEST_CHUNKED, Plan
+from hybridattn.ops.kda.triton.tokens import NORM_EPSILON, Tokens, decay_of
+
+
+def step_short_sequences(
+    tokens: Tokens,
+    v: Tensor,
+    out: Tensor | None,
+    first_states: Tensor | None,
+    last_states: Tensor,
+    slots: Slots,
+    cu_seqlens: Tensor | None,
+    plan: Plan,
+) -> None:
+    programs = count_sequences(v, cu_seqlens) * plan.heads * cdiv(plan.value_dim, plan.step_tile)
+    # Even a zero state is loaded, fully masked: the compiler takes the layout of the state from that load.
+    has_first = int(first_states is not None)
+    views = map(view, (v, out, first_states if has_first else last_states, last_states))
+    launch(_decode, programs, v.device, *tokens, *views, has_first, slots, SHORTEST_CHUNKED, plan)
+
+
+def replay_saved_chunks(
+    tokens: Tokens, v: Tensor, pool: Tensor, slots: Slots, cu_seqlens: Tensor | None, plan: Plan
+) -> None:
+    """Fills the save slots of chunked sequences, from the states that the scan left in `replay_slot`."""
+    programs = count_tiles(v, cu_seqlens, plan.chunk) * plan.heads * cdiv(plan.value_dim, plan.step_tile)
+    launch(_replay, programs, v.device, *tokens, view(v), view(pool), slots, SHORTEST_CHUNKED, plan)
+
+
+@triton.jit
+def replay_slot(slots: Slots, row: tl.tensor, token: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The one of a chunk's save slots that holds the state before the chunk, until the chunk is replayed."""
+    return tl.max(saved_slot(slots, row, token, mask), 0)
+
+
+@triton.jit
+def _locate(plan: tl.constexpr) -> tl.tuple:
+    """This program's unit of work, head and cells of the state, and the mask of those cells."""
+    tiles: tl.constexpr = (plan.value_dim + plan.step_tile - 1) // plan.step_tile
+    program = program_index()
+    key = tl.arange(0, plan.key_tile)
+    column = (program % tiles).to(tl.int32) * plan.step_tile + tl.arange(0, plan.step_tile)
+    mask = (key < plan.key_dim)[:, None] & (column < plan.value_dim)[None, :]
+    return program // (tiles * plan.heads), (program // tiles % plan.heads, key, column), mask
+
+
+@triton.jit
+def _cells(states: View, slot: tl.tensor, cells: tl.tuple) -> tl.tensor:
+    head, key, column = cells
+    return at(states, (slot, head, key[:, None], column[None, :]))
+
+
+@triton.jit
+def _load_key(tensor: View, index: tl.tuple, l2norm: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
+    vector = tl.load(at(tensor, index), index[3] < plan.key_dim, 0.0).to(tl.float32)
+    if l2norm:
+        vector *= tl.rsqrt(tl.sum(vector * vector, 0) + NORM_EPSILON)
+    return vector
+
+
+@triton.jit
+def _step(
+    state: tl.tensor,
+    place: tl.tuple,
+    k: View,
+    v: View,
+    g: View,
+    beta: View,
+    l2norm: tl.constexpr,
+    plan: tl.constexpr,
+) -> tl.tensor:
+    row, token, head, key, column = place
+    keys = _load_key(k, (row, token, head // plan.group, key), l2norm, plan)
+    values = tl.load(at(v, (row, token, head, column)), column < plan.value_dim, 0.0).to(tl.float32)
+    strength = tl.load(at(beta, (row, token, head))).to(tl.float32)
+    gates = tl.load(at(g, (row, token, head, key)), key < plan.key_dim, 0.0).to(tl.float32)
+    state *= decay_of(gates)[:, None]
+    update = strength * (values - tl.sum(keys[:, None] * state, 0))
+    return tl.fma(keys[:, None], update[None, :], state)
+
+
+@kernel
+def _decode(
+    q: View | None,
+    k: View,
+    g: View,
+    beta: View,
+    batch: Batch,
+    scale: float,
+    l2norm: tl.constexpr,
+    per_head: tl.constexpr,
+    v: View,
+    out: View | None,
+    first_states: View,
+    last_states: View,
+    has_first: tl.int64,
+    slots: Slots,
+    shortest_chunked: tl.int64,
+    plan: tl.constexpr,
+) -> None:
+    sequence, cells, in_state = _locate(plan)
+    head, key, column = cells
+    row, start, length = sequence_span(batch, sequence)
+    if length >= shortest_chunked:
+        return
+    slot, live, resumes = find_slot(slots, sequence)
+    state = tl.load(_cells(first_states, slot, cells), only_if(resumes & (has_first != 0), in_state), 0.0)
+    for offset in range(length):
+        token = start + offset
+        state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, plan)
+        if q is not None:
+            queries = _load_key(q, (row, token, head // plan.group, key), l2norm, plan)
+            result = tl.where(live, scale * tl.sum(queries[:, None] * state, 0), 0.0)
+            tl.store(at(out, (row, token, head, column)), result, column < plan.value_dim)
+        if slots.saved is not None:
+            saved = saved_slot(slots, row, token, live)
+            tl.store(_cells(last_states, saved, cells), state, only_if(saved >= 0, in_state))
+    tl.debug_barrier()  # Every warp has read the slot before any writes it.
+    tl.store(_cells(last_states, slot, cells), state, only_if(live, in_state))
+
+
+@kernel
+def _replay(
+    q: View | None,
+    k: View,
+    g: View,
+    beta: View,
+    batch: Batch,
+    scale: float,
+    l2norm: tl.constexpr,
+    per_head: tl.constexpr,
+    v: View,
+    pool: View,
+    slots: Slots,
+    shortest_chunked: tl.int64,
+    plan: tl.constexpr,
+) -> None:
+    number, cells, in_state = _locate(plan)
+    head, key, column = cells
+    sequence, begin = find_tile(batch, number, plan.chunk)
+    row, start, length = sequence_span(batch, sequence)
+    _slot, live, _resumes = find_slot(slots, sequence)
+    offsets = begin + tl.arange(0, plan.chunk)
+    present = only_if(live & (length >= shortest_chunked), offsets < length)
+    slot = replay_slot(slots, row, start + offsets, present)
+    if slot < 0:
+        return
+    state = tl.load(_cells(pool, slot, cells), in_state, 0.0)
+    tl.debug_barrier()  # Every warp has read the slot before any writes it.
+    for offset in range(tl.minimum(length - begin, plan.chunk)):
+        token = start + begin + offset
+        state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, plan)
+        saved = saved_slot(slots, row, token, live)
+        tl.store(_cells(pool, saved, cells), state, only_if(saved >= 0, in_state))

@@ -1,0 +1,1 @@
+"""MLA from its up-projections, in the absorbed or the expanded form."""

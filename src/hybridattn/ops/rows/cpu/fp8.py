@@ -1,0 +1,57 @@
+"""Reading and writing FP8 cache rows in CPU kernels. `fp8.py` describes the row."""
+
+from hybridattn.backends.cpu.formats import E4M3_AT_ONCE, store_e4m3, widen_e4m3
+from hybridattn.backends.cpu.language import Floats, inline, step
+from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.tensors import BFLOAT16, Row, get_int32, put_int32
+from hybridattn.backends.cpu.vectors import (
+    at_least,
+    ceil_div,
+    floats_at,
+    lane_max,
+    load,
+    magnitude,
+    prefetch,
+    scale_row,
+    splat,
+)
+from hybridattn.ops.rows.fp8 import SCALE_GROUP
+
+_LARGEST_E4M3_BITS = 0x43E00000  # 448 as a float32
+
+
+@inline
+def rope_of(address: int, latent_dim: int) -> Row:
+    return Row(address + latent_dim + 4 * ceil_div(latent_dim, SCALE_GROUP), BFLOAT16, 2)
+
+
+@step
+def dequantise(out: Floats, address: int, latent_dim: int) -> None:
+    for first in range(0, latent_dim, SCALE_GROUP):
+        scale = floats_at(address + latent_dim)[first // SCALE_GROUP]
+        end, overflows = min(first + SCALE_GROUP, latent_dim), abs(scale) >= 2.0**120
+        for c in range(first, end, E4M3_AT_ONCE):
+            widen_e4m3(out + c, address + c, 256.0 if overflows else 256 * scale)
+        if overflows:
+            scale_row(out + first, out + first, scale, end - first)
+
+
+@step
+def quantise(address: int, latent: Floats, latent_dim: int, upcoming: tuple[int, int]) -> None:
+    """Meanwhile fetches a cache row, and 16-bit inputs, from the `upcoming` addresses."""
+    scales = address + latent_dim
+    for first in range(0, latent_dim, SCALE_GROUP):
+        largest = other = splat(0.0)
+        for c in range(first, min(first + SCALE_GROUP, latent_dim), LANES):
+            largest, other = other, at_least(largest, magnitude(load(latent + c)))
+        scale = scales + 4 * (first // SCALE_GROUP)
+        floats_at(scale)[0] = lane_max(at_least(largest, other))
+        # The difference of two floats' bits, rounded up to a whole exponent, is ceil(log2(their ratio)).
+        exponent = max(ceil_div(get_int32(scale) - _LARGEST_E4M3_BITS, 1 << 23), -126)
+        put_int32(scale, (127 + exponent) << 23)
+    for first in range(0, latent_dim, SCALE_GROUP):
+        inverse = 1 / floats_at(scales)[first // SCALE_GROUP]
+        for c in range(first, min(first + SCALE_GROUP, latent_dim), E4M3_AT_ONCE):
+            prefetch(upcoming[0] + c)
+            prefetch(upcoming[1] + 2 * c)
+            store_e4m3(address + c, latent + c, inverse)

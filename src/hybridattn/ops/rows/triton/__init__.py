@@ -1,0 +1,1 @@
+"""Key rows in Triton kernels."""
