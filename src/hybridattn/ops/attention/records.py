@@ -1,0 +1,45 @@
+"""What the launchers of attention and of its gradient take, and what they fill."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hybridattn.ops.rows.records import Keys, Layout, Queries, Selection, Visibility
+
+
+class Attention(NamedTuple):
+    queries: Queries
+    keys: Keys  # cut into main and rope channels where the queries are
+    layout: Layout
+    visibility: Visibility
+    selection: Selection
+    sinks: Tensor | None  # [H]
+    scale: float
+    value_dim: int
+    # Whether `out` is float32 whatever the queries' dtype. A gradient taken from a rounded one loses digits.
+    float32_out: bool = False
+
+
+class Attended(NamedTuple):
+    out: Tensor  # [B,T,H,V]
+    lse: Tensor  # float32 [B,T,H], without the sink
+
+
+class AttentionBackward(NamedTuple):
+    """With P the softmax of the keys alone, a logit's gradient is `P (grad_out . v - delta + grad_lse)`."""
+
+    forward: Attention
+    lse: Tensor
+    grad_out: Tensor  # in the queries' dtype, times the share of the softmax that the sink leaves
+    delta: Tensor  # float32 [B,T,H]: grad_out . out
+    grad_lse: Tensor
+
+
+class AttentionGradients(NamedTuple):
+    """Each is empty if its input is absent or FP8. Those of keys and values start as float32 zeros."""
+
+    grad_q: Tensor
+    grad_q_rope: Tensor
+    grad_k: Tensor
+    grad_k_rope: Tensor
+    grad_v: Tensor
