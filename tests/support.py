@@ -4,14 +4,21 @@ Input makers return keyword arguments for an op. Whatever an op must not read is
 """
 
 import os
+import runpy
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 from torch.nn.functional import normalize, softplus
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hybridattn
+
+# Read from this tree, so that the suite can also judge another release that is first on PYTHONPATH.
+_ACCURACY = runpy.run_path(str(Path(__file__).parents[1] / "src/hybridattn/ops/common/accuracy.py"))
+relative_error, worst_error = _ACCURACY["relative_error"], _ACCURACY["worst_error"]
+WORST_FACTOR = 6
 
 IN_INTERPRETER = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -38,20 +45,8 @@ def dtypes_of(backend):
     return (torch.float32, torch.float16) if backend == "triton" and IN_INTERPRETER else DTYPES
 
 
-def relative_error(actual, expected, floor=0.0):
-    """RMS error over the RMS of `expected`, or over `floor` if larger. Equal infinities count as right."""
-    actual, expected = actual.detach().double(), expected.detach().double()
-    compared = ~(expected.isinf() & (actual == expected))
-    actual, expected = actual[compared], expected[compared]
-    if torch.equal(actual, expected):
-        return 0.0
-    return float(
-        (actual - expected).square().mean().sqrt() / expected.square().mean().sqrt().clamp(min=floor)
-    )
-
-
 def assert_close(actual, expected, tolerance=None, *, floor=0.0, name="result"):
-    """Bounds the relative RMS error of a tensor, or of each in a tuple; by default to the promise.
+    """Bounds the RMS error and the worst element of a tensor, or of each in a tuple; by default as promised.
 
     `floor` is for results that may cancel to almost nothing: it is the size of the terms that cancel.
     """
@@ -67,6 +62,8 @@ def assert_close(actual, expected, tolerance=None, *, floor=0.0, name="result"):
     assert error <= tolerance, (
         f"{name}: relative error {error:.3g} > {tolerance:g}; {_worst(actual, expected)}"
     )
+    error, bound = worst_error(actual, expected, floor), WORST_FACTOR * tolerance
+    assert error <= bound, f"{name}: an element is off by {error:.3g} > {bound:g}; {_worst(actual, expected)}"
 
 
 def _worst(actual, expected):

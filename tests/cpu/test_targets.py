@@ -62,6 +62,7 @@ AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16
 SHAPES = {
     "AVX2": AVX2,
     "SSE2": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"},
+    "AVX-512": {"HYBRIDATTN_EMULATE": "AVX-512"},
     "AVX-512 BF16": {"HYBRIDATTN_EMULATE": "AVX-512 BF16"},
     "NEON": {"HYBRIDATTN_EMULATE": "NEON"},
 }
@@ -75,12 +76,11 @@ def test_the_op_suite_passes_in_another_machines_shape(shape):
         pytest.skip("the suite itself runs in this shape")
     if "NUMBA_CPU_NAME" in SHAPES[shape] and platform.machine() != "x86_64":
         pytest.skip("needs an x86 CPU")
-    names = ["*_forward.py", "test_index_topk.py", "test_write_cache.py"]
+    names = ["*_forward.py", "*_precision.py", "test_index_topk.py", "test_write_cache.py"]
     if shape in ("AVX2", "AVX-512 BF16"):
         names += ["*_gradients.py", "test_invariance.py", "test_attention_semantics.py"]
     files = sorted(str(path) for name in names for path in OPS.glob(name))
-    # The precision that those tests ask for needs fused multiply-adds, which SSE2 lacks.
-    files += [str(Path(__file__).with_name("test_number_formats.py")), "-k", "not relative_precision"]
+    files.append(str(Path(__file__).with_name("test_number_formats.py")))
     assert " passed" in run(
         SHAPES[shape], "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--backend=cpu", *files
     )
