@@ -4,6 +4,12 @@ import pytest
 import torch
 
 import hybridattn
+from hybridattn.backends.cpu import target
+
+
+def precision(with_fused_multiply_add):
+    """Without that instruction an exponential's argument is rounded once more, and only the promise holds."""
+    return 1e-5 if target.X86 and not target.has("fma") else with_fused_multiply_add
 
 
 def written(rows, dtype):
@@ -40,7 +46,9 @@ def test_every_e4m3_number_widens_exactly_under_any_scale(scale):
 def test_silu_keeps_its_relative_precision_in_the_tails_and_saturates():
     x = torch.cat([torch.linspace(-80, 80, 100_000), torch.tensor([-3e38, -200, 200, 3e38])]).view(1, 1, -1)
     got = hybridattn.causal_conv1d(x, torch.ones(x.shape[2], 1), backend="cpu")[0]
-    torch.testing.assert_close(got.double(), torch.nn.functional.silu(x.double()), rtol=2e-6, atol=1e-38)
+    torch.testing.assert_close(
+        got.double(), torch.nn.functional.silu(x.double()), rtol=precision(2e-6), atol=1e-38
+    )
 
 
 @pytest.mark.parametrize("lower_bound", [None, -5.0])
@@ -48,4 +56,4 @@ def test_softplus_and_sigmoid_keep_their_relative_precision_in_the_tails(lower_b
     raw, a_log = torch.linspace(-80, 80, 100_001).view(1, 1, 1, -1), torch.zeros(1)
     expected = hybridattn.kda_gate(raw.double(), a_log, lower_bound=lower_bound)
     got = hybridattn.kda_gate(raw, a_log, lower_bound=lower_bound, backend="cpu")
-    torch.testing.assert_close(got.double(), expected, rtol=5e-7, atol=0)
+    torch.testing.assert_close(got.double(), expected, rtol=precision(5e-7), atol=0)

@@ -76,10 +76,12 @@ def test_the_op_suite_passes_in_another_machines_shape(shape):
         pytest.skip("the suite itself runs in this shape")
     if "NUMBA_CPU_NAME" in SHAPES[shape] and platform.machine() != "x86_64":
         pytest.skip("needs an x86 CPU")
-    names = ["*_forward.py", "*_precision.py", "test_index_topk.py", "test_write_cache.py"]
+    names = ["*_precision.py", "test_attention_forward.py"]
+    if shape != "AVX-512":  # It differs from "AVX-512 BF16" only in the products of bfloat16 numbers.
+        names += ["*_forward.py", "test_index_topk.py", "test_write_cache.py"]
     if shape in ("AVX2", "AVX-512 BF16"):
         names += ["*_gradients.py", "test_invariance.py", "test_attention_semantics.py"]
-    files = sorted(str(path) for name in names for path in OPS.glob(name))
+    files = sorted({str(path) for name in names for path in OPS.glob(name)})
     files.append(str(Path(__file__).with_name("test_number_formats.py")))
     assert " passed" in run(
         SHAPES[shape], "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--backend=cpu", *files
