@@ -1,9 +1,18 @@
 """The serving cache of hybrid models: latent pages, recurrent states, prefix reuse and rollback."""
 
-from hybridattn.cache.batch import Batch, BatchBuffers, LayerCache
+from hybridattn.cache.batch import Batch, BatchBuffers, LayerCache, RowLayout
 from hybridattn.cache.errors import CacheFullError, OutOfPagesError, OutOfSlotsError
 from hybridattn.cache.hybrid import HybridCache, Usage
-from hybridattn.cache.storage import DeltaSpec, DeltaStore, Footprint, LatentSpec, LatentStore
+from hybridattn.cache.parts import DraftLog, LayerSpec, LayerStore, PagedRows, Slot, Spec
+from hybridattn.cache.storage import (
+    DeltaSpec,
+    DeltaStore,
+    KeyValueSpec,
+    KeyValueStore,
+    LatentSpec,
+    LatentStore,
+)
+from hybridattn.cache.tensors import Footprint
 
 __all__ = [
     "Batch",
@@ -11,12 +20,21 @@ __all__ = [
     "CacheFullError",
     "DeltaSpec",
     "DeltaStore",
+    "DraftLog",
     "Footprint",
     "HybridCache",
+    "KeyValueSpec",
+    "KeyValueStore",
     "LatentSpec",
     "LatentStore",
     "LayerCache",
+    "LayerSpec",
+    "LayerStore",
     "OutOfPagesError",
     "OutOfSlotsError",
+    "PagedRows",
+    "RowLayout",
+    "Slot",
+    "Spec",
     "Usage",
 ]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybridattn.cache.storage import Store
+from hybridattn.cache.parts import Spacing
 
 HostLengths = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -17,8 +17,16 @@ HostLengths = tuple[tuple[int, ...], tuple[int, ...]]
 class Lease:
     """The layers' tensors, lent to a batch until its step ends."""
 
-    def __init__(self, stores: tuple[Store, ...]) -> None:
-        self.stores: tuple[Store, ...] | None = stores
+    def __init__(self, stores: tuple[Any, ...]) -> None:
+        self.stores: tuple[Any, ...] | None = stores
+
+
+class RowLayout(NamedTuple):
+    """Where a step finds the rows of one spacing."""
+
+    row_slots: Any  # [T]: where `write_cache` puts each token's row; -1 if the token finishes none
+    seq_lens: Any  # [N]: finished rows, cached and new together
+    page_table: Any  # [N,max_pages]. With a window, the entries before it name pages of other rows.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,9 +47,18 @@ class Batch:
     page_table: Tensor  # [N,max_pages]
     save_slots: Tensor | None  # [1,T]: None if the step takes no checkpoint
     draft_slots: Tensor | None  # [T]: None if the step has no drafts
+    _layouts: dict[tuple[int, int | None], RowLayout]
     # Each sequence's new tokens, and its seq_lens. None with buffers, where a graph must not depend on them.
     host_lengths: HostLengths | None
     _lease: Lease
+
+    def layout(self, *, every: int = 1, window: int | None = None) -> RowLayout:
+        """The layout of the `PagedRows` that have this `every` and `window`."""
+        if every == 1 and window is None:
+            return RowLayout(self.row_slots, self.seq_lens, self.page_table)
+        if (every, window) not in self._layouts:
+            raise ValueError(f"no layer of this cache keeps rows with every={every} and window={window}")
+        return self._layouts[every, window]
 
     def layer(self, index: int) -> "LayerCache":
         """The `cache` argument of the layer that was `layers[index]` when the cache was made."""
@@ -57,7 +74,7 @@ class LayerCache(NamedTuple):
     """What one layer needs for one step."""
 
     batch: Batch
-    store: Store
+    store: Any  # what the layer's spec made of its tensors
 
 
 class BatchShape(NamedTuple):
@@ -66,17 +83,19 @@ class BatchShape(NamedTuple):
     pages: int
     saves: bool
     drafts: bool
+    spacings: tuple[Spacing, ...]  # those besides a row for each token
 
 
 @lru_cache(maxsize=256)
 def _spans(shape: BatchShape) -> list[slice]:
     """Where each of `Batch`'s tensors lies in one array."""
-    tokens, sequences, pages, saves, drafts = shape
+    tokens, sequences, pages, saves, drafts, spacings = shape
     sizes = [
         *[tokens] * 3,
         sequences + 1,
         *[sequences] * 4,
         sequences * pages,
+        *[tokens, sequences, sequences * pages] * len(spacings),
         tokens * saves,
         tokens * drafts,
     ]
@@ -88,9 +107,15 @@ def _spans(shape: BatchShape) -> list[slice]:
 def _split(flat: np.ndarray | Tensor, shape: BatchShape) -> list[Any]:
     """`Batch`'s tensors, in its order."""
     parts: list[Any] = [flat[span] for span in _spans(shape)]
-    tokens, positions, *vectors, table, saves, drafts = parts
+    tokens, positions, *vectors, table = parts[:9]
+    saves, drafts = parts[-2:]
+    table_shape = shape.sequences, shape.pages
+    layouts = {
+        tuple(spacing): RowLayout(parts[at], parts[at + 1], parts[at + 2].reshape(table_shape))
+        for spacing, at in zip(shape.spacings, range(9, len(parts), 3))
+    }
     optional = saves[None] if shape.saves else None, drafts if shape.drafts else None
-    return [tokens[None], positions[None], *vectors, table.reshape(shape.sequences, shape.pages), *optional]
+    return [tokens[None], positions[None], *vectors, table.reshape(table_shape), *optional, layouts]
 
 
 class HostBatch:
@@ -103,10 +128,12 @@ class HostBatch:
         self._arrays = _split(self.flat, shape)
         self.tokens, self.positions, self.row_slots, self.cu_seqlens, self.seq_lens = self._arrays[:5]
         self.last_tokens, self.state_slots, self.fresh, self.page_table = self._arrays[5:9]
-        self.save_slots, self.draft_slots = self._arrays[9:]
+        self.save_slots, self.draft_slots, self.layouts = self._arrays[9:]
         # What the cache does not overwrite is padding: sequences without keys or a slot own the spare tokens.
         self.flat[saves.start :] = self.row_slots[:] = self.state_slots[:] = -1
         self.cu_seqlens[1:] = shape.tokens
+        for layout in self.layouts.values():
+            layout.row_slots[:] = -1
 
     def finish(
         self, device: torch.device, buffers: "BatchBuffers | None", lengths: HostLengths, lease: Lease
@@ -115,7 +142,8 @@ class HostBatch:
             buffers.flat.copy_(torch.from_numpy(self.flat), non_blocking=True)
             tensors = buffers.tensors
         elif device.type == "cpu":
-            tensors = [None if array is None else torch.from_numpy(array) for array in self._arrays]
+            tensors = [None if array is None else torch.from_numpy(array) for array in self._arrays[:-1]]
+            tensors.append({key: RowLayout(*map(torch.from_numpy, x)) for key, x in self.layouts.items()})
         else:
             tensors = _split(torch.from_numpy(self.flat).to(device, non_blocking=True), self.shape)
         return Batch(*tensors, lengths if buffers is None else None, lease)  # type: ignore[call-arg]

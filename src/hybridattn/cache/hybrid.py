@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from hybridattn.cache.batch import Batch, BatchBuffers, BatchShape, HostBatch, Lease
+from hybridattn.cache.parts import Spec, check_count
 from hybridattn.cache.prefix import Checkpoints, PagePool
 from hybridattn.cache.sequences import Sequences, Tokens, read_tokens
 from hybridattn.cache.step import Step
-from hybridattn.cache.storage import Spec, Storage
+from hybridattn.cache.tensors import Storage
 from hybridattn.ops.common import checks
 
 
@@ -65,8 +66,8 @@ class HybridCache:
             checks.positive(name, size)
         checkpoints = 2 * max_sequences if checkpoints is None else checkpoints
         interval = 16 * page_size if checkpoint_interval is None else checkpoint_interval
-        _check_count("checkpoints", checkpoints)
-        _check_count("max_drafts", max_drafts)
+        check_count("checkpoints", checkpoints)
+        check_count("max_drafts", max_drafts)
         checks.positive("checkpoint_interval", interval)
         if interval % page_size:
             raise ValueError(f"checkpoint_interval is {interval}, no multiple of the page_size {page_size}")
@@ -145,7 +146,7 @@ class HybridCache:
         """
         self._expect_no_step("evict")
         evictable = len(self._pool.idle)
-        pages = evictable if pages is None else min(_check_count("pages", pages), evictable)
+        pages = evictable if pages is None else min(check_count("pages", pages), evictable)
         self._pool.evict(pages)
         return pages
 
@@ -201,7 +202,9 @@ class HybridCache:
         self._stepping = True
         try:
             drafting = draft_counts is not None
-            shape = BatchShape(len(ids), len(rows), pages, drafting or bool(step.planned), drafting)
+            shape = BatchShape(
+                len(ids), len(rows), pages, drafting or bool(step.planned), drafting, tuple(storage.spacings)
+            )
             host = HostBatch(shape if buffers is None else buffers.shape)
             step.describe(host, ids, self._pool.tokens)
             versions = storage.versions()
@@ -230,7 +233,7 @@ class HybridCache:
         rows = sequences.find(rejected)
         limits = (sequences.drafts if self._recurrent else sequences.lengths)[rows].tolist()
         for (sequence, count), limit in zip(rejected.items(), limits):
-            if _check_count(f"rejected[{sequence}]", count) > limit:
+            if check_count(f"rejected[{sequence}]", count) > limit:
                 kind = "drafts" if self._recurrent else "tokens"
                 raise ValueError(
                     f"cannot take back {count} tokens of sequence {sequence}: it has {limit} {kind}"
@@ -260,7 +263,14 @@ class HybridCache:
             checks.positive(name, size)
         pages = min(self._sequences.page_count(max_length), len(self._pool.holders))
         drafts = self._recurrent and self._storage.max_drafts > 0
-        shape = BatchShape(tokens, sequences + 1, pages, drafts or self._checkpoint_interval > 0, drafts)
+        shape = BatchShape(
+            tokens,
+            sequences + 1,
+            pages,
+            drafts or self._checkpoint_interval > 0,
+            drafts,
+            tuple(self._storage.spacings),
+        )
         return BatchBuffers(self, shape, self._storage.device)
 
     def _count_drafts(
@@ -272,7 +282,7 @@ class HybridCache:
             if sequence not in places:
                 raise ValueError(f"drafts names sequence {sequence}, which is not in tokens")
             new = counts[places[sequence]]
-            if _check_count(f"drafts[{sequence}]", count) > new:
+            if check_count(f"drafts[{sequence}]", count) > new:
                 raise ValueError(f"drafts[{sequence}] is {count}, but the sequence has {new} new tokens")
             if self._recurrent:  # Pages alone can be cut anywhere, with nothing recorded.
                 if count > limit:
@@ -283,11 +293,3 @@ class HybridCache:
     def _expect_no_step(self, method: str) -> None:
         if self._stepping:
             raise RuntimeError(f"{method} cannot be called inside a step; leave the `with` block first")
-
-
-def _check_count(name: str, value: int) -> int:
-    if not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if value < 0:
-        raise ValueError(f"{name} must not be negative, but is {value}")
-    return value

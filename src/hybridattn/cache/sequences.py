@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hybridattn.cache.errors import OutOfPagesError, OutOfSlotsError
 from hybridattn.cache.prefix import PagePool
-from hybridattn.cache.storage import Storage
+from hybridattn.cache.tensors import Storage
 
 Tokens = Collection[int] | Tensor | np.ndarray
 
@@ -120,11 +120,11 @@ class Sequences:
             wanted += sum(min(number, pool.holders.item(page) - 1) for page, number in writers.items())
         if wanted > room:
             raise OutOfPagesError(f"the step needs {wanted} more pages, but {room} are free or evictable")
-        for row, index, used, page in tails:
+        for row, index, _, page in tails:
             if pool.holders[page] > 1:
                 table[row, index] = copy = pool.take()
                 pool.tokens[copy] = pool.tokens[page]
-                self._storage.copy_page(page, copy, used)
+                self._storage.copy_page(page, copy)
                 pool.release([page])
             elif pool.published[page]:
                 pool.withdraw(page)

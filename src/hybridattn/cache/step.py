@@ -7,7 +7,7 @@ import numpy as np
 from hybridattn.cache.batch import HostBatch
 from hybridattn.cache.prefix import Checkpoints
 from hybridattn.cache.sequences import Sequences
-from hybridattn.cache.storage import Storage
+from hybridattn.cache.tensors import Storage
 
 
 class _Checkpoint(NamedTuple):
@@ -85,6 +85,9 @@ class Step:
         host.seq_lens[:size], host.fresh[:size] = self.ends, self._starts == 0
         host.state_slots[:size] = sequences.slots[rows]
         host.page_table[:size] = sequences.table[rows, : host.shape.pages]
+        for (every, _), layout in host.layouts.items():
+            layout.row_slots[:total] = np.where((positions + 1) % every, -1, row_slots // every)
+            layout.seq_lens[:size], layout.page_table[:size] = self.ends // every, host.page_table[:size]
         if self._drafting:
             self._describe_drafts(host, bounds)
         for checkpoint in self.planned:
