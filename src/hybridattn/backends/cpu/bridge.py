@@ -1,10 +1,30 @@
-"""The native half of a launch: turns a tuple of Python arguments into a job record, and starts the team."""
+"""The native half of a launch: fills a job record from Python's records, and starts the team."""
 
 from typing import Any
 
 from llvmlite import ir
 
-from hybridattn.backends.cpu.language import F32, I32, I64, RECORD_BYTES, call, primitive, size_of, step
+from hybridattn.backends.cpu.language import (
+    F32,
+    I32,
+    I64,
+    RECORD_BYTES,
+    Ints,
+    call,
+    primitive,
+    size_of,
+    step,
+)
+from hybridattn.backends.cpu.launch import (
+    DONE,
+    FREED_TENSOR,
+    KINDS,
+    PLAN_ROW,
+    TOO_MANY_AXES,
+    TOO_MANY_RECORDS,
+    WANTS_MEMORY,
+    WRONG_RECORD,
+)
 from hybridattn.backends.cpu.team import JOB_OFFSET, Header, region
 from hybridattn.backends.cpu.tensors import Tensor, get_int16, get_int32, item_bytes
 from hybridattn.backends.cpu.vectors import floats_at, ints_at
@@ -13,9 +33,10 @@ _TENSOR_BYTES = size_of(Tensor)
 _SIZES, _STRIDES = 6, 10  # word offsets of `size0` and `stride0` in a Tensor
 _DLPACK_OFFSET = JOB_OFFSET + RECORD_BYTES
 _TENSORS_OFFSET = _DLPACK_OFFSET + 64
+_TENSOR, _INT, _FLOAT = (KINDS.index(kind) for kind in ("Tensor", "int", "float"))
 
 
-def _python_function(name: str, returns: ir.Type) -> Any:
+def _of_one_word(name: str, returns: ir.Type) -> Any:
     @primitive
     def function(builder: ir.IRBuilder, argument: int) -> int:
         return builder.sext(call(builder, name, returns, argument), I64)
@@ -23,15 +44,32 @@ def _python_function(name: str, returns: ir.Type) -> Any:
     return function
 
 
-_length = _python_function("PyTuple_Size", I64)
-_is_subscriptable = _python_function("PyMapping_Check", I32)
-_is_integer = _python_function("PyIndex_Check", I32)
-_as_integer = _python_function("PyLong_AsLongLong", I64)
+def _of_two_words(name: str, returns: ir.Type) -> Any:
+    @primitive
+    def function(builder: ir.IRBuilder, first: int, second: int) -> int:
+        return builder.sext(call(builder, name, returns, first, second), I64)
+
+    return function
+
+
+_length = _of_one_word("PyTuple_Size", I64)
+_as_integer = _of_one_word("PyLong_AsLongLong", I64)
+_is_true = _of_one_word("PyObject_IsTrue", I32)
+_item = _of_two_words("PyTuple_GetItem", I64)
+_attribute = _of_two_words("PyObject_GetAttr", I64)
+# These take the address of a pointer to a tensor's C++ object, and the address of their result.
+_storage_bytes = _of_two_words("aoti_torch_get_storage_size", I32)
+_storage_offset = _of_two_words("aoti_torch_get_storage_offset", I32)
 
 
 @primitive
-def _item(builder: ir.IRBuilder, items: int, index: int) -> int:
-    return call(builder, "PyTuple_GetItem", I64, items, index)
+def _release(builder: ir.IRBuilder, reference: int) -> None:
+    call(builder, "Py_DecRef", ir.VoidType(), reference)
+
+
+@primitive
+def _raised(builder: ir.IRBuilder) -> int:
+    return call(builder, "PyErr_Occurred", I64)
 
 
 @primitive
@@ -53,38 +91,83 @@ def _run_team(builder: ir.IRBuilder, entry: int, header: int, threads: int) -> N
 
 
 @step
-def _describe(address: int, exported: int) -> None:
-    """Fills the Tensor at `address` from a DLTensor: data, device, axes, dtype, sizes, strides, offset."""
-    tensor, words, source = Tensor(address), ints_at(address), ints_at(exported)
-    axes, dtype = get_int32(exported + 16), get_int16(exported + 20)
-    sizes, strides = ints_at(source[3]), ints_at(source[4])
-    for axis in range(4):
-        words[_SIZES + axis] = sizes[axis] if axis < axes else 1
-        words[_STRIDES + axis] = strides[axis] * item_bytes(dtype) if axis < axes else 0
-    tensor.present, tensor.address, tensor.dtype, tensor.axes = True, source[0] + source[5], dtype, axes
-    tensor.width, tensor.step = sizes[axes - 1], strides[axes - 1] * item_bytes(dtype)
+def _follow(route: Ints, records: int, none: int) -> int:
+    """The object at the end of a route, or 0 if a record on the way has the wrong class."""
+    found = records if route[1] else none
+    for turn in range(route[1]):
+        if found == none:
+            break
+        if ints_at(found)[1] != route[2 + 2 * turn]:  # An object's class follows its reference count.
+            return 0
+        found = _item(found, route[3 + 2 * turn])
+    return found
 
 
 @step
-def launch(arguments: int, entry: int, threads: int, address: int) -> int:
-    """Returns 0, or else the kernel wants more memory."""
+def _room(header: Header, argument: int, spare: int) -> int:
+    """The bytes of a tensor's storage from its start on. `spare` holds its item size, and 3 free words."""
+    words, pointer = ints_at(spare), _attribute(argument, header.cdata)
+    words[1] = _as_integer(pointer)
+    _release(pointer)
+    if _storage_bytes(spare + 8, spare + 16) or _storage_offset(spare + 8, spare + 24):
+        return 0
+    return words[2] - words[3] * words[0]
+
+
+@step
+def _describe(header: Header, address: int, argument: int, exported: int) -> int:
+    """Fills the Tensor at `address` from a DLTensor: data, device, axes, dtype, sizes, strides, offset."""
+    tensor, words, source = Tensor(address), ints_at(address), ints_at(exported)
+    axes, dtype = get_int32(exported + 16), get_int16(exported + 20)
+    if axes < 1 or axes > 4:
+        return TOO_MANY_AXES
+    sizes, strides, size = ints_at(source[3]), ints_at(source[4]), item_bytes(dtype)
+    reach, empty = size, False
+    for axis in range(4):
+        words[_SIZES + axis] = sizes[axis] if axis < axes else 1
+        words[_STRIDES + axis] = strides[axis] * size if axis < axes else 0
+        reach += (words[_SIZES + axis] - 1) * words[_STRIDES + axis]
+        empty = empty or words[_SIZES + axis] == 0
+    tensor.present, tensor.address, tensor.dtype, tensor.axes = True, source[0] + source[5], dtype, axes
+    tensor.width, tensor.step = sizes[axes - 1], strides[axes - 1] * size
+    source[0] = size
+    # Sharding and offloading free a storage, and leave its tensors' shapes as they were.
+    return DONE if empty or reach <= _room(header, argument, exported) else FREED_TENSOR
+
+
+@step
+def launch(records: int, plan: int, threads: int, address: int) -> int:
+    """Returns one of `launch.py`'s statuses. If Python has set an exception, ctypes raises that instead."""
     header, job, tensor = Header(address), address + JOB_OFFSET, address + _TENSORS_OFFSET
-    for index in range(_length(arguments)):
-        argument = _item(arguments, index)
-        if argument == header.none or _is_subscriptable(argument):
+    entry, fields, given = ints_at(plan)[0], ints_at(plan)[1], ints_at(plan)[2]
+    for index in range(fields):
+        route = ints_at(plan) + (index + 1) * PLAN_ROW
+        argument = _follow(route, records, header.none) if _length(records) == given else 0
+        if argument == 0:
+            return WRONG_RECORD + 256 * index
+        if route[0] == _TENSOR:
             for word in range(_TENSOR_BYTES // 8):
                 ints_at(tensor)[word] = 0
             if argument != header.none:
                 if _export(header.tensor_reader, argument, address + _DLPACK_OFFSET):
-                    return 0  # ctypes raises the exception that PyTorch has set.
-                _describe(tensor, address + _DLPACK_OFFSET)
+                    return DONE
+                fault = _describe(header, tensor, argument, address + _DLPACK_OFFSET)
+                if fault != DONE:
+                    return fault + 256 * index
             ints_at(job)[index] = tensor
             tensor += _TENSOR_BYTES
-        elif _is_integer(argument):
-            ints_at(job)[index] = _as_integer(argument)
-        else:
+        elif argument == header.none:
+            ints_at(job)[index] = 0
+        elif route[0] == _FLOAT:
             floats_at(job)[2 * index] = _as_float(argument)
+        else:
+            ints_at(job)[index] = _as_integer(argument) if route[0] == _INT else _is_true(argument)
+        if _raised():
+            return DONE
     for rank in range(threads):
         ints_at(region(address, rank))[0] = 0
+    header.wanted_private = 0
     _run_team(entry, address, threads)
-    return header.wanted_private
+    if header.wanted_private < 0:
+        return TOO_MANY_RECORDS
+    return WANTS_MEMORY if header.wanted_private else DONE

@@ -12,7 +12,7 @@ from hybridattn.backends.cpu import target
 def fingerprint(module: str) -> str:
     """Covers the machine, the compilers, and each module of ours that `module` imports, at any depth."""
     digests: dict[str, bytes] = {}
-    pending = [module]
+    pending = [module, "hybridattn.backends.cpu.compiler"]
     while pending:
         if (name := pending.pop()) not in digests:
             digests[name], imported = _read(name)

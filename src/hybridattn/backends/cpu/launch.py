@@ -1,101 +1,117 @@
 """Calls a kernel from Python, on PyTorch's own OpenMP threads."""
 
 import ctypes
-import os
 import threading
-from functools import cache
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NoReturn
 
-import llvmlite.binding as llvm
 import numpy as np
 import torch
 
-from hybridattn.backends.cpu.compiler import entry_address
-from hybridattn.backends.cpu.pages import HUGE_PAGE, PAGE
+from hybridattn.backends.cpu.compiler import load
+from hybridattn.backends.cpu.scratch import Scratch
+from hybridattn.backends.records import by_name, leaves_of
 
-# The scratch buffer: a header, then each worker's private bytes, then shared bytes.
-HEADER_BYTES = 8192
-# Each worker's private bytes begin with its counter, its records and its prefetch queue.
-CONTROL_BYTES = 48 * 1024
 # Below this many numbers, waking other threads takes longer than the work.
 SMALL_JOB = 1 << 14
 
-_forked = False
+# A plan has a row for each field of the job: its kind, the length of its route, and the route. Each turn of
+# a route is the class that a record must have, and the index to take in it.
+KINDS = ("Tensor", "int", "float", "bool")
+PLAN_ROW = 12
+# What a launch returns. Above the lowest byte of a fault is the index of the field that caused it.
+DONE, WANTS_MEMORY, TOO_MANY_RECORDS, WRONG_RECORD, FREED_TENSOR, TOO_MANY_AXES = range(6)
+
+_BRIDGE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, *[ctypes.c_void_p] * 3)
+
+thread_count = torch.get_num_threads
 
 
-def _note_fork() -> None:
-    # A forked child inherits an OpenMP pool without its threads, and would wait for them for ever.
-    global _forked
-    _forked = True
+class _Memory(threading.local):
+    """Each Python thread's scratch grows to its largest job, and is then reused."""
+
+    def __init__(self) -> None:
+        self.scratch = Scratch(1)
 
 
-os.register_at_fork(after_in_child=_note_fork)
-
-
-def thread_count() -> int:
-    return 1 if _forked else torch.get_num_threads()
-
-
-class _Scratch(threading.local):
-    """One Python thread's working memory, which grows to the largest job and is then reused."""
-
-    threads = 0
-    private = CONTROL_BYTES
-    shared = 0
-
-    def grow(self, threads: int, private: int = 0, shared: int = 0) -> None:
-        self.threads = max(self.threads, threads)
-        # A quarter to spare, so that a growing sequence does not reallocate at every step.
-        if private > self.private:
-            self.private = (private * 5 // 4 // PAGE + 1) * PAGE
-        if shared > self.shared:
-            self.shared = shared * 5 // 4
-        # NumPy asks for huge pages for an array this large. They spread the scratch evenly over the L2 cache.
-        size = 2 * HUGE_PAGE + HEADER_BYTES + self.threads * self.private + self.shared
-        self.buffer = np.empty(size, np.uint8)
-        start = -self.buffer.ctypes.data % HUGE_PAGE
-        self.header = self.buffer[start : start + HEADER_BYTES].view(np.int64)
-        self.header[:7] = 0, 0, self.private, self.shared, self.threads, id(None), _tensor_reader()
-        self.address = self.header.ctypes.data
-
-
-_scratch = _Scratch()
-
-
-@cache
-def _tensor_reader() -> int:
-    """PyTorch's C function that describes a tensor in DLPack's terms, far faster than Python could."""
-    signature = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
-    open_capsule = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
-    functions = open_capsule(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-    return functions[5]  # dltensor_from_py_object_no_sync
-
-
-@cache
-def _bridge() -> Any:
-    openmp = ctypes.CDLL(torch._C.__file__)
-    for symbol in ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"):
-        llvm.add_symbol(symbol, ctypes.cast(getattr(openmp, symbol), ctypes.c_void_p).value)
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, *[ctypes.c_void_p] * 3)
-    return signature(entry_address("hybridattn.backends.cpu.bridge:launch"))
+_memory = _Memory()
 
 
 class Kernel:
     """A kernel named "module:function", compiled on first use.
 
-    Its arguments are tensors, None, ints, bools and floats, in the order of its job record's fields.
+    It is called with one instance of each of `records`. Their leaves fill the fields of the kernel's job
+    record by name, and must match them one for one, in type too.
+
+    Args:
+        absent: fields of the job that these records lack. They are None or zero.
+        unused: leaves that the kernel does not need.
+        renamed: for a field of the job, the leaf of another name that fills it.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(
+        self,
+        name: str,
+        *records: type,
+        absent: Collection[str] = (),
+        unused: Collection[str] = (),
+        renamed: dict[str, str] | None = None,
+    ) -> None:
         self.name = name
-        self._entry = 0
+        self._records, self._absent, self._unused, self._renamed = records, absent, unused, renamed or {}
+        self._plan_address = 0
 
-    def __call__(self, *args: Any, size: int = SMALL_JOB) -> None:
-        if not self._entry:
-            self._bridge, self._entry = _bridge(), entry_address(self.name)
-        threads = 1 if size < SMALL_JOB else thread_count()
-        if threads > _scratch.threads:
-            _scratch.grow(threads)
+    def __call__(self, *records: Any, size: int = SMALL_JOB) -> None:
+        if not self._plan_address:
+            self._prepare()
+        threads, scratch = 1 if size < SMALL_JOB else thread_count(), _memory.scratch
+        if threads > scratch.threads:
+            scratch = _memory.scratch = scratch.grown(threads)
         # A kernel that lacks memory says how much it wants, before it has written anything.
-        while self._bridge(args, self._entry, threads, _scratch.address):
-            _scratch.grow(threads, *_scratch.header[:2].tolist())
+        while status := self._bridge(records, self._plan_address, threads, scratch.address):
+            if status != WANTS_MEMORY:
+                self._refuse(status)
+            scratch = _memory.scratch = scratch.grown(threads)
+
+    def _prepare(self) -> None:
+        self._bridge = _BRIDGE(load("hybridattn.backends.cpu.bridge:launch").address)
+        entry, self._fields = load(self.name)
+        rows = [[entry, len(self._fields), len(self._records) or len(self._fields)], *self._routes()]
+        plan = np.array([row + [0] * (PLAN_ROW - len(row)) for row in rows], np.int64)
+        # Two threads may prepare at once, and the plan that one of them is using must stay.
+        self._plan_address = self.__dict__.setdefault("_plan", plan).ctypes.data
+
+    def _routes(self) -> list[list[int]]:
+        if not self._records:  # TRANSITION
+            return [[KINDS.index(kind), 1, id(tuple), at] for at, kind in enumerate(self._fields.values())]
+        leaves = [
+            leaf._replace(places=((tuple, at), *leaf.places))
+            for at, record in enumerate(self._records)
+            for leaf in leaves_of(record)
+        ]
+        names = by_name(leaves)
+        left, routes = set(range(len(leaves))) - {names[name] for name in self._unused}, []
+        for field, kind in self._fields.items():
+            places: tuple[tuple[type, int], ...] = ()
+            if field not in self._absent:
+                index = names.get(self._renamed.get(field, field))
+                if index is None or leaves[index].kind.__name__ != kind:
+                    raise TypeError(f"{self.name} needs {field}: {kind}, which its launcher does not give")
+                left.discard(index)
+                places = leaves[index].places
+            turns = [word for record, at in places for word in (id(record), at)]
+            routes.append([KINDS.index(kind), len(places), *turns])
+        if left:
+            raise TypeError(f"{self.name} has no field for {leaves[min(left)].full_name}")
+        return routes
+
+    def _refuse(self, status: int) -> NoReturn:
+        index, fault = divmod(status, 256)
+        field = list(self._fields)[index]
+        if fault == FREED_TENSOR:
+            raise RuntimeError(f"{field} lies outside its storage, which has been freed or shrunk")
+        if fault == TOO_MANY_AXES:
+            raise ValueError(f"{field} must have 1 to 4 axes")
+        if fault == WRONG_RECORD:
+            raise TypeError(f"{self.name} was not given the records that it declares, looking for {field}")
+        raise RuntimeError(f"{self.name} asks for more records than a worker has room for")

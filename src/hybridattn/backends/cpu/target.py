@@ -6,8 +6,11 @@ import llvmlite.binding as llvm
 
 TRIPLE = llvm.get_process_triple()
 CPU = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-FEATURES = os.environ.get(
-    "NUMBA_CPU_FEATURES", "" if "NUMBA_CPU_NAME" in os.environ else llvm.get_host_cpu_features().flatten()
+_HOST = llvm.get_host_cpu_features().flatten()
+_ASKED = os.environ.get("NUMBA_CPU_FEATURES", "" if "NUMBA_CPU_NAME" in os.environ else _HOST)
+# Numba's settings can take features away. They cannot add one that this CPU would crash on.
+FEATURES = ",".join(
+    [*_ASKED.replace(",", " ").split(), *(flag for flag in _HOST.split(",") if flag[:1] == "-")]
 )
 # Tests set this to compile for a machine that they cannot run: "triple cpu features".
 if "HYBRIDATTN_CROSS_TARGET" in os.environ:
@@ -15,9 +18,25 @@ if "HYBRIDATTN_CROSS_TARGET" in os.environ:
 
 X86 = TRIPLE.startswith("x86_64")
 
+# LLVM turns a feature off together with any that it builds on.
+_BUILT_ON = {
+    "avx": ("sse4.2", "sse4.1", "ssse3", "sse3"),
+    "avx2": ("avx",),
+    "f16c": ("avx",),
+    "fma": ("avx",),
+    "avx512f": ("avx2", "fma", "f16c"),
+    "avx512bw": ("avx512f",),
+    "avx512bf16": ("avx512bw",),
+}
+
 
 def has(feature: str) -> bool:
-    return f"+{feature}" in FEATURES.split(",")
+    return f"+{feature}" in FEATURES.split(",") and not _is_turned_off(feature)
+
+
+def _is_turned_off(feature: str) -> bool:
+    last = next((flag for flag in reversed(FEATURES.split(",")) if flag[1:] == feature), "+")
+    return last[0] == "-" or any(map(_is_turned_off, _BUILT_ON.get(feature, ())))
 
 
 # name: (float32 lanes, vector registers, bfloat16 dot products)

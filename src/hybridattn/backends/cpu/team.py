@@ -1,7 +1,7 @@
 """The workers that run a kernel: how they share work, wait for each other and get scratch memory."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -23,7 +23,7 @@ from hybridattn.backends.cpu.language import (
     record,
     step,
 )
-from hybridattn.backends.cpu.launch import CONTROL_BYTES, HEADER_BYTES
+from hybridattn.backends.cpu.scratch import CONTROL_BYTES, HEADER_BYTES
 from hybridattn.backends.cpu.vectors import LINE, ceil_div, floats_at, ints_at, matrix
 
 JOB_OFFSET = 128  # from the header to the job record
@@ -35,14 +35,15 @@ _FLUSH_DENORMALS = 0x8040
 
 @record
 class Header(Record):
-    """The start of the scratch buffer, as `launch.py` writes it."""
+    """The start of the scratch buffer, as `scratch.py` writes it."""
 
-    wanted_private: int
+    wanted_private: int  # -1 if the kernel ran out of records
     wanted_shared: int
     private_bytes: int
     shared_bytes: int
     regions: int
-    none: int
+    none: int  # the addresses of Python's None and of the string "_cdata"
+    cdata: int
     tensor_reader: int
 
 
@@ -124,6 +125,8 @@ def kernel(body: Callable[[Any, Worker], None]) -> Callable[[int], None]:
         body(job_record(header + JOB_OFFSET), _join(header))
         _change_float_mode(0, mode)
 
+    # The launcher's records are checked against these.
+    run.fields = {name: kind.__name__ for name, kind in get_type_hints(job_record).items()}  # type: ignore[attr-defined]
     return run
 
 
@@ -152,7 +155,10 @@ def next_phase(worker: Worker) -> None:
 @inline
 def new_record(worker: Worker) -> int:
     """The address of room for one record, which unlike other memory can be used before `has_memory`."""
-    worker.next_record += RECORD_BYTES
+    if worker.next_record + RECORD_BYTES > region(worker.header, worker.rank) + _QUEUE_OFFSET:
+        Header(worker.header).wanted_private = -1
+    else:
+        worker.next_record += RECORD_BYTES
     return worker.next_record - RECORD_BYTES
 
 
@@ -196,6 +202,8 @@ def new_matrix(worker: Worker, rows: int, columns: int) -> Matrix:
 def has_memory(worker: Worker) -> bool:
     """Whether what was asked for exists. If not, the kernel must return, and is run again with more."""
     header = Header(worker.header)
+    if header.wanted_private < 0:
+        return False
     if worker.private_used <= header.private_bytes and worker.shared_used <= header.shared_bytes:
         return True
     header.wanted_private, header.wanted_shared = worker.private_used, worker.shared_used

@@ -1,19 +1,28 @@
 """Registers kernels as `torch.ops.hybridattn.*`, and routes each call to a back end."""
 
 import os
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, wraps
 from importlib import import_module
-from typing import Any, Literal, NoReturn
+from typing import Any, Generic, Literal, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from hybridattn.backends import records
 from hybridattn.backends.cpu.pages import prefer_huge_pages
+from hybridattn.backends.interrupts import uninterrupted
+from hybridattn.ops.common.modes import in_forward_mode, is_watched
 
 Backend = Literal["cpu", "triton", "reference"]
 
+Call = TypeVar("Call", bound=tuple[Any, ...])
+Results = TypeVar("Results", bound=tuple[Any, ...])
+Planner = TypeVar("Planner", bound=Callable[..., Any])
+
 _LIBRARY = torch.library.Library("hybridattn", "DEF")
+_NOT_TENSORS = frozenset([type(None), int, float, bool])
+_PLANS_KEPT = 256
 
 
 def triton_takes_cpu_tensors() -> bool:
@@ -41,104 +50,222 @@ def choose_backend(backend: Backend | None, tensor: Tensor) -> Backend:
     return backend
 
 
+def planned(planner: Planner) -> Planner:
+    """Remembers a function of dtypes, widths and options. No length may be among its arguments."""
+    remembered = lru_cache(_PLANS_KEPT, typed=True)(planner)
+
+    @wraps(planner)
+    def plan(*key: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return planner(*key)
+        try:
+            return remembered(*key)
+        except TypeError:  # An unfit option may have no hash. The planner says what is wrong with it.
+            pass
+        return planner(*key)
+
+    return cast(Planner, plan)
+
+
 @cache
-def _find(module: str, backend: str, name: str) -> Callable[..., Any]:
-    return getattr(import_module("hybridattn.ops." + module.format(backend)), name)
+def _launcher(module: str, name: str) -> Callable[..., Any]:
+    return getattr(uninterrupted(import_module, f"hybridattn.ops.{module}"), name)
 
 
-class Operator:
-    """One op on every back end.
+def _is_plain(record: tuple[Any, ...], with_gradients: bool) -> bool:
+    """Whether the dispatcher and autograd would do nothing but pass these tensors on."""
+    for value in record:
+        kind = type(value)
+        if kind is Tensor or kind is torch.nn.Parameter:
+            if value.is_meta or value.is_neg() or (with_gradients and value.requires_grad):
+                return False
+        elif kind not in _NOT_TENSORS and not (isinstance(value, tuple) and _is_plain(value, with_gradients)):
+            return False
+    return True
 
-    `module` names where the function called `name` lives, with `{}` for the back end. The reference takes
-    the op's arguments and returns its results. A launcher takes the arguments followed by the results,
-    which `allocate` makes from the arguments, and fills them.
 
-    `check_values` takes the arguments too. It looks inside index tensors, so it runs for CPU tensors only,
-    and inside the op, where `torch.compile` does not trace it.
+class Operator(Generic[Call, Results]):
+    """One op on every back end. It takes a record of arguments, and returns a record of tensors.
 
-    `gradient(run, arguments, results, *result_gradients)` returns the gradients of the leading arguments;
-    `run(op, *arguments)` calls another op on the same back end. `results` is empty unless `keeps_results`.
+    Args:
+        module: where the function called `name` lives, with `{}` for the back end. The reference takes the
+            call and returns the results' tensors. A launcher takes the call and the results, and fills them.
+        allocate: makes the results for a call.
+        check_values: looks inside a call's index tensors. So it runs for CPU tensors only, and inside the
+            op, where `torch.compile` does not trace it.
+        gradient: takes `(backend, call, results, the results' gradients)`, and returns the gradients of the
+            call's leaves by name. `results` is None unless `keeps_results`.
+        writes: the leaf that is written in place.
     """
+
+    def __new__(cls, name: str, call: Any, *args: Any, **keywords: Any) -> Any:  # TRANSITION
+        if isinstance(call, str):
+            return import_module("hybridattn.ops.common.positional").Operator(name, call, **keywords)
+        return super().__new__(cls)
 
     def __init__(
         self,
         name: str,
-        arguments: str,
+        call: type[Call],
+        results: type[Results],
         *,
-        results: int,
         module: str,
-        allocate: Callable[..., tuple[Tensor, ...]],
-        check_values: Callable[..., None] | None = None,
-        gradient: Callable[..., Sequence[Tensor | None]] | None = None,
+        allocate: Callable[[Call], Results],
+        check_values: Callable[[Call], None] | None = None,
+        gradient: Callable[[Backend, Call, Any, Results], Mapping[str, Tensor | None]] | None = None,
         keeps_results: bool = False,
+        writes: str | None = None,
     ) -> None:
         self.name = name
-        self._module = module
-        self._allocate = allocate
-        self._check_values = check_values
-        self._gradient = gradient
-        self._keeps_results = keeps_results
-        self._written = next((i for i, text in enumerate(arguments.split(",")) if "!" in text), None)
-        _LIBRARY.define(f"{name}({arguments}, str backend) -> ({', '.join(['Tensor'] * results)})")
-        _LIBRARY.impl(name, self._run_kernel, "CompositeExplicitAutograd")
-        self._op = getattr(torch.ops.hybridattn, name).default
-        self._dispatch = self._op._op  # without the Python wrapper that only tracing needs
-        torch.library.register_fake(self._op, lambda *args: _unpack(allocate(*args[:-1])), lib=_LIBRARY)
+        self._call_type, self._results_type = call, cast(Any, results)
+        self._module, self._allocate, self._check_values = module, allocate, check_values
+        self._gradient, self._keeps_results = gradient, keeps_results
+        self._launchers: dict[str, Callable[[Call, Results], None]] = {}
+        self._fields, self._leaves = records.fields_of(call), list(records.leaves_of(call))
+        self._positions = records.by_name(self._leaves)
+        self._written = None if writes is None else self._leaves[self._positions[writes]]
+        self._register()
+
+    def _register(self) -> None:
+        parameters = [
+            f"{leaf.kind.__name__}{'(a!)' * (leaf is self._written)}"
+            f"{'?' * (leaf.optional and leaf.kind is Tensor)} {leaf.full_name}"
+            for leaf in self._leaves
+        ]
+        returns = ", ".join(["Tensor"] * len(self._results_type._fields))
+        _LIBRARY.define(f"{self.name}({', '.join(parameters)}, str backend) -> ({returns})")
+        _LIBRARY.impl(self.name, self._run_dispatched, "CompositeExplicitAutograd")
+        self._op = getattr(torch.ops.hybridattn, self.name).default
+        torch.library.register_fake(self._op, self._run_fake, lib=_LIBRARY)
         if self._written is None:
             torch.library.register_autograd(self._op, self._backward, setup_context=self._save, lib=_LIBRARY)
+            torch.library.register_vmap(self._op, self._run_batched, lib=_LIBRARY)
 
-    def __call__(self, backend: Backend, *args: Any) -> Any:
+    def __call__(self, backend: Backend, call: Call) -> Results:
         if backend == "reference":
-            self._check(args)
-            return _find(self._module, backend, self.name)(*args)
-        compiling = torch.compiler.is_compiling()
-        if not compiling and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
-            # Passing through the autograd kernel would cost more than a small decode step.
-            with torch._C._AutoDispatchBelowAutograd():
-                return self._dispatch(*args, backend)
-        if self._written is None or not torch.is_grad_enabled():
-            return self._op(*args, backend)
+            return self._run_reference(call)
+        if not is_watched() and _is_plain(call, torch.is_grad_enabled()):
+            return self._run(backend, call)  # The dispatcher would cost more than a small decode step.
+        args = *records.flatten(self._fields, call), backend
+        if self._written is not None:
+            return self._as_results(self._write(call, args))
+        if in_forward_mode():
+            return self._run_reference(call)  # Kernels carry no tangents.
+        if torch._C._are_functorch_transforms_active():
+            return self._as_results(_Transformed.apply(self, *args))
+        return self._as_results(self._op(*args))
+
+    def _run(self, backend: str, call: Call) -> Results:
+        self._check(call)
+        results = self._allocate(call)
+        if backend == "cpu":
+            prefer_huge_pages(results)
+        if backend not in self._launchers:
+            self._launchers[backend] = _launcher(self._module.format(backend), self.name)
+        self._launchers[backend](call, results)
+        if self._written is not None:
+            torch._C._increment_version((self._written.of(call),))
+        return results
+
+    def _run_reference(self, call: Call) -> Results:
+        self._check(call)
+        references = import_module(f"hybridattn.ops.{self._module.split('.')[0]}.reference")
+        if not hasattr(references, self.name):
+            raise RuntimeError(f"{self.name} has no forward-mode derivative")
+        return self._as_results(getattr(references, self.name)(call))
+
+    def _check(self, call: Call) -> None:
+        if self._check_values is not None and _first_tensor(call).is_cpu:
+            self._check_values(call)
+
+    def _write(self, call: Call, args: tuple[Any, ...]) -> Any:
+        assert self._written is not None
+        if in_forward_mode() or torch._C._are_functorch_transforms_active():
+            raise RuntimeError(f"{self.name} writes in place, so it cannot run under a function transform")
+        if not torch.is_grad_enabled():
+            return self._op(*args)
         with torch.no_grad():
-            result = self._op(*args, backend)
+            result = self._op(*args)
         sources = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
         if not sources:
             return result
-        if result is None:
-            return _NoGradient.apply(args[self._written], self.name, *sources)
-        return _NoGradient.apply(result, self.name, *sources)
+        marked = _NoGradient.apply(self._written.of(call) if result is None else result, self.name, *sources)
+        return None if result is None else marked
 
-    def _check(self, args: Sequence[Any]) -> None:
-        if self._check_values is not None and args[1 if args[0] is None else 0].is_cpu:
-            self._check_values(*args)
+    def _as_results(self, returned: Any) -> Results:
+        tensors = () if returned is None else (returned,) if isinstance(returned, Tensor) else returned
+        return self._results_type(*tensors)
 
-    def _run_kernel(self, *call: Any) -> Any:
-        *args, backend = call
-        self._check(args)
-        results = self._allocate(*args)
-        if backend == "cpu":
-            prefer_huge_pages(results)
-        _find(self._module, backend, self.name)(*args, *results)
-        if self._written is not None:
-            torch._C._increment_version((args[self._written],))
-        return _unpack(results)
+    # PyTorch calls the rest with the leaves in order, followed by the back end.
+
+    def _run_dispatched(self, *args: Any) -> Any:
+        return _as_returned(self._run(args[-1], records.rebuild(self._call_type, iter(args))))
+
+    def _run_fake(self, *args: Any) -> Any:
+        return _as_returned(self._allocate(records.rebuild(self._call_type, iter(args))))
+
+    def _run_batched(self, batch: Any, axes: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        """`vmap` runs the kernel once for each member of its batch."""
+        members = [
+            self._as_results(
+                self._op(*(x if axis is None else x.select(axis, n) for x, axis in zip(args, axes)))
+            )
+            for n in range(batch.batch_size)
+        ]
+        stacked = tuple(map(torch.stack, zip(*members)))
+        return _as_returned(stacked), _as_returned((0,) * len(stacked))
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.arguments = [Tensor if isinstance(value, Tensor) else value for value in inputs]
         tensors = [value for value in inputs if isinstance(value, Tensor)]
-        ctx.save_for_backward(*tensors, *(output if self._keeps_results else ()))
+        ctx.save_for_backward(*tensors, *(self._as_results(output) if self._keeps_results else ()))
 
     def _backward(self, ctx: Any, *result_gradients: Tensor) -> tuple[Tensor | None, ...]:
         if self._gradient is None:
             raise RuntimeError(f"hybridattn ops have no second derivative (reached {self.name})")
         saved = iter(ctx.saved_tensors)
         *args, backend = (next(saved) if value is Tensor else value for value in ctx.arguments)
-        gradients = self._gradient(lambda op, *rest: op(backend, *rest), args, list(saved), *result_gradients)
-        padded = [*gradients, *[None] * len(ctx.arguments)]
-        return tuple(gradient if needed else None for gradient, needed in zip(padded, ctx.needs_input_grad))
+        call = records.rebuild(self._call_type, iter(args))
+        results = self._as_results(saved) if self._keeps_results else None
+        gradients: list[Tensor | None] = [None] * len(ctx.arguments)
+        needed = ctx.needs_input_grad[-len(gradients) :]
+        for name, gradient in self._gradient(
+            backend, call, results, self._as_results(result_gradients)
+        ).items():
+            if needed[self._positions[name]]:
+                gradients[self._positions[name]] = gradient
+        return tuple(gradients)
 
 
-def _unpack(results: tuple[Tensor, ...]) -> Any:
-    return results if len(results) > 1 else results[0] if results else None
+def _first_tensor(record: tuple[Any, ...]) -> Any:
+    for value in record:
+        found = _first_tensor(value) if isinstance(value, tuple) else value
+        if isinstance(found, Tensor):
+            return found
+    return None
+
+
+def _as_returned(results: tuple[Any, ...]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0] if results else None
+
+
+class _Transformed(torch.autograd.Function):
+    """An op's gradient in the form that `torch.func` needs, which `register_autograd` does not give."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(operator: Operator[Any, Any], *args: Any) -> Any:
+        return operator._op(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.operator = inputs[0]
+        ctx.operator._save(ctx, inputs[1:], output)
+
+    @staticmethod
+    def backward(ctx: Any, *result_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.operator._backward(ctx, *result_gradients)
 
 
 class _NoGradient(torch.autograd.Function):

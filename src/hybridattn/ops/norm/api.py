@@ -1,12 +1,13 @@
 """`gated_rms_norm`: the norm behind the delta rule."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.norm.call import BackwardCall, Call, Gradients, Results
 
 
 def gated_rms_norm(
@@ -35,29 +36,33 @@ def gated_rms_norm(
         raise ValueError(f"eps cannot be negative, but is {eps}")
     backend, silu = choose_backend(backend, x), activation == "silu"
     if len(shape) == 4:
-        return _NORM(backend, x, gate, weight, eps, silu)
+        return _NORM(backend, Call(x, gate, weight, eps, silu)).out
     as_tokens = (1, shape[:-1].numel(), 1, shape[-1])
-    return _NORM(backend, x.reshape(as_tokens), gate.reshape(as_tokens), weight, eps, silu).view(shape)
+    return _NORM(backend, Call(x.reshape(as_tokens), gate.reshape(as_tokens), weight, eps, silu)).out.view(
+        shape
+    )
 
 
-def _allocate_gradients(_grad: Tensor, x: Tensor, gate: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(*x.shape), gate.new_empty(*x.shape), x.new_empty(x.shape[3], dtype=torch.float32)
+def _gradient(backend: Backend, call: Call, _: None, grads: Results) -> dict[str, Tensor]:
+    found = _BACKWARD(backend, BackwardCall(call, grads.out))
+    return {"x": found.grad_x, "gate": found.grad_gate, "weight": found.grad_weight}
 
 
-# Launchers always see [B,T,H,V].
-_ARGUMENTS = "Tensor x, Tensor gate, Tensor? weight, float eps, bool silu"
+def _allocate_gradients(call: BackwardCall) -> Gradients:
+    x, gate = call.forward.x, call.forward.gate
+    return Gradients(
+        x.new_empty(x.shape), gate.new_empty(x.shape), x.new_empty(x.shape[3], dtype=torch.float32)
+    )
+
+
 _NORM = Operator(
     "gated_rms_norm",
-    _ARGUMENTS,
-    results=1,
+    Call,
+    Results,
     module="norm.{}",
-    allocate=lambda x, *_: (x.new_empty(*x.shape),),
-    gradient=lambda run, args, _, grad: run(_BACKWARD, grad, *args),
+    allocate=lambda call: Results(call.x.new_empty(*call.x.shape)),
+    gradient=_gradient,
 )
-_BACKWARD: Operator = Operator(
-    "gated_rms_norm_backward",
-    f"Tensor grad, {_ARGUMENTS}",
-    results=3,
-    module="norm.{}",
-    allocate=_allocate_gradients,
+_BACKWARD = Operator(
+    "gated_rms_norm_backward", BackwardCall, Gradients, module="norm.{}", allocate=_allocate_gradients
 )

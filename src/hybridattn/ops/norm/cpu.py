@@ -1,24 +1,21 @@
 """Launches the gated norm's CPU kernels."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
+from hybridattn.ops.norm.call import BackwardCall, Call, Gradients, Results
 
-_FORWARD = Kernel("hybridattn.ops.norm.cpu_kernel:forward")
-_BACKWARD = Kernel("hybridattn.ops.norm.cpu_kernel:backward")
+_FORWARD = Kernel("hybridattn.ops.norm.cpu_kernel:forward", Call, Results)
+_BACKWARD = Kernel("hybridattn.ops.norm.cpu_kernel:backward", BackwardCall, Gradients)
 # Tokens are summed in this many fixed stripes, so that a gradient's bits do not depend on the threads.
 _STRIPES = 128
 
 
-def gated_rms_norm(x: Tensor, *rest: Any) -> None:
-    _FORWARD(x, *rest, size=x.numel())
+def gated_rms_norm(call: Call, results: Results) -> None:
+    _FORWARD(call, results, size=call.x.numel())
 
 
-def gated_rms_norm_backward(grad: Tensor, *rest: Any) -> None:
-    *arguments, grad_x, grad_gate, grad_weight = rest
-    stripes = grad_weight.new_empty(_STRIPES, len(grad_weight))
-    _BACKWARD(*arguments, grad_x, grad_gate, stripes, grad, size=grad.numel())
-    torch.sum(stripes, 0, out=grad_weight)
+def gated_rms_norm_backward(call: BackwardCall, gradients: Gradients) -> None:
+    stripes = gradients.grad_weight.new_empty(_STRIPES, len(gradients.grad_weight))
+    _BACKWARD(call, gradients._replace(grad_weight=stripes), size=call.grad_out.numel())
+    torch.sum(stripes, 0, out=gradients.grad_weight)

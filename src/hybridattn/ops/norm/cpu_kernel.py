@@ -43,24 +43,29 @@ _ITEM_NUMBERS = 1 << 14
 
 
 @record
-class Job(Record):
+class Inputs(Record):
     x: Tensor
     gate: Tensor
     weight: Tensor
     eps: float
     silu: bool
-    out: Tensor  # y, or the gradient of x
 
 
 @record
-class BackwardJob(Job):
+class Job(Inputs):
+    out: Tensor
+
+
+@record
+class BackwardJob(Inputs):
+    grad_out: Tensor
+    grad_x: Tensor
     grad_gate: Tensor
     grad_weight: Tensor  # [stripes,V]
-    grad: Tensor
 
 
 @step
-def _read_weight(out: Floats, job: Job) -> None:
+def _read_weight(out: Floats, job: Inputs) -> None:
     if job.weight.present:
         read_row(out, row_of(job.weight), job.x.width)
     else:
@@ -68,7 +73,7 @@ def _read_weight(out: Floats, job: Job) -> None:
 
 
 @inline
-def _inverse_rms(job: Job, squares: float) -> float:
+def _inverse_rms(job: Inputs, squares: float) -> float:
     return 1.0 / math.sqrt(squares / job.x.width + job.eps)
 
 
@@ -148,7 +153,7 @@ def backward(job: BackwardJob, worker: Worker) -> None:
             for head in range(heads):
                 x = view_row(spare[0], row_of(job.x, b, t, head), width)
                 gate = view_row(spare[1], row_of(job.gate, b, t, head), width)
-                grad = view_row(spare[2], row_of(job.grad, b, t, head), width)
+                grad = view_row(spare[2], row_of(job.grad_out, b, t, head), width)
                 inverse_rms = _inverse_rms(job, dot(x, x, width))
                 fill_smalls(grad_x, gate, width)
                 for c in range(0, width, LANES):
@@ -159,6 +164,6 @@ def backward(job: BackwardJob, worker: Worker) -> None:
                     store(grad_gate + c, scaled * slope * load(weight + c) * load(x + c))
                     store(grad_weight + c, fma(scaled * opened, load(x + c), load(grad_weight + c)))
                 add_scaled(grad_x, x, -dot(grad_x, x, width) * inverse_rms * inverse_rms / width, width)
-                write_row(row_of(job.out, b, t, head), grad_x, width)
+                write_row(row_of(job.grad_x, b, t, head), grad_x, width)
                 write_row(row_of(job.grad_gate, b, t, head), grad_gate, width)
         write_row(row_of(job.grad_weight, stripe), grad_weight, width)

@@ -3,11 +3,11 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hybridattn.backends.triton.activations import sigmoid_and_slope, silu_and_slope
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
 from hybridattn.backends.triton.views import View, aligned, at, view
+from hybridattn.ops.norm.call import BackwardCall, Call, Gradients, Results
 
 WIDEST_ROW = 2**16
 _TILE = 1024
@@ -22,34 +22,28 @@ def _choose_tile(width: int) -> tuple[int, int, int]:
     return max(_TILE // columns, 1), columns, min(max(columns // 512, 4), 16)
 
 
-def _inputs(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> tuple[object, ...]:
-    views = (None if tensor is None else view(aligned(tensor)) for tensor in (x, gate, weight))
-    return *views, eps, x.shape[:3].numel(), x.shape[1], x.shape[2], x.shape[3]
+def _inputs(call: Call) -> tuple[object, ...]:
+    x = call.x
+    views = (None if tensor is None else view(aligned(tensor)) for tensor in (x, call.gate, call.weight))
+    return *views, call.eps, x.shape[:3].numel(), x.shape[1], x.shape[2], x.shape[3], call.silu
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, silu: bool, y: Tensor) -> None:
+def gated_rms_norm(call: Call, results: Results) -> None:
+    x = call.x
     rows, columns, warps = _choose_tile(x.shape[3])
     programs = cdiv(x.shape[:3].numel(), rows)
-    launch(_norm, programs, x.device, *_inputs(x, gate, weight, eps), silu, rows, columns, y, num_warps=warps)
+    launch(_norm, programs, x.device, *_inputs(call), rows, columns, results.out, num_warps=warps)
 
 
-def gated_rms_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    gate: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    silu: bool,
-    grad_x: Tensor,
-    grad_gate: Tensor,
-    grad_weight: Tensor,
-) -> None:
+def gated_rms_norm_backward(call: BackwardCall, gradients: Gradients) -> None:
+    x = call.forward.x
     rows, columns, warps = _choose_tile(x.shape[3])
     parts = cdiv(x.shape[:3].numel(), rows * _TILES_IN_A_SUM)
-    sums = grad_weight.new_empty(parts, x.shape[3])
-    inputs = (*_inputs(x, gate, weight, eps), silu, rows, columns, _TILES_IN_A_SUM, view(aligned(grad)))
-    launch(_norm_gradients, parts, x.device, *inputs, grad_x, grad_gate, sums, num_warps=warps)
-    torch.sum(sums, 0, out=grad_weight)
+    sums = gradients.grad_weight.new_empty(parts, x.shape[3])
+    inputs = (*_inputs(call.forward), rows, columns, _TILES_IN_A_SUM, view(aligned(call.grad_out)))
+    outputs = (gradients.grad_x, gradients.grad_gate, sums)
+    launch(_norm_gradients, parts, x.device, *inputs, *outputs, num_warps=warps)
+    torch.sum(sums, 0, out=gradients.grad_weight)
 
 
 @triton.jit
