@@ -87,6 +87,25 @@ def test_slow_decay_is_not_rounded_away(ops, dtype, call_length):
     assert_close(states, math.exp(-1e-4 * calls * call_length), 1e-4 if calls > 1000 else 1e-5)
 
 
+def test_single_tokens_do_not_add_up_the_rounding_of_their_decay(kernels):
+    # Half way between two float32 numbers, so a rounded decay would be off by 3e-8 at every token.
+    g, calls = math.log(1 - 10000.5 * 2**-24), 100
+    inputs, states = one_head([0.0], beta=0, g=g), torch.rand(1, 1, WIDTH, WIDTH) + 1
+    expected = states.double() * math.exp(g * calls)
+    for _ in range(calls):
+        kernels.kda_update(**inputs, states=states, slots=ints([0]))
+    assert_close(states, expected, 1e-6)
+
+
+@pytest.mark.parametrize(("g", "calls"), [(-3e-8, 1600), (-1e-6, 1600), (-1e-5, 10_000)])
+def test_the_range_in_which_a_barely_decaying_state_keeps_its_bound(cpu_kernels, g, calls):
+    inputs, states = one_head([0.0], beta=0, g=g), torch.linspace(1, 2, WIDTH**2).view(1, 1, WIDTH, WIDTH)
+    expected, slots = states.double() * math.exp(g * calls), ints([0])
+    for _ in range(calls):
+        cpu_kernels.kda_update(**inputs, states=states, slots=slots)
+    assert (states / expected - 1).abs().max() <= 1e-4
+
+
 @pytest.mark.parametrize("call_length", [2, 7, 16])
 def test_short_calls_do_not_add_up_the_rounding_of_their_decay(cpu_kernels, call_length):
     # Half way between two float32 numbers, so a rounded decay would be off by 3e-8 in every call.

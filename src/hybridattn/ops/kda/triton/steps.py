@@ -9,7 +9,7 @@ from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_inde
 from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot
 from hybridattn.backends.triton.views import View, at, only_if, view
 from hybridattn.ops.kda.triton.plan import SHORTEST_CHUNKED, Plan
-from hybridattn.ops.kda.triton.tokens import NORM_EPSILON, Tokens, decay_of
+from hybridattn.ops.kda.triton.tokens import NORM_EPSILON, Tokens, decay_terms
 
 
 def step_short_sequences(
@@ -84,7 +84,9 @@ def _step(
     values = tl.load(at(v, (row, token, head, column)), column < plan.value_dim, 0.0).to(tl.float32)
     strength = tl.load(at(beta, (row, token, head))).to(tl.float32)
     gates = tl.load(at(g, (row, token, head, key)), key < plan.key_dim, 0.0).to(tl.float32)
-    state *= decay_of(gates)[:, None]
+    # A decay that was rounded first would err the same way at every token.
+    leading, rest = decay_terms(gates)
+    state = tl.fma(state, leading[:, None], state * rest[:, None])
     update = strength * (values - tl.sum(keys[:, None] * state, 0))
     return tl.fma(keys[:, None], update[None, :], state)
 

@@ -56,11 +56,18 @@ def inverse_norms(vectors: tl.tensor, l2norm: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def decay_terms(log_decay: tl.tensor) -> tl.tuple:
+    """Two terms whose sum is `exp`. Near zero they are 1 and `exp - 1`, which keeps all of a tiny decay."""
+    x, near_zero = tl.maximum(log_decay, -1.0), log_decay > -1 / 32
+    series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24)))
+    return tl.where(near_zero, 1.0, tl.exp(log_decay)), tl.where(near_zero, series, 0.0)
+
+
+@triton.jit
 def decay_of(log_decay: tl.tensor) -> tl.tensor:
     """`exp`, correctly rounded near zero, where the GPU's own error would build up in a long-lived state."""
-    x = tl.maximum(log_decay, -1.0)
-    series = 1 + (x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24))))
-    return tl.where(log_decay > -1 / 32, series, tl.exp(log_decay))
+    leading, rest = decay_terms(log_decay)
+    return leading + rest
 
 
 @triton.jit
