@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from hybridattn.ops.attention.api import attention, mla, sparse_mla
     from hybridattn.ops.cache_write.api import write_cache
     from hybridattn.ops.conv.api import causal_conv1d, causal_conv1d_update
-    from hybridattn.ops.gate.api import kda_gate
+    from hybridattn.ops.gate.api import RawGate, kda_gate
     from hybridattn.ops.indexer.api import index_topk
     from hybridattn.ops.indexer_loss.api import index_scores, indexer_kl_loss
-    from hybridattn.ops.kda.api import Summary, kda, kda_summary, kda_update
+    from hybridattn.ops.kda.api import BetaLogits, Summary, kda, kda_summary, kda_update
     from hybridattn.ops.merge.api import merge_attention
     from hybridattn.ops.norm.api import gated_rms_norm
     from hybridattn.ops.rows.fp8 import fp8_row_bytes
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BetaLogits",
+    "RawGate",
     "Summary",
     "attention",
     "cache",
@@ -52,10 +54,10 @@ _NAMES_BY_MODULE = {
     "ops.cache_write.api": ("write_cache",),
     "ops.conv.api": ("causal_conv1d", "causal_conv1d_update"),
     "ops.rows.fp8": ("fp8_row_bytes",),
-    "ops.gate.api": ("kda_gate",),
+    "ops.gate.api": ("RawGate", "kda_gate"),
     "ops.indexer.api": ("index_topk",),
     "ops.indexer_loss.api": ("index_scores", "indexer_kl_loss"),
-    "ops.kda.api": ("Summary", "kda", "kda_summary", "kda_update"),
+    "ops.kda.api": ("BetaLogits", "Summary", "kda", "kda_summary", "kda_update"),
     "ops.merge.api": ("merge_attention",),
     "ops.norm.api": ("gated_rms_norm",),
 }

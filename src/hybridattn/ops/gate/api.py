@@ -1,12 +1,21 @@
 """`kda_gate`: a projection's raw output to log-decay."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+
+
+class RawGate(NamedTuple):
+    """The arguments of `kda_gate`. The delta rule takes them in place of `g`, and applies the gate itself."""
+
+    raw: Tensor
+    a_log: Tensor
+    dt_bias: Tensor | None = None
+    lower_bound: float | None = None
 
 
 def kda_gate(

@@ -8,14 +8,32 @@ from torch import Tensor
 
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.gate.api import RawGate, kda_gate
+
+
+class BetaLogits(NamedTuple):
+    """Stands for `beta = limit * sigmoid(logits)`, computed in float32."""
+
+    logits: Tensor
+    limit: float = 1.0
+
+
+def _applied(
+    g: Tensor | RawGate, beta: Tensor | BetaLogits, backend: Backend | None
+) -> tuple[Tensor, Tensor]:
+    if isinstance(g, RawGate):
+        g = kda_gate(g.raw, g.a_log, g.dt_bias, lower_bound=g.lower_bound, backend=backend)
+    if isinstance(beta, BetaLogits):
+        beta = beta.limit * beta.logits.to(checks.accumulator_dtype(beta.logits)).sigmoid()
+    return g, beta
 
 
 def kda(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
-    beta: Tensor,
+    g: Tensor | RawGate,
+    beta: Tensor | BetaLogits,
     *,
     scale: float | None = None,
     initial_state: Tensor | None = None,
@@ -40,6 +58,7 @@ def kda(
     Returns:
         The output [B,T,HV,V] and the final state [N,HV,K,V].
     """
+    g, beta = _applied(g, beta, backend)
     g, beta, state_shape = _check_tokens(k, v, g, beta, cu_seqlens)
     checks.expect("q", q, k.shape, (k.dtype,), k.device)
     if initial_state is not None:
@@ -52,8 +71,8 @@ def kda_update(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    g: Tensor,
-    beta: Tensor,
+    g: Tensor | RawGate,
+    beta: Tensor | BetaLogits,
     states: Tensor,
     slots: Tensor,
     *,
@@ -72,6 +91,7 @@ def kda_update(
         fresh: bool [N]. These sequences start from zero, whatever their slots hold.
         save_slots: [B,T]. Where it is not -1, the state after that token is also copied to that slot.
     """
+    g, beta = _applied(g, beta, backend)
     key_dim = _check_update(q, k, v, g, beta, states, slots, fresh, cu_seqlens, save_slots)
     checks.writable("states", states)
     scale = key_dim**-0.5 if scale is None else checks.finite("scale", scale)
@@ -119,14 +139,15 @@ def _exact_product(left: Tensor, right: Tensor) -> Tensor:
 def kda_summary(
     k: Tensor,
     v: Tensor,
-    g: Tensor,
-    beta: Tensor,
+    g: Tensor | RawGate,
+    beta: Tensor | BetaLogits,
     *,
     cu_seqlens: Tensor | None = None,
     qk_l2norm: bool = False,
     backend: Backend | None = None,
 ) -> Summary:
     """Summarises each sequence as an affine map of its start state. Arguments are those of `kda`."""
+    g, beta = _applied(g, beta, backend)
     g, beta, (sequences, heads, key_dim, value_dim) = _check_tokens(k, v, g, beta, cu_seqlens)
     # A state's columns evolve independently: those that start as I, with zero values, become the transition.
     start = torch.eye(key_dim, key_dim + value_dim, dtype=checks.accumulator_dtype(v), device=v.device)
