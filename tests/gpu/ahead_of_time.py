@@ -10,16 +10,13 @@ import re
 import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import cache
-from types import SimpleNamespace
 from typing import NamedTuple
-from unittest.mock import patch
 
 import torch
+from simulator.driver import SHARED_MEMORY, stand_in_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 ARCHITECTURES = tuple(SHARED_MEMORY)
 
 
@@ -44,7 +41,13 @@ def compile_case(architecture, case, *args):
 
 def variants_of(architecture, case, *args):
     """The names and cache keys of what `case(*args)` would compile. Nothing is compiled."""
-    return _worker().submit(_variants, architecture, case, args).result()
+    keys = in_compiling_process(architecture, _keys_asked_for, case, args)
+    assert keys, f"{case.__name__} launched no kernel"
+    return keys
+
+
+def in_compiling_process(architecture, function, *args):
+    return _worker().submit(_result, architecture, function, args).result()
 
 
 def assert_fits(kernels, architecture, *, spill_limit):
@@ -70,46 +73,27 @@ class _RunTritonLaunchers(TorchDispatchMode):
         return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args[:-1], "triton")
 
 
-@contextmanager
-def _pretend(architecture):
-    """Makes launches compile for `architecture` instead of running. Yields the list of their binaries."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from hybridattn.backends.triton import device
-
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: architecture,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-        )
-    )
-    binaries, run = [], triton.JITFunction.run
-
-    def compile_only(self, *args, warmup, **options):
-        binaries.append(run(self, *args, warmup=True, **options))
-
-    with (
-        patch.object(triton.JITFunction, "run", compile_only),
-        patch.object(device, "STAND_IN", device.Device(architecture, SHARED_MEMORY[architecture])),
-        _RunTritonLaunchers(),
-    ):
-        yield binaries
-
-
-def _compile(architecture, case, args):
+def _run(architecture, function, args):
+    launched = []
     try:
-        with _pretend(architecture) as binaries:
-            case(*args)
+        with stand_in_gpu(architecture, lambda binary, *_: launched.append(binary)), _RunTritonLaunchers():
+            return function(*args), launched
     except Exception as error:  # Triton's errors lose their causes on the way between processes.
         while error.__cause__ is not None:
             error = error.__cause__
         raise RuntimeError(f"{type(error).__name__}: {error}") from error
-    return [_inspect(binary) for binary in dict.fromkeys(binaries)]
 
 
-def _variants(architecture, case, args):
+def _result(architecture, function, args):
+    return _run(architecture, function, args)[0]
+
+
+def _compile(architecture, case, args):
+    _, launched = _run(architecture, case, args)
+    return [_inspect(binary) for binary in dict.fromkeys(launched)]
+
+
+def _keys_asked_for(case, args):
     from triton import knobs, runtime
 
     keys = set()
@@ -118,9 +102,9 @@ def _variants(architecture, case, args):
         keys.add((fn.name, str(key)))
         return True
 
-    with knobs.runtime.scope(), _pretend(architecture):
-        # A device number of its own keeps kernels that are already compiled from hiding their keys.
-        runtime.driver.active.get_current_device = lambda: -architecture
+    # A device number of its own keeps kernels that are already compiled from hiding their keys.
+    runtime.driver.active.get_current_device = lambda: -runtime.driver.active.get_current_target().arch
+    with knobs.runtime.scope():
         knobs.runtime.jit_cache_hook = skip_compiling
         case(*args)
     return keys

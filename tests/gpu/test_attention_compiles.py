@@ -1,7 +1,7 @@
 """Attention, the indexer, merging and cache writes, compiled ahead of time at real models' shapes."""
 
 import pytest
-from ahead_of_time import ARCHITECTURES, assert_fits, compile_case, variants_of
+from ahead_of_time import ARCHITECTURES, assert_fits, compile_case, meta, variants_of
 from attention_cases import (
     at_sizes,
     index,
@@ -82,10 +82,24 @@ def test_cache_writes_and_merging(architecture):
     assert all(x.wide_loads for x in kernels)
 
 
+def test_a_case_that_launches_nothing_fails():
+    with pytest.raises(AssertionError, match="launched no kernel"):
+        variants_of(90, meta, 1)
+
+
 @pytest.mark.parametrize(
-    "case", [serve_dense, serve_sparse, train_expanded, train_sparse, index, write_and_merge]
+    ("case", "kernels"),
+    [
+        (serve_dense, 3),
+        (serve_sparse, 3),
+        (train_expanded, 5),
+        (train_sparse, 5),
+        (index, 2),
+        (write_and_merge, 4),
+    ],
 )
-def test_no_length_or_batch_size_compiles_anything_after_the_first_call(case):
+def test_no_length_or_batch_size_compiles_anything_after_the_first_call(case, kernels):
     warm = variants_of(90, at_sizes, case, 1, 1, 1)
+    assert len(warm) == kernels
     for sizes in [(17, 2, 3), (64, 16, 16), (1025, 3, 17), (5000, 1, 2048), (2**18, 300, 2**14)]:
         assert variants_of(90, at_sizes, case, *sizes) == warm

@@ -23,13 +23,6 @@ from hybridattn.ops.indexer.triton import forward as indexer
 
 
 @pytest.fixture
-def ops():
-    bound = Ops("triton")
-    with torch.device(bound.device):
-        yield bound
-
-
-@pytest.fixture
 def unchecked(monkeypatch):
     """Like GPU tensors, CPU tensors then reach the kernels without their values being checked."""
     monkeypatch.setattr(Operator, "_check", lambda *_: None)

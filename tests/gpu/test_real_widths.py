@@ -7,7 +7,6 @@ import pytest
 import torch
 from support import (
     IN_INTERPRETER,
-    Ops,
     assert_close,
     assert_same_bits,
     attention_inputs,
@@ -26,13 +25,6 @@ pytestmark = pytest.mark.skipif(IN_INTERPRETER, reason="needs a GPU, or the simu
 BFLOAT16 = {"dtype": torch.bfloat16}
 LATENT = {"latent": 512, "rope": 64, "page_size": 64, **BFLOAT16}
 QUERIES, KEYS = [1, 17], [300, 200]
-
-
-@pytest.fixture
-def ops():
-    bound = Ops("triton")
-    with torch.device(bound.device):
-        yield bound
 
 
 @pytest.mark.parametrize(("width", "per_head"), [(128, False), (128, True), (64, False), (256, False)])

@@ -12,9 +12,16 @@ from simulator.block import run_block
 from simulator.memory import GlobalMemory
 from simulator.program import Program
 
-from hybridattn.backends.triton.repair import without_promises
-
 TESTS = Path(__file__).parents[1]
+
+
+def assert_one_test_passes(*options, **variables):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", **variables}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    report = result.stdout[-3000:] + result.stderr[-3000:]
+    assert result.returncode == 0, report
+    assert result.stdout.splitlines()[-1].startswith("1 passed"), report
 
 
 @pytest.mark.parametrize(
@@ -27,10 +34,17 @@ TESTS = Path(__file__).parents[1]
 )
 def test_compiled_kernels(architecture, file, keywords):
     options = ["-p", "simulator", f"--architecture={architecture}", "--backend=triton", "-k", keywords]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options, TESTS / file]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert "1 passed" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
+    assert_one_test_passes(*options, TESTS / file)
+
+
+@pytest.mark.parametrize(
+    "more", ["def test_other(): assert False", "import atexit, os; atexit.register(os._exit, 139)"]
+)
+def test_a_failure_or_a_crash_beside_the_test_that_passed_is_noticed(tmp_path, more):
+    file = tmp_path / "test_mixed.py"
+    file.write_text(f"def test_one(): pass\n{more}")
+    with pytest.raises(AssertionError, match="1 passed"):
+        assert_one_test_passes(file, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
 
 
 def reverse_through_shared_memory(out, barrier):
@@ -59,8 +73,3 @@ def test_the_simulator_finds_races_and_stray_stores():
         reverse_through_shared_memory(out, "")
     with pytest.raises(AssertionError, match="outside every tensor"):
         reverse_through_shared_memory(out[:63].clone(), "bar.sync 0;")
-
-
-def test_the_repair_drops_promises_from_integer_vectors_alone():
-    before = "%2 = shl nuw nsw <2 x i32> %1, <i32 28, i32 1>\n%4 = shl nuw nsw i32 %3, 1"
-    assert without_promises(before) == "%2 = shl <2 x i32> %1, <i32 28, i32 1>\n%4 = shl nuw nsw i32 %3, 1"

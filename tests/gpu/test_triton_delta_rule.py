@@ -5,7 +5,6 @@ from functools import cache
 import pytest
 import torch
 from support import (
-    Ops,
     assert_close,
     assert_same_bits,
     conv_inputs,
@@ -24,13 +23,6 @@ from hybridattn.ops.common import checks
 from hybridattn.ops.kda.triton import plan as triton_plan
 
 SMALL = {"heads": 1, "key_dim": 16, "value_dim": 16}
-
-
-@pytest.fixture
-def gpu():
-    ops = Ops("triton")
-    with torch.device(ops.device):
-        yield ops
 
 
 @pytest.fixture
@@ -57,42 +49,42 @@ def lasting(lengths, **options):
     ],
     ids=["packed", "rows", "several tiles"],
 )
-def test_split_sequences_and_their_gradients(gpu, lengths, options):
+def test_split_sequences_and_their_gradients(ops, lengths, options):
     inputs = lasting(lengths, **options)
-    gpu.check("kda", inputs)
-    gpu.check_gradients("kda", inputs)
+    ops.check("kda", inputs)
+    ops.check_gradients("kda", inputs)
 
 
 @pytest.mark.usefixtures("short_segments")
-def test_split_summaries(gpu):
+def test_split_summaries(ops):
     inputs = without(lasting((1, 70)), "q", "initial_state")
-    gpu.check("kda_summary", inputs)
-    gpu.check_gradients("kda_summary", inputs)
+    ops.check("kda_summary", inputs)
+    ops.check_gradients("kda_summary", inputs)
 
 
 @pytest.mark.usefixtures("short_segments")
-def test_split_sequences_in_a_pool(gpu):
+def test_split_sequences_in_a_pool(ops):
     inputs = pool_inputs("kda_update", [70, 64, 66], [2, -1, 0], group=1, gate=0.003)
     inputs["fresh"], inputs["save_slots"] = torch.tensor([False, False, True]), torch.full((1, 200), -1)
     inputs["save_slots"][0, [31, 40, 41, 199]] = torch.tensor([1, 5, 4, 3])
-    gpu.check_update("kda_update", inputs)
+    ops.check_update("kda_update", inputs)
 
 
 @pytest.mark.usefixtures("short_segments")
 @pytest.mark.parametrize("length", [63, 70])
-def test_a_sequence_is_split_by_its_own_length(gpu, length):
+def test_a_sequence_is_split_by_its_own_length(ops, length):
     inputs = lasting([37, length])
-    out, states = gpu.kda(**inputs)
+    out, states = ops.kda(**inputs)
     alone = {**tokens_of(inputs, slice(37, None)), "cu_seqlens": None}
     alone["initial_state"] = inputs["initial_state"][1:]
-    assert_same_bits(gpu.kda(**alone), (out[:, 37:], states[1:]))
+    assert_same_bits(ops.kda(**alone), (out[:, 37:], states[1:]))
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-def test_the_scans_of_hopper_and_of_other_cards(gpu, monkeypatch, stacked):
+def test_the_scans_of_hopper_and_of_other_cards(ops, monkeypatch, stacked):
     choose = triton_plan.choose_plan
     monkeypatch.setattr(triton_plan, "choose_plan", lambda *shape: choose(*shape)._replace(stacked=stacked))
-    gpu.check("kda", lasting([70, 9], dtype=torch.float16, key_dim=40, value_dim=72))
+    ops.check("kda", lasting([70, 9], dtype=torch.float16, key_dim=40, value_dim=72))
 
 
 def test_only_few_heads_are_split():
@@ -104,23 +96,23 @@ def test_only_few_heads_are_split():
 
 
 @pytest.mark.parametrize(("beta", "g"), [(1, 0), (1.99, -0.01)])
-def test_bfloat16_on_nearly_equal_keys(gpu, beta, g):
+def test_bfloat16_on_nearly_equal_keys(ops, beta, g):
     # The shared suite leaves bfloat16 out in the interpreter, but these kernels widen their operands there.
     inputs = kda_inputs((1, 100), heads=1, dtype=torch.bfloat16, state=True)
     inputs["k"][:] = normalize(torch.randn(32) + 0.01 * torch.randn(100, 1, 32), dim=-1) * 0.995
     inputs["beta"][:], inputs["g"][:] = beta, g
-    assert_close(gpu.check("kda", inputs)[1], gpu.kda(**{**inputs, **as_float32(inputs)})[1], 5e-4)
-    gpu.check_gradients("kda", inputs)
+    assert_close(ops.check("kda", inputs)[1], ops.kda(**{**inputs, **as_float32(inputs)})[1], 5e-4)
+    ops.check_gradients("kda", inputs)
 
 
 @pytest.mark.parametrize(("beta", "state"), [(0.5, 0), (1, 30)])
-def test_gradients_that_mostly_cancel(gpu, beta, state):
+def test_gradients_that_mostly_cancel(ops, beta, state):
     """Where queries and keys are all alike, states rounded to bfloat16 would give errors of 1e-2."""
     inputs = kda_inputs((1, 96), heads=1, dtype=torch.float16, state=True)
     inputs["q"][:], inputs["k"][:] = torch.randn(32) + 0.01 * torch.randn(2, 1, 96, 1, 32)
     inputs["beta"][:], inputs["g"][:] = beta, -0.01
     inputs["initial_state"] *= state
-    gpu.check_gradients("kda", {**inputs, "qk_l2norm": True}, through=[0])
+    ops.check_gradients("kda", {**inputs, "qk_l2norm": True}, through=[0])
 
 
 def as_float32(inputs):
@@ -128,14 +120,14 @@ def as_float32(inputs):
 
 
 @pytest.mark.parametrize(("name", "pool"), [("kda_update", "states"), ("causal_conv1d_update", "histories")])
-def test_unchecked_slots_and_bounds_stay_inside_their_tensors(gpu, monkeypatch, name, pool):
+def test_unchecked_slots_and_bounds_stay_inside_their_tensors(ops, monkeypatch, name, pool):
     monkeypatch.setattr(checks, "check_pool_values", lambda *_: None)  # As on a GPU.
     wild = pool_inputs(name, [2, 12, 1, 12], [4, 5, -7, 0], pool_size=6)
     wild["save_slots"] = torch.full((1, 27), 4)
     tame = {**copy_of(wild), "slots": ints([-1, -1, -1, 0]), "save_slots": torch.full((1, 27), -1)}
     wild["cu_seqlens"][[0, -1]] = ints([-5, 10**6])
     memory = wild[pool]
-    outputs = [getattr(gpu, name)(**{**inputs, pool: inputs[pool][:4]}) for inputs in (wild, tame)]
+    outputs = [getattr(ops, name)(**{**inputs, pool: inputs[pool][:4]}) for inputs in (wild, tame)]
     assert_same_bits((outputs[0], memory), (outputs[1], tame[pool]))
 
 
@@ -147,10 +139,10 @@ def test_unchecked_slots_and_bounds_stay_inside_their_tensors(gpu, monkeypatch, 
         ("gated_rms_norm", lambda: norm_inputs((1, 2**16 + 1)), "x has 65537 channels"),
     ],
 )
-def test_sizes_past_the_limits_are_refused(gpu, name, make, message):
+def test_sizes_past_the_limits_are_refused(ops, name, make, message):
     with pytest.raises(ValueError, match=message):
-        getattr(gpu, name)(**make())
+        getattr(ops, name)(**make())
 
 
-def test_the_longest_filter(gpu):
-    gpu.check("causal_conv1d", conv_inputs([66], channels=3, taps=64, history=True))
+def test_the_longest_filter(ops):
+    ops.check("causal_conv1d", conv_inputs([66], channels=3, taps=64, history=True))

@@ -28,7 +28,10 @@ from support import (
 
 import hybridattn
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("ops"),
+]
 
 DTYPE = torch.bfloat16
 RUNS = 30
@@ -91,12 +94,6 @@ CASES = {
     "write_cache": written,
 }
 DIFFERENTIABLE = [case for case in CASES if case not in (*POOLS, *WRITTEN, "index_topk")]
-
-
-@pytest.fixture(autouse=True)
-def on_the_gpu():
-    with torch.device(Ops("triton").device):
-        yield
 
 
 def op_of(case):

@@ -5,7 +5,6 @@ import torch
 from support import (
     IN_INTERPRETER,
     VIEWS,
-    Ops,
     as_views,
     assert_close,
     assert_same_bits,
@@ -22,13 +21,6 @@ pytestmark = pytest.mark.skipif(IN_INTERPRETER, reason="needs a GPU, or the simu
 # Decoded in one split and in several, prefilled, without queries, and with keys that end inside a tile.
 QUERIES, KEYS = [1, 3, 70, 0, 16, 1, 17], [1, 4500, 200, 9, 2113, 64, 17]
 WIDE = {"latent": 512, "rope": 64, "dtype": torch.bfloat16}
-
-
-@pytest.fixture
-def ops():
-    bound = Ops("triton")
-    with torch.device(bound.device):
-        yield bound
 
 
 @pytest.mark.parametrize(

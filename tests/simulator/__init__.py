@@ -10,9 +10,10 @@ It knows nothing of ptxas, of timing, or of races between blocks.
 import os
 import struct
 from functools import lru_cache
-from types import SimpleNamespace
 
 import pytest
+
+from simulator.driver import SHARED_MEMORY, stand_in_gpu
 
 
 def pytest_load_initial_conftests():
@@ -25,29 +26,13 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True, scope="session")
 def simulated_gpu(pytestconfig):
-    import triton
-    from triton.backends.compiler import GPUTarget
+    architecture = pytestconfig.getoption("architecture")
 
-    from hybridattn.backends.triton import device
+    def launch(binary, blocks, arguments):
+        assert binary.metadata.shared <= SHARED_MEMORY[architecture], f"{binary.name}: too much shared memory"
+        _launch(binary, blocks, arguments)
 
-    architecture, compile_kernel = pytestconfig.getoption("architecture"), triton.JITFunction.run
-    shared_memory = {80: 163, 89: 99, 90: 227}[architecture] * 1024
-
-    def run(function, *args, grid, warmup, **options):
-        binary = compile_kernel(function, *args, grid=grid, warmup=True, **options)
-        assert binary.metadata.shared <= shared_memory, f"{binary.name} needs too much shared memory"
-        _launch(binary, grid[0], function.signature.bind(*args))
-
-    driver = SimpleNamespace(
-        get_current_device=lambda: architecture,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-    )
-    triton.runtime.driver.set_active(driver)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(triton.JITFunction, "run", run)
-        patch.setattr(device, "STAND_IN", device.Device(architecture, shared_memory))
-        patch.setattr("hybridattn.ops.common.dispatch.triton_takes_cpu_tensors", lambda: True)
+    with stand_in_gpu(architecture, launch):
         yield
 
 
@@ -79,9 +64,7 @@ def _launch(binary, blocks, arguments):
                 struct.unpack("I", struct.pack("f", value))[0] if kind == "fp32" else int(value)
             )
 
-    arguments.apply_defaults()
-    for name, value in arguments.arguments.items():
-        add(binary.src.signature[name], value)
+    add(tuple(binary.src.signature.values()), arguments)
     parameters += [0, 0]  # Triton's own scratch buffers
     memory = GlobalMemory(tensors)
     for index in reversed(range(blocks)):

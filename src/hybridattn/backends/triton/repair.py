@@ -3,13 +3,20 @@
 LLVM pairs unrelated integers into vectors, and promises that none overflows even where one is never read.
 That release then keeps a pair in one 64-bit register, so the unread number overflows into its neighbour.
 Which kernels and shapes this hits is a matter of chance, so all of ours compile without those promises.
+
+Triton's hook for editing a compilation is shared by every thread and library, and is not in its cache key.
+So our kernels get a compiler back end of their own, and nothing global is changed.
 """
 
 import re
 from collections.abc import Callable
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import triton
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.compiler import compiler
 
 IS_NEEDED = triton.__version__.startswith("3.6.")
 _PROMISES = re.compile(r"(?: (?:nuw|nsw|nneg|exact|disjoint))+(?= <\d+ x i)")
@@ -19,18 +26,30 @@ def without_promises(llvm_ir: str) -> str:
     return _PROMISES.sub("", llvm_ir)
 
 
-def _edit_stages(_backend: Any, stages: dict[str, Callable[..., str]], *_: Any) -> None:
-    lower = stages["llir"]
-    stages["llir"] = lambda *args: without_promises(lower(*args))
+class _RepairedBackend(CUDABackend):
+    def add_stages(self, stages: dict[str, Callable[..., str]], *options: Any) -> None:
+        super().add_stages(stages, *options)
+        lower = stages["llir"]
+        stages["llir"] = lambda *args: without_promises(lower(*args))
+
+    def hash(self) -> str:
+        """Part of the cache key, so that code compiled without this repair is never reused."""
+        return f"{super().hash()}-without-{_PROMISES.pattern}"
+
+
+# `triton.compile` takes no back end. This copy of it finds ours under the name by which it looks one up.
+_compile = FunctionType(
+    compiler.compile.__code__,
+    vars(compiler) | {"make_backend": _RepairedBackend},
+    argdefs=compiler.compile.__defaults__,
+)
+
+
+@cache
+def _repaired(kind: type) -> type:
+    # A kernel assigns Triton's own function to `compile` on each new device, which the setter ignores.
+    return type(kind.__name__, (kind,), {"compile": property(lambda _: _compile, lambda *_: None)})
 
 
 def repair(function: triton.JITFunction) -> None:
-    """Triton's hook is global, so it is set only while `function` compiles."""
-    compile_variant = function._do_compile
-
-    def compile_repaired(*args: Any) -> Any:
-        with triton.knobs.runtime.scope():
-            triton.knobs.runtime.add_stages_inspection_hook = _edit_stages
-            return compile_variant(*args)
-
-    function._do_compile = compile_repaired
+    function.__class__ = _repaired(type(function))

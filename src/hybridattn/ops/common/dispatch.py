@@ -12,6 +12,7 @@ from torch import Tensor
 from hybridattn.backends import records
 from hybridattn.backends.cpu.pages import prefer_huge_pages
 from hybridattn.backends.interrupts import uninterrupted
+from hybridattn.backends.triton.support import require_support
 from hybridattn.ops.common.modes import in_forward_mode, is_watched
 
 Backend = Literal["cpu", "triton", "reference"]
@@ -37,6 +38,7 @@ def choose_backend(backend: Backend | None, tensor: Tensor) -> Backend:
         if tensor.is_cpu or tensor.is_meta:
             return "cpu"
         if tensor.is_cuda:
+            require_support(tensor.device)
             return "triton"
         raise ValueError(f"no backend has kernels for device {tensor.device}; use a CPU or a CUDA GPU")
     if backend not in ("cpu", "triton"):
@@ -47,6 +49,8 @@ def choose_backend(backend: Backend | None, tensor: Tensor) -> Backend:
         raise ValueError(f"backend 'cpu' needs CPU tensors, not {tensor.device}")
     if backend == "triton" and not (tensor.is_cuda or triton_takes_cpu_tensors()):
         raise ValueError(f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1, not {tensor.device}")
+    if tensor.is_cuda:
+        require_support(tensor.device)
     return backend
 
 
