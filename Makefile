@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test test-triton-3.6 lint bench
 
 demo: .venv/hf.installed
-	$(BIN)/hybridattn compare
+	$(BIN)/hybridattn compare kimi-linear-moe
 
 test: .venv/dev.installed
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal

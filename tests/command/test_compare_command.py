@@ -1,30 +1,34 @@
 """`hybridattn compare`."""
 
 import json
+import os
+import select
+import signal
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 import worker_faults
-from typer.testing import CliRunner
+from command_support import TINY, assert_refused, compare, measure_here
 
 import hybridattn
-from hybridattn.cli import app, comparison, loading, measurement
+from hybridattn.cli import comparison, comparison_view, loading, measurement
 from hybridattn.cli.isolation import run_isolated
 from hybridattn.cli.job import CommandError, Job
 from hybridattn.cli.presets import PRESETS
 
-TINY = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 KINDS = {
     "kda-mla": {"KDA", "MLA"},
     "gated-deltanet": {"Gated DeltaNet"},
     "mla": {"MLA"},
     "dsa": {"DSA", "indexer"},
     "kda-dsa": {"KDA", "DSA", "indexer"},
+    "qwen3.5-0.8b": {"Gated DeltaNet"},
+    "kimi-linear-moe": {"KDA", "MLA"},
 }
 
 
@@ -41,16 +45,6 @@ def compare_with(monkeypatch):
         return compare(*arguments)
 
     return run
-
-
-def compare(*arguments):
-    return CliRunner().invoke(app, ["compare", *map(str, arguments)], catch_exceptions=False)
-
-
-def assert_refused(result, message):
-    assert (result.exit_code, result.stdout) == (2, "")
-    assert message in result.stderr.strip().splitlines()[-1]
-    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(("option", "text"), [("--help", "compare"), ("--version", hybridattn.__version__)])
@@ -74,7 +68,7 @@ def test_a_local_checkpoint_agrees(tmp_path, capsys):
     assert all(0 < phase["relative_error"] < 1e-5 for phase in result["logits"].values())
     assert result["gain"]["decode"] == result["stock"]["decode_s"] / result["patched"]["decode_s"]
     assert "stock: timing prefill" in finished.stderr
-    comparison.show(result)
+    comparison_view.show(result)
     assert str(folder) in capsys.readouterr().out
 
 
@@ -82,14 +76,14 @@ def test_a_local_checkpoint_agrees(tmp_path, capsys):
 def test_each_preset_agrees_when_narrowed(name, monkeypatch):
     narrow = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 4}
     narrow |= {"linear_num_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
-    narrow |= {"q_lora_rank": 32, "index_topk": 16}
+    narrow |= {"q_lora_rank": 32, "index_topk": 16, "vocab_size": 256, "moe_intermediate_size": 64}
     monkeypatch.setitem(PRESETS, name, PRESETS[name]._replace(config=PRESETS[name].config | narrow))
     monkeypatch.setattr(measurement, "_MOST_PREFILLS", 1)
-    job = Job(name, tokens=40, steps=2, dtype="float32")
-    stock, patched = (measurement.measure(job, side, lambda _: None) for side in (False, True))
-    result = comparison.summarise(job, stock, patched, 2e-5)
+    job = Job(name, tokens=40, steps=2, dtype="float32", tolerance=2e-5)
+    stock, patched = (measure_here(job, side) for side in (False, True))
+    result = comparison.summarise(job, stock, patched)
     assert result["agree"] and result["random_weights"]
-    assert {layer["kind"] for layer in result["layers"] if layer["patched"]} == KINDS[name]
+    assert {layer["kind"] for layer in result["layers"] if layer["patched"]} >= KINDS[name]
     assert not any(layer["patched"] for layer in stock["setup"]["layers"])
 
 
@@ -108,13 +102,49 @@ def test_stock_out_of_memory_still_reports_the_patched_run(compare_with, work):
         assert text in finished.stdout
 
 
+def test_running_out_of_memory_in_a_later_step_keeps_the_earlier_result(compare_with):
+    finished = compare_with(worker_faults.stock_runs_out_after_a_result, "--json")
+    assert json.loads(finished.stdout)["agree"] is True
+    assert "stock: left out the last step" in finished.stderr
+
+
+def test_stock_gets_its_faster_attention_in_each_phase(tmp_path, monkeypatch):
+    config = transformers.DeepseekV3Config(**TINY, kv_lora_rank=32, q_lora_rank=16)
+    transformers.DeepseekV3ForCausalLM(config).save_pretrained(tmp_path)
+    seconds = {"sdpa": {"prefill_s": 3, "decode_s": 1}, "eager": {"prefill_s": 2, "decode_s": 4}}
+    time = measurement._time
+    monkeypatch.setattr(
+        measurement,
+        "_time",
+        lambda model, *rest: time(model, *rest) | seconds[model.config._attn_implementation],
+    )
+    stock = measure_here(Job(str(tmp_path), tokens=4, steps=1, dtype="bfloat16"), patched=False)
+    assert (stock["prefill_s"], stock["decode_s"]) == (2, 1)
+    assert stock["attention"] == {"prefill": "eager", "decode": "sdpa"}
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_the_worker_ends_with_the_command(ending):
+    script = (
+        "import worker_faults; from hybridattn.cli import isolation, job; "
+        "isolation.run_isolated(worker_faults.sleeps, job.Job(''), True, print)"
+    )
+    command = [sys.executable, "-u", "-c", script]
+    with subprocess.Popen(command, cwd=Path(__file__).parent, stdout=subprocess.PIPE) as process:
+        worker = os.pidfd_open(int(process.stdout.readline()))
+        process.send_signal(ending)
+    ended, _, _ = select.select([worker], [], [], 20)
+    os.close(worker)
+    assert ended
+
+
 @pytest.mark.parametrize("work", [worker_faults.decode_is_wrong, worker_faults.decode_is_nan])
 def test_disagreement_exits_non_zero(compare_with, work, capfd):
     finished = compare_with(work, "--json")
     result = json.loads(finished.stdout)
     assert (finished.exit_code, result["agree"]) == (1, False)
     assert capfd.readouterr().out == ""
-    comparison.show(result)
+    comparison_view.show(result)
     assert "DISAGREE" in capfd.readouterr().out
 
 
@@ -138,6 +168,15 @@ def test_a_missing_model_is_one_line():
     assert_refused(compare("no-such/[model]"), "no-such/[model] is no folder and no preset")
 
 
+@pytest.mark.parametrize("name", ["./absent", "/absent/model", "~/absent", "../absent", "absent/", "a/b/c"])
+def test_a_missing_folder_is_called_that(name):
+    assert_refused(compare(name), f"the folder {name} does not exist")
+
+
+def test_a_file_is_not_taken_for_a_model():
+    assert_refused(compare(__file__), "is a file; name the folder")
+
+
 def test_a_missing_extra_is_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert_refused(compare(), "pip install 'hybridattn[hf]'")
@@ -147,7 +186,7 @@ def test_a_missing_extra_is_one_line(monkeypatch):
     ("config", "message"),
     [
         (None, "cannot read a model's config"),
-        (transformers.LlamaConfig(**TINY), "llama model has no KDA, Gated DeltaNet, MLA or DSA layer"),
+        (transformers.MambaConfig(**TINY), "not supported: MambaForCausalLM has nothing to patch"),
         (transformers.ViTConfig(), "no causal language model"),
         (transformers.DeepseekV3Config(**TINY), "cannot load the weights"),
     ],

@@ -21,29 +21,40 @@ def made_up_run(logits=LOGITS):
 def stock_is_killed(job, patched, progress):
     if not patched:
         os.kill(os.getpid(), signal.SIGKILL)
-    return made_up_run()
+    yield made_up_run()
 
 
 def stock_is_refused_memory(job, patched, progress):
     if not patched:
         np.empty(2**60, np.uint8)
-    return made_up_run()
+    yield made_up_run()
 
 
 def stock_outgrows_the_limit(job, patched, progress):
     if not patched:
         _held = np.ones(300_000_000, np.uint8)
         time.sleep(60)
-    return made_up_run()
+    yield made_up_run()
 
 
 def decode_is_wrong(job, patched, progress):
     print("A library's chatter.")
-    return made_up_run(LOGITS * (1.01 if patched else 1))
+    yield made_up_run(LOGITS * (1.01 if patched else 1))
 
 
 def decode_is_nan(job, patched, progress):
-    return made_up_run(LOGITS * (np.nan if patched else 1))
+    yield made_up_run(LOGITS * (np.nan if patched else 1))
+
+
+def stock_runs_out_after_a_result(job, patched, progress):
+    yield made_up_run()
+    if not patched:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def sleeps(job, patched, progress):
+    progress(os.getpid())
+    time.sleep(60)
 
 
 def crashes(job, patched, progress):
@@ -61,4 +72,4 @@ def frees_a_large_block(job, patched, progress):
     block = ctypes.c_void_p(libc.malloc(size))
     ctypes.memset(block, 1, size)
     libc.free(block)
-    return {"kept": (memory_bytes("self", "RssAnon") - before) / size, "peak": memory_bytes("self", "VmHWM")}
+    yield {"kept": (memory_bytes("self", "RssAnon") - before) / size, "peak": memory_bytes("self", "VmHWM")}

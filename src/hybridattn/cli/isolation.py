@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,10 +14,12 @@ from typing import Any
 from hybridattn.cli.job import CommandError, Job, OutOfMemory, Progress
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+_PR_SET_PDEATHSIG = 1  # From Linux's prctl.h.
 _WATCH_SECONDS = 0.05
 _OUT_OF_MEMORY = re.compile("MemoryError|out of memory|allocate memory|bad_alloc", re.IGNORECASE)
 
-Work = Callable[[Job, bool, Progress], dict[str, Any]]
+# It yields results, each more complete than the one before.
+Work = Callable[[Job, bool, Progress], Iterator[dict[str, Any]]]
 
 
 def memory_bytes(process: int | str, field: str) -> int:
@@ -26,13 +28,31 @@ def memory_bytes(process: int | str, field: str) -> int:
 
 
 def run_isolated(work: Work, job: Job, patched: bool, progress: Progress) -> dict[str, Any]:
-    """Returns `work(job, patched, progress)`, or raises `OutOfMemory` or another `CommandError`."""
+    """The last result of `work(job, patched, progress)`, even if memory runs out after it.
+
+    Raises `OutOfMemory` if there is none by then, and another `CommandError` if the work fails.
+    """
+    result: dict[str, Any] = {}
+    try:
+        for message in _messages(work, job, patched):
+            if isinstance(message, dict):
+                result = message
+            else:
+                progress(message)
+    except OutOfMemory as error:
+        if not result:
+            raise
+        progress(f"left out the last step, which {error}")
+    return result
+
+
+def _messages(work: Work, job: Job, patched: bool) -> Iterator[str | dict[str, Any]]:
     # Stopping just short of all free memory keeps the machine from swapping.
     free = 0.95 * _read_kilobytes("/proc/meminfo", "MemAvailable")
     limit = free if job.max_memory_gb is None else job.max_memory_gb * 1e9
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(theirs, work, job, patched))
+    process = context.Process(target=_serve, args=(theirs, os.getpid(), work, job, patched))
     process.start()
     theirs.close()
     try:
@@ -43,9 +63,9 @@ def run_isolated(work: Work, job: Job, patched: bool, progress: Progress) -> dic
                 message = ours.recv()
                 if isinstance(message, CommandError):
                     raise message
-                if isinstance(message, dict):
-                    return message
-                progress(message)
+                if message is None:
+                    return
+                yield message
     except EOFError:
         process.join()
         if process.exitcode == -signal.SIGKILL:
@@ -57,17 +77,23 @@ def run_isolated(work: Work, job: Job, patched: bool, progress: Progress) -> dic
         ours.close()
 
 
-def _serve(pipe: Connection, work: Work, job: Job, patched: bool) -> None:
+def _serve(pipe: Connection, parent: int, work: Work, job: Job, patched: bool) -> None:
+    libc = ctypes.CDLL(None)
+    # However the command ends, even by SIGKILL, the system ends this process too.
+    libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:  # It has ended already.
+        return
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles it, and ends this process.
     os.dup2(2, 1)  # Standard output is for the results alone.
     with suppress(OSError):  # If memory runs out, the system should pick this process.
         Path("/proc/self/oom_score_adj").write_text("1000")
     if job.allocator == "fair":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
     try:
-        pipe.send(work(job, patched, pipe.send))
+        for result in work(job, patched, pipe.send):
+            pipe.send(result)
+        pipe.send(None)
     except CommandError as error:
         pipe.send(error)
     except Exception as error:

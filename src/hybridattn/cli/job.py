@@ -17,10 +17,18 @@ class OutOfMemory(CommandError):
 @dataclass(frozen=True)
 class Job:
     model: str
-    tokens: int = 1024
+    tokens: int = 1024  # Of a text, the most that are used.
     batch: int = 1
     steps: int = 16
     dtype: str | None = None
     device: str = "cpu"
     allocator: str = "fair"
     max_memory_gb: float | None = None
+    tolerance: float | None = None
+    text: str | None = None  # Without one, the prompt is random tokens.
+    chat: bool = False
+    new_tokens: int = 32
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

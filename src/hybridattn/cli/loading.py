@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
-from hybridattn.cli.job import CommandError
+from hybridattn.cli.inputs import source_of
+from hybridattn.cli.job import CommandError, first_line
 from hybridattn.cli.presets import PRESETS, Preset
-from hybridattn.hf import patch_report
+from hybridattn.hf import patch
 
 # Weights repeat these random numbers. A prime count keeps the rows of a matrix different.
 _RANDOM_NUMBERS = 1_000_003
+_NARROWEST_MATRIX = 64  # Convolutions and gates are narrower, and get the model's own initial values.
 _TINY_VISION_TOWER = {
     "depth": 1,
     "hidden_size": 16,
@@ -50,15 +51,16 @@ def build_preset(preset: Preset, dtype: torch.dtype) -> Any:
         fields = {"text_config": fields, "vision_config": _TINY_VISION_TOWER}
     model = _skeleton(transformers.AutoConfig.for_model(preset.model_type, **fields), dtype)
     model.to_empty(device="cpu")
+    model.tie_weights()
     torch.manual_seed(0)
     numbers = (0.02 * torch.randn(_RANDOM_NUMBERS)).to(dtype)
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
+    for weight in model.parameters():
+        if weight.ndim > 1 and weight.shape[-1] >= _NARROWEST_MATRIX:
             # Drawing every weight would take longer than the measurement.
             shuffled = numbers.roll(int(torch.randint(_RANDOM_NUMBERS, ())))
-            for part in module.weight.detach().view(-1).split(_RANDOM_NUMBERS):
+            for part in weight.detach().view(-1).split(_RANDOM_NUMBERS):
                 part.copy_(shuffled[: len(part)])
-            module.weight._is_hf_initialized = True  # type: ignore[attr-defined]
+            weight._is_hf_initialized = True
     model.init_weights()
     return model
 
@@ -77,29 +79,24 @@ def _skeleton(config: Any, dtype: torch.dtype) -> Any:
 
 
 def _load_checkpoint(name: str, dtype: torch.dtype) -> Any:
-    source = str(Path(name).expanduser()) if name.startswith("~/") else name
+    source = source_of(name)
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except Exception as error:
         if Path(source).exists():
-            raise CommandError(f"cannot read a model's config from {name}: {_first_line(error)}") from error
+            raise CommandError(f"cannot read a model's config from {name}: {first_line(error)}") from error
         raise CommandError(
             f"{name} is no folder and no preset ({', '.join(PRESETS)}), and the hub did not supply it: "
-            f"{_first_line(error)}"
+            f"{first_line(error)}"
         ) from error
-    # This refuses a model before its weights are downloaded.
     skeleton = _skeleton(config, dtype)
-    if not patch_report(skeleton):
-        raise CommandError(
-            f"{name} is not supported: this {config.model_type} model has no "
-            "KDA, Gated DeltaNet, MLA or DSA layer"
-        )
+    model_class = type(skeleton)
+    try:
+        patch(skeleton)  # This refuses a model before its weights are downloaded.
+    except ValueError as error:
+        raise CommandError(f"{name} is not supported: {error}") from error
     torch.manual_seed(0)  # Weights that the checkpoint lacks must be the same in both runs.
     try:
-        return type(skeleton).from_pretrained(source, dtype=dtype)
+        return model_class.from_pretrained(source, dtype=dtype)
     except OSError as error:
-        raise CommandError(f"cannot load the weights of {name}: {_first_line(error)}") from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+        raise CommandError(f"cannot load the weights of {name}: {first_line(error)}") from error

@@ -1,18 +1,23 @@
-"""Times one model, stock or patched, in the current process."""
+"""Measures one model, stock or patched, in the current process."""
 
 import statistics
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from hybridattn.cli.isolation import memory_bytes
 from hybridattn.cli.job import CommandError, Job, Progress
+from hybridattn.cli.judgement import Logits
 from hybridattn.cli.loading import choose_device, choose_dtype, load_model
+from hybridattn.cli.output import finite
+from hybridattn.cli.text import Text
 from hybridattn.hf import patch, patch_report
 
 # The logits of this many of the prompt's last tokens are compared.
@@ -21,68 +26,135 @@ _COMPARED_TOKENS = 32
 _ENOUGH_SECONDS = 1.0
 _MOST_PREFILLS = 15
 
-# Given the model and "prefill" or "decode", makes a context around each timed call.
-Observer = Callable[[Any, str], AbstractContextManager[Any]]
+
+class Tokens(NamedTuple):
+    prompt: Tensor  # [batch, tokens]
+    fed: Tensor  # [batch, steps]. Decoding gets fixed tokens, so one different choice cannot part the runs.
 
 
 @torch.no_grad()
-def measure(
-    job: Job, patched: bool, progress: Progress, *, observer: Observer = lambda *_: nullcontext()
-) -> dict[str, Any]:
-    """Returns median times, peak memory and logits. Decode feeds fixed tokens, so runs stay comparable."""
+def measure(job: Job, patched: bool, progress: Progress) -> Iterator[dict[str, Any]]:
+    """Yields median times, peak memory and logits; then, for stock, the same again with more in it."""
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     device = choose_device(job.device)
     dtype = choose_dtype(job.dtype, device)
     progress("loading the model")
     model = load_model(job.model, dtype, device)
     if patched:
         _patch(model)
-    vocabulary = model.get_input_embeddings().num_embeddings
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(vocabulary, (job.batch, job.tokens + job.steps), generator=generator).to(device)
-    prompt, continuation = ids[:, : job.tokens], ids[:, job.tokens :].split(1, 1)
+    text = None if job.text is None else Text(job, model)
+    tokens = _choose_tokens(job, model, text)
+    result = _time(model, tokens, progress)
+    on_gpu = device.type == "cuda"
+    result["peak_bytes"] = (
+        torch.cuda.max_memory_allocated(device) if on_gpu else memory_bytes("self", "VmHWM")
+    )
+    result["setup"] = {
+        "tokens": tokens.prompt.shape[1],
+        "text_cut": text and text.cut,
+        "dtype": str(dtype).removeprefix("torch."),
+        "hardware": torch.cuda.get_device_name(device) if on_gpu else _describe_cpu(),
+        "threads": torch.get_num_threads(),
+        "parameters": model.num_parameters(),
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+        "layers": [layer._asdict() for layer in patch_report(model)],
+    }
+    if text is not None:
+        progress("scoring and continuing the text")
+        perplexity = text.perplexity(model)
+        result |= {"perplexity": perplexity and finite(perplexity), "continuation": text.continuation(model)}
+    yield result
+    if patched:
+        return
+    # Each of these can need more memory than the run so far, so each comes after a result that can stand.
+    if dtype is not torch.float32 and job.tolerance is None:
+        progress("computing the logits in float32")
+        result = result | {"exact_logits": _float32_logits(model, tokens)}
+        yield result
+    if model.config.get_text_config()._attn_implementation == "sdpa":
+        model.set_attn_implementation("eager")
+        paths = {
+            "sdpa": result,
+            "eager": _time(model, tokens, lambda step: progress(f"eager attention: {step}")),
+        }
+        faster = {phase: min(paths, key=lambda name: paths[name][f"{phase}_s"]) for phase in result["logits"]}
+        yield (
+            result
+            | {"attention": faster}
+            | {f"{phase}_s": paths[name][f"{phase}_s"] for phase, name in faster.items()}
+        )
+
+
+def _choose_tokens(job: Job, model: Any, text: Text | None) -> Tokens:
+    if text is None:
+        vocabulary, generator = model.get_input_embeddings().num_embeddings, torch.Generator().manual_seed(0)
+        ids = torch.randint(vocabulary, (job.batch, job.tokens + job.steps), generator=generator)
+    else:  # The text starts again after its end.
+        ids = text.ids[torch.arange(len(text.ids) + job.steps) % len(text.ids)].repeat(job.batch, 1)
+    return Tokens(*ids.to(model.device).tensor_split([-job.steps], 1))
+
+
+def _time(model: Any, tokens: Tokens, progress: Progress) -> dict[str, Any]:
     seconds: dict[str, list[float]] = {"prefill": [], "decode": []}
 
     def timed(phase: str, ids: Tensor, cache: Any) -> Any:
-        with observer(model, phase):
-            start = synchronised_clock(device)
-            output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-            seconds[phase].append(synchronised_clock(device) - start)
+        start = _synchronised_clock(model.device)
+        output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+        seconds[phase].append(_synchronised_clock(model.device) - start)
         return output
 
-    progress(f"warming up on {job.batch} x {job.tokens:,} tokens")
-    output = model(prompt, use_cache=True, logits_to_keep=_COMPARED_TOKENS)
-    logits = {"prefill": output.logits, "decode": []}
-    model(continuation[0], cache=output.cache, use_cache=True)
+    progress("warming up on {} x {:,} tokens".format(*tokens.prompt.shape))
+    output = model(tokens.prompt, use_cache=True, logits_to_keep=_COMPARED_TOKENS)
+    prefill_logits, decode_logits = output.logits, []
+    model(tokens.fed[:, :1], cache=output.cache, use_cache=True)
     progress("timing prefill")
     while sum(seconds["prefill"]) < _ENOUGH_SECONDS and len(seconds["prefill"]) < _MOST_PREFILLS:
         del output  # Two caches at once would count towards the peak.
-        output = timed("prefill", prompt, None)
-    progress(f"timing {job.steps} decode steps")
-    for token in continuation:
+        output = timed("prefill", tokens.prompt, None)
+    progress(f"timing {tokens.fed.shape[1]} decode steps")
+    for token in tokens.fed.split(1, 1):
         output = timed("decode", token, output.cache)
-        logits["decode"].append(output.logits)
-    logits["decode"] = torch.cat(logits["decode"], 1)
-
-    on_gpu = device.type == "cuda"
-    return {
-        "prefill_s": statistics.median(seconds["prefill"]),
-        "decode_s": statistics.median(seconds["decode"]),
-        "peak_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else memory_bytes("self", "VmHWM"),
-        "logits": {phase: values.float().cpu().numpy() for phase, values in logits.items()},
-        "setup": {
-            "dtype": str(dtype).removeprefix("torch."),
-            "hardware": torch.cuda.get_device_name(device) if on_gpu else _describe_cpu(),
-            "threads": torch.get_num_threads(),
-            "parameters": model.num_parameters(),
-            "torch": str(torch.__version__),
-            "transformers": transformers.__version__,
-            "layers": [layer._asdict() for layer in patch_report(model)],
-        },
-    }
+        decode_logits.append(output.logits)
+    medians = {f"{phase}_s": statistics.median(times) for phase, times in seconds.items()}
+    return {**medians, "logits": _by_phase(prefill_logits, torch.cat(decode_logits, 1))}
 
 
-def synchronised_clock(device: torch.device) -> float:
+def _by_phase(prefill: Tensor, decode: Tensor) -> Logits:
+    return {"prefill": prefill.float().cpu().numpy(), "decode": decode.float().cpu().numpy()}
+
+
+def _float32_logits(model: Any, tokens: Tokens) -> Logits:
+    """What the same 16-bit weights give when nothing else is rounded to 16 bits."""
+    steps = tokens.fed.shape[1]
+    with _weights_read_as_float32(model):
+        logits = model(torch.cat(tokens, 1), use_cache=False, logits_to_keep=_COMPARED_TOKENS + steps).logits
+    return _by_phase(logits[:, :-steps], logits[:, -steps:])
+
+
+class _Widen(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+@contextmanager
+def _weights_read_as_float32(model: nn.Module) -> Iterator[None]:
+    """Widens each weight only while it is used, because a float32 copy of the model may not fit."""
+    narrow = [
+        (module, name)
+        for module in model.modules()
+        for name, tensor in chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+        if tensor.dtype in (torch.bfloat16, torch.float16)
+    ]
+    for module, name in narrow:
+        parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+    yield
+    for module, name in narrow:
+        parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+
+
+def _synchronised_clock(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()

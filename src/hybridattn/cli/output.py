@@ -1,17 +1,34 @@
-"""The command's consoles. Markup is off, because model names and error messages are the user's text."""
+"""The command's consoles. Names, messages and continuations are the user's text, and print as text."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich import progress
 from rich.console import Console
+from rich.text import Text
 
 from hybridattn.cli.job import Progress
 
+# Control characters but for tab and newline, overrides of the writing direction, and undecodable bytes.
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey."""
+    return _NOT_TEXT.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        encodable = printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
+        return super().render_str(encodable, **options)
+
 
 def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return _PlainConsole(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Slices of real models that need no download: a few layers with real attention widths and random weights."""
+"""Models with real widths and random weights, which need no download: whole ones, and slices of attention."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 class Preset(NamedTuple):
     title: str
     model_type: str
-    config: dict[
-        str, Any
-    ]  # Fields that differ from the defaults of the model type, which are its real sizes.
+    config: dict[str, Any]  # Fields that differ from the model type's defaults, which are its real sizes.
     tokens: int  # Short, because the stock model needs gigabytes for it.
+
+
+_NO_SPECIAL_TOKENS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
 
 
 def _slice(*layer_types: str) -> dict[str, Any]:
@@ -20,9 +21,7 @@ def _slice(*layer_types: str) -> dict[str, Any]:
         "mlp_layer_types": ["dense"] * len(layer_types),
         "intermediate_size": 1024,
         "vocab_size": 1024,
-        "pad_token_id": None,
-        "bos_token_id": None,
-        "eos_token_id": None,
+        **_NO_SPECIAL_TOKENS,
     }
 
 
@@ -56,4 +55,31 @@ PRESETS = {
         2560,
     ),
     "kda-dsa": Preset("GLM-5-Next, 1 KDA layer and 1 DSA layer", "glm5_next", _slice(_DELTA, _SPARSE), 512),
+    "qwen3.5-0.8b": Preset(
+        "Qwen3.5-0.8B, all of it",
+        "qwen3_5_text",
+        {
+            "num_hidden_layers": 24,
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "linear_num_value_heads": 16,
+            "tie_word_embeddings": True,
+        },
+        384,
+    ),
+    "kimi-linear-moe": Preset(
+        "Kimi Linear with experts: 4 of its 27 layers, 32 of its 256 experts, and 4/27 of its vocabulary",
+        "kimi_linear",
+        {
+            "num_hidden_layers": 4,
+            "layer_types": [_DELTA, _DELTA, _DELTA, _FULL],
+            "mlp_layer_types": ["sparse"] * 4,
+            "num_local_experts": 32,  # A token still uses 8.
+            "vocab_size": 24320,  # The head keeps its share of the time.
+            **_NO_SPECIAL_TOKENS,
+        },
+        384,
+    ),
 }

@@ -1,0 +1,72 @@
+"""In 16 bits, `hybridattn compare` passes a right model however deep, and fails a wrong one."""
+
+import numpy as np
+import pytest
+import torch
+from command_support import measure_here
+
+from hybridattn.cli import comparison, loading, measurement
+from hybridattn.cli.job import Job
+from hybridattn.cli.judgement import TOLERANCES, judge
+from hybridattn.cli.presets import PRESETS
+
+NARROW = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 256, "head_dim": 32}
+NARROW |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
+JOB = Job("qwen3.5-0.8b", tokens=24, steps=3, dtype="bfloat16")
+
+
+def set_depth(monkeypatch, layers):
+    preset = PRESETS[JOB.model]
+    config = preset.config | NARROW | {"num_hidden_layers": layers}
+    monkeypatch.setitem(PRESETS, JOB.model, preset._replace(config=config))
+    monkeypatch.setattr(measurement, "_MOST_PREFILLS", 1)
+
+
+def largest_difference(result):
+    return max(phase["relative_error"] for phase in result["logits"].values())
+
+
+def test_a_deep_model_agrees_though_it_drifts_past_any_fixed_tolerance(monkeypatch):
+    set_depth(monkeypatch, 96)
+    result = comparison.summarise(JOB, measure_here(JOB, False), measure_here(JOB, True))
+    assert (result["agree"], result["judged_against"]) == (True, "float32")
+    assert largest_difference(result) > TOLERANCES["bfloat16"]
+
+
+def test_a_broken_model_disagrees_though_it_stays_within_the_fixed_tolerance(monkeypatch):
+    set_depth(monkeypatch, 4)
+    stock, patch = measure_here(JOB, False), measurement.patch
+    assert comparison.summarise(JOB, stock, measure_here(JOB, True))["agree"]
+
+    def patch_with_a_wrong_scale(model):
+        patch(model).model.layers[0].linear_attn.out_proj.weight.mul_(1.12)
+
+    monkeypatch.setattr(measurement, "patch", patch_with_a_wrong_scale)
+    result = comparison.summarise(JOB, stock, measure_here(JOB, True))
+    assert result["agree"] is False and largest_difference(result) < TOLERANCES["bfloat16"]
+
+
+@torch.no_grad()
+def test_the_reference_is_the_same_weights_in_float32_and_leaves_the_model_as_it_was(monkeypatch):
+    set_depth(monkeypatch, 4)
+    model = loading.load_model(JOB.model, torch.bfloat16, torch.device("cpu"))
+    ids = torch.randint(256, (2, 10))
+    before = model(ids).logits
+    found = measurement._float32_logits(model, measurement.Tokens(ids[:, :7], ids[:, 7:]))
+    assert torch.equal(model(ids).logits, before)
+    expected = model.float()(ids).logits.numpy()
+    np.testing.assert_allclose(found["prefill"], expected[:, :7], atol=1e-5)
+    np.testing.assert_allclose(found["decode"], expected[:, 7:], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("one_token", "stock_error", "agree"),
+    [(1.1, 0.01, True), (2.0, 0.01, False), (np.nan, 0.01, False), (1.0, np.nan, True), (2.0, np.nan, False)],
+)
+def test_one_token_may_be_rerouted_but_not_ruined(one_token, stock_error, agree):
+    exact = np.random.default_rng(0).standard_normal((1, 16, 50))
+    exact[..., 0] = -np.inf
+    patched = exact * 1.01
+    patched[0, 3] *= one_token
+    runs = ({"decode": logits} for logits in (patched, exact * (1 + stock_error), exact))
+    assert judge(*runs, TOLERANCES["bfloat16"])["agree"] is agree
