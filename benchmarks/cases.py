@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import normalize, softplus
 
 import hybridattn as ha
+from hybridattn.ops.common.accuracy import relative_error
 from hybridattn.ops.linear.api import linear
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "fp8": torch.bfloat16}
@@ -22,10 +23,6 @@ class Problem:
     inputs: dict = field(default_factory=dict)
     uses_bf16_dot: bool = False
     forward: Callable | None = None  # alone, where `run` has a backward pass
-
-
-def relative_error(got, expected):
-    return float((got.detach().double() - expected).norm() / expected.norm())
 
 
 def randn(*shape, dtype):

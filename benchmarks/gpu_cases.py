@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import hybridattn
+from hybridattn.ops.common.accuracy import relative_error
 
 LATENT, ROPE, PAGE, WIDTH = 512, 64, 64, 128
 SCALE = 192**-0.5
@@ -31,10 +32,6 @@ class Problem(NamedTuple):
 
 def _random(dtype, *shape):
     return torch.randn(shape, dtype=dtype)
-
-
-def _relative_error(actual, expected):
-    return float((actual.double() - expected).norm() / expected.norm())
 
 
 def _bytes(*tensors):
@@ -89,7 +86,7 @@ def kda(dtype, tokens, heads, decay, train=False):
     return Problem(
         timed(ours),
         {"fla": fla} | ({} if train or bound is None else {"FlashKDA": flash_kda}),
-        lambda result: _relative_error(result[sample], expected),
+        lambda result: relative_error(result[sample], expected),
         1.2e-2 if train else 6e-3,
         6 * tokens * heads * WIDTH**2 * (3 if train else 1),
         _bytes(*leaves, v) * (3 if train else 1),
@@ -110,7 +107,7 @@ def kda_decode(dtype, batch, heads):
         return lambda: fused_recurrent_kda(*inputs, **options)[0]
 
     run = partial(hybridattn.kda_update, *inputs, states, slots, qk_l2norm=True, backend="triton")
-    error = partial(_relative_error, expected=expected)
+    error = partial(relative_error, expected=expected)
     return Problem(run, {"fla": fla}, error, 6e-3, 6 * states.numel(), 2 * states.nbytes, graphed=True)
 
 
@@ -128,7 +125,7 @@ def _streamed(op, inputs, train):
     return Problem(
         timed("triton", inputs, seed),
         {},
-        lambda result: _relative_error(result[:, :8], expected),
+        lambda result: relative_error(result[:, :8], expected),
         1.2e-2 if train else 6e-3,
         0,
         _bytes(*large, seed) * (2 if train else 1) + (_bytes(*large) if train else 0),
@@ -178,7 +175,7 @@ def mla_decode(dtype, batch, heads, keys):
     return Problem(
         partial(hybridattn.mla, q, kv, scale=SCALE, page_table=table, seq_lens=lengths, backend="triton"),
         {"FlashMLA": flash_mla, "compiled PyTorch": compiled},
-        lambda result: _relative_error(result[:1], expected),
+        lambda result: relative_error(result[:1], expected),
         6e-3,
         2 * batch * heads * keys * (2 * LATENT + ROPE),
         kv.nbytes,
@@ -202,7 +199,7 @@ def expanded(dtype, tokens, heads, train=False):
     return Problem(
         timed(partial(hybridattn.attention, backend="triton")),
         {"PyTorch SDPA": lambda: timed(sdpa)},
-        lambda result: _relative_error(result[:, :, :1], expected),
+        lambda result: relative_error(result[:, :, :1], expected),
         1.2e-2 if train else 6e-3,
         tokens**2 * heads * (2 * WIDTH + ROPE) * (3 if train else 1),
         _bytes(q, k, v, v),
@@ -237,7 +234,7 @@ def sparse_prefill(dtype, tokens, heads, keys, topk, train=False):
     return Problem(
         timed("triton", q, kv, indices, seed),
         {} if train else {"FlashMLA": flash_mla, "compiled PyTorch": compiled},
-        lambda result: _relative_error(result[:, -2:], expected),
+        lambda result: relative_error(result[:, -2:], expected),
         1.2e-2 if train else 6e-3,
         2 * tokens * heads * topk * (2 * LATENT + ROPE) * (3 if train else 1),
         _bytes(q, seed, kv, indices),
@@ -270,7 +267,7 @@ def sparse_fp8_decode(dtype, batch, heads, keys, topk):
     return Problem(
         partial(attend, q, "triton"),
         {"FlashMLA": flash_mla},
-        lambda result: _relative_error(result[:1], expected),
+        lambda result: relative_error(result[:1], expected),
         6e-3,
         2 * batch * heads * topk * (2 * LATENT + ROPE),
         batch * topk * kv.shape[2],

@@ -14,6 +14,7 @@ from torch import nn
 
 import hybridattn
 from hybridattn import distributed
+from hybridattn.ops.common.accuracy import relative_error
 
 HIDDEN, HEADS, WIDTH, LATENT = 64, 2, 32, 48
 TOLERANCE = 1e-4
@@ -49,10 +50,6 @@ class HybridBlock(nn.Module):
 def output_and_gradients(block, ops, x, cu_seqlens):
     out = block(ops, x, cu_seqlens)
     return out.detach(), torch.autograd.grad(out.square().sum(), list(block.parameters()))
-
-
-def relative_error(actual, expected):
-    return (actual - expected).norm() / expected.norm()
 
 
 def main():

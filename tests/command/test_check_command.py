@@ -39,6 +39,13 @@ def wrong_gradient(out):
     return out.detach() + 1.01 * (out - out.detach())
 
 
+def one_wrong_element(out):
+    """Too little for the RMS error to show."""
+    gap = torch.zeros_like(out)
+    gap.view(-1)[out.abs().argmin()] = 5e-6 * out.detach().norm()
+    return out + gap
+
+
 def crash(out):
     raise RuntimeError("[/no] such kernel")
 
@@ -47,6 +54,7 @@ def crash(out):
     ("fault", "message", "count"),
     [
         (lambda out: out + 1e-3, "FAILED gated_rms_norm, forward, float32: error", 1),
+        (one_wrong_element, "FAILED gated_rms_norm, forward, float32: error 5.0e-06", 1),
         (wrong_gradient, "FAILED gated_rms_norm, backward, float32: error 1.0e-02", 1),
         (lambda out: out * torch.nan, "not finite", 2),
         (crash, "RuntimeError: [/no] such kernel", 2),

@@ -16,12 +16,9 @@ from hybridattn.backends.cpu import target
 from hybridattn.cli.check_cases import Case, cases
 from hybridattn.cli.job import CommandError
 from hybridattn.cli.output import console, finite, format_error, progress_display
+from hybridattn.ops.common import accuracy
 
-# Relative RMS error. Selections and FP8 bytes must be equal.
-_BOUNDS = {
-    "forward": {"float32": 1e-5, "bfloat16": 6e-3, "float16": 6e-3},
-    "backward": {"float32": 1e-4, "bfloat16": 1.2e-2, "float16": 6e-3},
-}
+_BOUNDS = {"forward": accuracy.RESULT_BOUNDS, "backward": accuracy.GRADIENT_BOUNDS}
 
 
 def check(backend: str | None, dtypes: list[str], *, gradients: bool) -> dict[str, Any]:
@@ -70,15 +67,17 @@ def _find_devices(backend: str | None, dtypes: list[str]) -> tuple[list[dict[str
 
 def _check_case(case: Case, device: dict[str, Any], dtype: str, which: str) -> dict[str, Any]:
     name = f"{case.op}, {case.variant}" if case.variant else case.op
-    result: dict[str, Any] = {"op": name, "dtype": dtype, "pass": which, "bound": _BOUNDS[which][dtype]}
+    bound = _BOUNDS[which][getattr(torch, dtype)]
+    result: dict[str, Any] = {"op": name, "dtype": dtype, "pass": which, "bound": bound}
     try:
         found = _run(case, device["backend"], device["device"], which)
         wanted = _run(case, "reference", "cpu", which)
-        errors = [_relative_error(*pair) for pair in zip(found, wanted, strict=True)]
+        errors = [_errors(*pair) for pair in zip(found, wanted, strict=True)]
     except Exception as error:  # One broken kernel must not hide the state of the others.
         return {**result, "error": None, "passed": False, "exception": f"{type(error).__name__}: {error}"}
-    worst = float(torch.stack(errors).max())
-    return {**result, "error": finite(worst), "passed": worst <= result["bound"]}
+    rms, worst = torch.tensor(errors, dtype=torch.float64).amax(0).tolist()  # A NaN wins.
+    passed = rms <= bound and worst <= accuracy.WORST_FACTOR * bound
+    return {**result, "error": finite(rms), "worst_error": finite(worst), "passed": passed}
 
 
 def _run(case: Case, backend: str, device: str, which: str) -> list[Tensor]:
@@ -103,12 +102,11 @@ def _run(case: Case, backend: str, device: str, which: str) -> list[Tensor]:
     return list(torch.autograd.grad(results, leaves, seeds))
 
 
-def _relative_error(found: Tensor, wanted: Tensor) -> Tensor:
-    found, wanted = found.detach().cpu(), wanted.detach()
+def _errors(found: Tensor, wanted: Tensor) -> list[float]:
+    """The RMS error and the worst element's. Selections and FP8 bytes must be equal."""
     if not wanted.is_floating_point():
-        return (found != wanted).any().double()
-    compared = ~(wanted.isinf() & (found == wanted))
-    return (found[compared] - wanted[compared]).norm() / wanted[compared].norm()
+        return [float((found.cpu() != wanted).any())] * 2
+    return [accuracy.relative_error(found, wanted), accuracy.worst_error(found, wanted)]
 
 
 def show(result: dict[str, Any]) -> None:
@@ -120,7 +118,10 @@ def show(result: dict[str, Any]) -> None:
         out.print(_table(device))
         for row in device["results"]:
             if not row["passed"]:
-                why = row.get("exception") or f"error {format_error(row['error'])}, bound {row['bound']:g}"
+                why = row.get("exception") or (
+                    f"error {format_error(row['error'])}, bound {row['bound']:g}; in the worst element "
+                    f"{format_error(row['worst_error'])}, bound {accuracy.WORST_FACTOR * row['bound']:g}"
+                )
                 out.print(f"FAILED {row['op']}, {row['pass']}, {row['dtype']}: {why}", style="red")
     for backend, reason in result["unavailable"].items():
         out.print(f"Back end {backend} was not checked: {reason}.")
