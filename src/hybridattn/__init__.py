@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hybridattn.ops.indexer.api import index_topk
     from hybridattn.ops.indexer_loss.api import index_scores, indexer_kl_loss
     from hybridattn.ops.kda.api import BetaLogits, Summary, kda, kda_summary, kda_update
+    from hybridattn.ops.latent_attention.api import latent_attention
     from hybridattn.ops.merge.api import merge_attention
     from hybridattn.ops.norm.api import gated_rms_norm
     from hybridattn.ops.rows.fp8 import fp8_row_bytes
@@ -37,6 +38,7 @@ __all__ = [
     "kda_gate",
     "kda_summary",
     "kda_update",
+    "latent_attention",
     "merge_attention",
     "mla",
     "nn",
@@ -58,6 +60,7 @@ _NAMES_BY_MODULE = {
     "ops.indexer.api": ("index_topk",),
     "ops.indexer_loss.api": ("index_scores", "indexer_kl_loss"),
     "ops.kda.api": ("BetaLogits", "Summary", "kda", "kda_summary", "kda_update"),
+    "ops.latent_attention.api": ("latent_attention",),
     "ops.merge.api": ("merge_attention",),
     "ops.norm.api": ("gated_rms_norm",),
 }

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from hybridattn.cache import HybridCache
 from hybridattn.nn import IndexerConfig, MultiHeadLatentAttention, Rope, Selection, Yarn
+from hybridattn.ops.latent_attention import absorbed, expanded
 
 YARN = Yarn(factor=8, original_length=32, mscale=1.0, mscale_all_dim=0.707)
 FORMS = {
@@ -108,21 +109,19 @@ def test_rope_pairings_at_any_position(pairing, score, offset):
 
 
 def test_a_mixed_step_expands_its_long_chunks_and_absorbs_the_rest(monkeypatch):
-    from hybridattn.ops.latent_attention import api as forms
-
     model = TinyHybrid("mla")
     cache = model.cache(pages=64, max_sequences=5)
     history = {cache.add(): list(range(length)) for length in (30, 9, 0, 0, 0)}
     model.feed(cache, {sequence: tokens for sequence, tokens in history.items() if tokens})
     new, calls = dict(zip(history, ([1], [2], [3] * 20, [4] * 22, [5] * 40))), []
 
-    def spy(name):
-        op = getattr(forms, name)
+    def spy(module, name):
+        op = getattr(module, name)
         monkeypatch.setattr(
-            forms, name, lambda q, *a, **k: calls.append((name, q[0].shape[1])) or op(q, *a, **k)
+            module, name, lambda q, *a, **k: calls.append((name, q[0].shape[1])) or op(q, *a, **k)
         )
 
-    spy("mla"), spy("attention")
+    spy(absorbed, "mla"), spy(expanded, "attention")
     outputs = model.feed(cache, new)
     assert calls == [("mla", 2), ("attention", 42), ("attention", 40)]
     for sequence, out in outputs.items():

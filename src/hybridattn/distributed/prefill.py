@@ -12,7 +12,9 @@ from hybridattn.ops.attention import api as attention_ops
 from hybridattn.ops.attention.api import Rows
 from hybridattn.ops.common.dispatch import Backend
 from hybridattn.ops.indexer import api as indexer_ops
-from hybridattn.ops.latent_attention import api as forms
+from hybridattn.ops.latent_attention import api as latent_ops
+from hybridattn.ops.latent_attention.cost import Form
+from hybridattn.ops.rows.packed import packed_as_pages
 
 
 def mla(
@@ -91,7 +93,7 @@ def latent_attention(
     value_up: Tensor,
     *,
     scale: float,
-    form: forms.Form | None = None,
+    form: Form | None = None,
     cu_seqlens: Tensor | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
@@ -123,7 +125,7 @@ def latent_attention(
     if keys.key_bounds is not None:
         options |= {"cu_seqlens": keys.query_bounds, "cu_seqlens_k": keys.key_bounds}
         options["max_seq_len"] = keys.longest()
-    out = forms.latent_attention(q_nope, q_rope, keys.rows, **options, form=form, backend=backend)
+    out = latent_ops.latent_attention(q_nope, q_rope, keys.rows, **options, form=form, backend=backend)
     return depend_on(out, keys.gathered)
 
 
@@ -151,12 +153,8 @@ class _Keys(NamedTuple):
     def as_cache(self) -> tuple[Rows, dict[str, Tensor]]:
         if self.key_bounds is None or self.query_bounds is None:
             return self.rows, {}
-        # Packed rows are a paged cache with one row a page.
-        rows = self.rows
-        pages = rows.transpose(0, 1) if isinstance(rows, Tensor) else tuple(x.transpose(0, 1) for x in rows)
-        table = self.key_bounds[:-1, None].int() + torch.arange(self.longest()).to(self.key_bounds).int()
-        layout = {"cu_seqlens": self.query_bounds, "seq_lens": self.key_bounds.diff(), "page_table": table}
-        return pages, layout  # type: ignore[return-value]
+        pages, layout = packed_as_pages(self.rows, self.key_bounds, self.longest())
+        return pages, {"cu_seqlens": self.query_bounds, **layout}
 
     def attend(self, op: Callable[..., Any], q: Rows, *rest: Tensor, **options: Any) -> Any:
         cache, layout = self.as_cache()

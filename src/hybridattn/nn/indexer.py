@@ -1,13 +1,14 @@
 """The indexer of sparse MLA: a few narrow heads that choose the keys for the main attention."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from hybridattn.mixers.modules import project
 from hybridattn.nn.inputs import check_sizes
-from hybridattn.nn.projection import Projection
+from hybridattn.nn.parameters import Factory
 from hybridattn.nn.rotary import Pairing, Rope
 
 
@@ -31,19 +32,17 @@ class IndexerConfig:
         check_sizes(heads=self.heads, head_dim=self.head_dim, topk=self.topk, block_size=self.block_size)
 
 
-class Selection(NamedTuple):
-    """The keys that each query attends to, as one layer hands them to later ones."""
-
-    indices: Tensor  # [B,T,topk] units, as `sparse_mla` takes them
-    block_size: int = 1
-    dense_below: int = 0  # Queries at lower positions select all that they see, and none a unit twice.
-
-
 class Indexer(nn.Module):
     """Makes the inputs of `index_topk`. No gradient passes from them to the rest of the model."""
 
     def __init__(
-        self, config: IndexerConfig, hidden_size: int, query_width: int, rope: Rope | None, rope_dim: int
+        self,
+        config: IndexerConfig,
+        hidden_size: int,
+        query_width: int,
+        rope: Rope | None,
+        rope_dim: int,
+        factory: Factory,
     ) -> None:
         super().__init__()
         if rope is not None and rope_dim > config.head_dim:
@@ -52,23 +51,24 @@ class Indexer(nn.Module):
             )
         self.config, self.rope_dim = config, rope_dim
         self.rope = rope and replace(rope, pairing=config.pairing)
-        self.wq_b = Projection(query_width, config.heads * config.head_dim, bias=False)
-        self.wk = Projection(hidden_size, config.head_dim, bias=False)
-        self.k_norm = nn.LayerNorm(config.head_dim, eps=1e-6)
-        self.weights_proj = Projection(hidden_size, config.heads, bias=False)
+        linear = partial(nn.Linear, bias=False, **factory)
+        self.wq_b = linear(query_width, config.heads * config.head_dim)
+        self.wk = linear(hidden_size, config.head_dim)
+        self.k_norm = nn.LayerNorm(config.head_dim, eps=1e-6, **factory)
+        self.weights_proj = linear(hidden_size, config.heads)
 
     def forward(
         self, x: Tensor, query_input: Tensor, positions: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns q [B,T,H,K], k [B,T,K] and weights [B,T,H]."""
         x, heads, head_dim = x.detach(), self.config.heads, self.config.head_dim
-        q = self.wq_b(query_input.detach()).unflatten(2, (heads, head_dim))
-        k = self.k_norm(self.wk(x)).to(q.dtype).unsqueeze(2)
+        q = project(self.wq_b, query_input.detach()).unflatten(2, (heads, head_dim))
+        k = self.k_norm(project(self.wk, x)).to(q.dtype).unsqueeze(2)
         if self.rope is not None and positions is not None:
             rotation, cut = self.rope.at(positions, self.rope_dim, q.dtype), self.rope_dim
             q, k = (torch.cat([rotation.apply(y[..., :cut]), y[..., cut:]], -1) for y in (q, k))
         # Checkpoints keep this projection in float32 beside 16-bit weights.
-        weights = self.weights_proj(x.to(self.weights_proj.weight.dtype))
+        weights = project(self.weights_proj, x.to(self.weights_proj.weight.dtype))
         weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
         return q, k.squeeze(2), weights * (heads * head_dim) ** -0.5
 

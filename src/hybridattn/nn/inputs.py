@@ -1,8 +1,11 @@
-"""The checks that both layers make before they write anything."""
+"""What the layers read from their arguments, and the checks that they make before they write anything."""
 
 from torch import Tensor
 
 from hybridattn.cache import DeltaSpec, LatentSpec, LayerCache
+from hybridattn.cache.states import PagedRows
+from hybridattn.mixers import RowState
+from hybridattn.nn.rotary import default_positions
 from hybridattn.ops.common import checks
 
 
@@ -35,3 +38,17 @@ def check_inputs(
     device = x.device if cache is None else cache.batch.tokens.device
     checks.expect("x", x, (batch, tokens, hidden_size), checks.FLOATS, device)
     checks.count_sequences(batch, cu_seqlens, device)
+
+
+def positions_of(
+    x: Tensor, cache: LayerCache | None, cu_seqlens: Tensor | None, given: Tensor | None
+) -> Tensor:
+    if given is None:
+        return default_positions(x, cu_seqlens) if cache is None else cache.batch.positions
+    rows = checks.leading("positions", given, "B,T", checks.INDICES)[0]
+    checks.expect("positions", given, (1 if rows == 1 else len(x), x.shape[1]), checks.INDICES, x.device)
+    return given
+
+
+def rows_of(x: Tensor, cache: LayerCache | None, cu_seqlens: Tensor | None) -> RowState:
+    return RowState.uncached(cu_seqlens, x.shape[1]) if cache is None else PagedRows(cache)

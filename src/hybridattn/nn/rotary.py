@@ -108,6 +108,13 @@ class Rope:
         return Rotation(cos.to(dtype), sin.to(dtype), self.pairing)
 
 
+def check_rope(rope: Rope | None, rope_dim: int) -> None:
+    if rope is not None and not isinstance(rope, Rope):
+        raise TypeError(f"rope must be a Rope or None, not {type(rope).__name__}")
+    if rope is not None and rope_dim % 2:
+        raise ValueError(f"rope_dim must be even, because RoPE rotates pairs, but is {rope_dim}")
+
+
 def _frequencies(rope: Rope, dim: int, device: torch.device) -> Tensor:
     pair = torch.arange(dim // 2, dtype=torch.float64, device=device)
     frequency = torch.exp(pair * (-2 * math.log(rope.theta) / dim))

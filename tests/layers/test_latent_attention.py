@@ -5,6 +5,7 @@ import torch
 
 import hybridattn
 from hybridattn.ops.latent_attention import api as forms
+from hybridattn.ops.latent_attention import cost
 
 HEADS, NOPE, ROPE, LATENT, VALUE = 6, 8, 4, 16, 10
 SCALE = 0.2
@@ -14,8 +15,8 @@ SCALE = 0.2
 def tiling(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "tiled":
-        monkeypatch.setattr(forms, "CPU_TILE", 1)
-        monkeypatch.setattr(forms, "_FEWEST_TOKENS", 5)
+        monkeypatch.setattr(cost, "CPU_TILE", 1)
+        monkeypatch.setattr(cost, "FEWEST_TOKENS", 5)
 
 
 def normal(*shape):
@@ -33,7 +34,9 @@ def definition(q_nope, q_rope, rows, up, **keywords):
 
 
 def attend(q_nope, q_rope, kv, up, **keywords):
-    return forms.latent_attention(q_nope, q_rope, kv, up[:, :NOPE], up[:, NOPE:], scale=SCALE, **keywords)
+    return hybridattn.latent_attention(
+        q_nope, q_rope, kv, up[:, :NOPE], up[:, NOPE:], scale=SCALE, **keywords
+    )
 
 
 @pytest.mark.parametrize("form", [None, "absorbed", "expanded"])
@@ -78,7 +81,7 @@ def test_dense_first_tokens_equal_their_selection(cached):
     latents = hybridattn.sparse_mla((absorbed, q_rope), rows, units, scale=SCALE)
     expected = torch.einsum("bthr,hvr->bthv", latents, up[:, NOPE:])
     torch.testing.assert_close(attend(q_nope, q_rope, rows, up, indices=units, dense_below=8), expected)
-    folded = forms.latent_attention(q_nope, q_rope, rows, up[:, :NOPE], None, scale=SCALE, indices=units)
+    folded = hybridattn.latent_attention(q_nope, q_rope, rows, up[:, :NOPE], None, scale=SCALE, indices=units)
     torch.testing.assert_close(folded, latents)
 
 
@@ -126,7 +129,7 @@ def test_no_queries():
 
 def test_prompts_expand_and_decoding_absorbs():
     sizes = {"latent_dim": 512, "nope_dim": 128, "value_dim": 128}
-    assert forms.choose_form(4096, 4096, **sizes) == "expanded"
-    assert forms.choose_form(512, 32768, **sizes) == "expanded"
-    assert forms.choose_form(8, 32768, **sizes) == "absorbed"
-    assert forms.choose_form(1, 2, **sizes) == "absorbed"
+    assert cost.choose_form(4096, 4096, **sizes) == "expanded"
+    assert cost.choose_form(512, 32768, **sizes) == "expanded"
+    assert cost.choose_form(8, 32768, **sizes) == "absorbed"
+    assert cost.choose_form(1, 2, **sizes) == "absorbed"

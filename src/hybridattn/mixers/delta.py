@@ -1,0 +1,146 @@
+"""The mixer of KDA and Gated DeltaNet: a short convolution, the gated delta rule and a gated norm."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybridattn.mixers.convolution import CalledFilter, Filter
+from hybridattn.mixers.state import CarriedState, StatePools
+from hybridattn.ops.common.checks import accumulator_dtype
+from hybridattn.ops.gate.api import kda_gate
+from hybridattn.ops.kda.api import kda, kda_update
+from hybridattn.ops.norm.api import gated_rms_norm
+
+
+class DeltaProjections(NamedTuple):
+    """What a layer has projected from its hidden states."""
+
+    streams: list[Tensor]  # [B,T,C] q, k and v, apart or joined. The mixer empties the list to free them.
+    decay: Tensor  # the input of `DeltaWeights.decay`
+    beta: Tensor  # [B,T,HV], before its sigmoid
+    gate: Tensor  # [B,T,HV*V] or [B,T,HV,V], for the output norm
+
+
+class DeltaHeads(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+
+class DecayGate(NamedTuple):
+    """`kda_gate` on a projection [B,T,HV] or [B,T,HV*K]."""
+
+    a_log: Tensor  # [HV]
+    dt_bias: Tensor  # [HV], or [HV,K] for a decay on each channel
+    lower_bound: float | None = None
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        a_log, dt_bias, lower_bound = self
+        if dt_bias.ndim == 2:
+            raw = raw.view(*raw.shape[:2], *dt_bias.shape)
+        return kda_gate(raw, a_log, dt_bias, lower_bound=lower_bound)
+
+
+class OutputNorm(NamedTuple):
+    """`gated_rms_norm` on each head."""
+
+    weight: Tensor  # [V]
+    eps: float
+    activation: Literal["sigmoid", "silu"]
+
+    def __call__(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(x, gate, self.weight, eps=self.eps, activation=self.activation)
+
+
+class DeltaWeights(NamedTuple):
+    """`decay` and `norm` may be the layer's own modules, where those are wrapped or hooked."""
+
+    heads: DeltaHeads
+    conv: Filter | CalledFilter
+    decay: Callable[[Tensor], Tensor]  # gives the log-decay g, as a `DecayGate` does
+    norm: Callable[[Tensor, Tensor], Tensor]  # takes the output and its gate, as an `OutputNorm` does
+    largest_beta: float = 1.0  # 2 allows negative eigenvalues
+
+
+def delta_mixer(
+    projections: DeltaProjections, weights: DeltaWeights, state: StatePools | CarriedState
+) -> Tensor:
+    """Returns [B,T,HV*V], the input of the output projection."""
+    streams, g, beta, gate = projections
+    del projections  # A prompt's raw decay is as large as its keys.
+    heads, conv, decay, norm, largest_beta = weights
+    g = decay(g)
+    beta = beta.to(accumulator_dtype(beta)).sigmoid()
+    if largest_beta != 1:
+        beta = beta * largest_beta
+    if isinstance(state, StatePools):
+        x = streams[0] if len(streams) == 1 else torch.cat(streams, 2)
+        streams.clear()
+        out = _advance_pools(x, g, beta, heads, conv, state)
+        del x
+    else:
+        state.keep_inputs(streams)
+        conv.convolve(streams, state.history, state.cu_seqlens)
+        out = _carry_state((*_split_heads(streams, heads), g, beta), state)
+        streams.clear()
+    del g
+    return norm(out, gate.view_as(out)).flatten(2)
+
+
+def _advance_pools(
+    x: Tensor, g: Tensor, beta: Tensor, heads: DeltaHeads, conv: Filter | CalledFilter, pools: StatePools
+) -> Tensor:
+    convolved = conv.advance(x, pools)
+    if pools.record is not None:
+        pools.record(x, convolved, g, beta)
+    q, k, v = _split_heads([convolved], heads)
+    return kda_update(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        pools.states,
+        pools.slots,
+        fresh=pools.fresh,
+        cu_seqlens=pools.cu_seqlens,
+        save_slots=pools.save_slots,
+        qk_l2norm=True,
+    )
+
+
+def _carry_state(inputs: tuple[Tensor, ...], carried: CarriedState) -> Tensor:
+    tokens, state = inputs[0].shape[1], carried.state
+    if not (carried.stepped and tokens):
+        out, state = kda(*inputs, initial_state=state, cu_seqlens=carried.cu_seqlens, qk_l2norm=True)
+        carried.keep_states([state])
+        return out
+    if carried.cu_seqlens is not None:
+        raise ValueError("the states after single tokens cannot be kept for packed sequences")
+    outputs, states = [], []
+    for start, end in pairwise(sorted({0, *range(max(tokens - carried.stepped, 0), tokens + 1)})):
+        out, state = kda(*(x[:, start:end] for x in inputs), initial_state=state, qk_l2norm=True)
+        outputs.append(out)
+        states.append(state)
+    carried.keep_states(states)
+    return torch.cat(outputs, 1)
+
+
+def _split_heads(streams: list[Tensor], heads: DeltaHeads) -> tuple[Tensor, ...]:
+    """The convolution's outputs as views q, k [B,T,H,K] and v [B,T,HV,V]."""
+    key_heads, value_heads, key_dim, value_dim = heads
+    batch, tokens, _ = streams[0].shape
+    if len(streams) == 1 and key_dim == value_dim:  # The usual decode step makes two views, not four.
+        joined = streams[0].view(batch, tokens, 2 * key_heads + value_heads, key_dim)
+        return joined.split_with_sizes((key_heads, key_heads, value_heads), 2)
+    widths = key_heads * key_dim, key_heads * key_dim, value_heads * value_dim
+    q, k, v = streams if len(streams) == 3 else streams[0].split_with_sizes(widths, 2)
+    return (
+        q.view(batch, tokens, key_heads, key_dim),
+        k.view(batch, tokens, key_heads, key_dim),
+        v.view(batch, tokens, value_heads, value_dim),
+    )

@@ -1,0 +1,36 @@
+"""When a host may read a module's weights in place of calling it."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from hybridattn.mixers.convolution import CalledFilter, Filter
+from hybridattn.ops.linear.api import linear
+
+_PLAIN_TENSORS = (nn.Parameter, Tensor)
+
+
+def is_plain(module: Any, plain_class: type) -> bool:
+    """Whether calling `module` would only run the forward of `plain_class`: no adapter, quantiser or hook."""
+    return (
+        type(module) is plain_class
+        and type(module.weight) in _PLAIN_TENSORS
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        and not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+        and not (every_module._global_backward_hooks or every_module._global_backward_pre_hooks)
+        and "forward" not in module.__dict__
+    )
+
+
+def project(module: Any, x: Tensor) -> Tensor:
+    """`module(x)`, on the projection kernel where the module is a plain `nn.Linear`."""
+    return linear(x, module.weight, module.bias) if is_plain(module, nn.Linear) else module(x)
+
+
+def filter_of(conv: Any, taps: int) -> Filter | CalledFilter:
+    """A depthwise `nn.Conv1d`, or whatever has taken its place, as the delta mixer applies it."""
+    if is_plain(conv, nn.Conv1d):
+        return Filter(conv.weight.squeeze(1), conv.bias)
+    return CalledFilter(conv, taps)

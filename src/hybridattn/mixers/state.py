@@ -1,0 +1,92 @@
+"""What a mixer asks of its state. The base classes keep nothing, and so serve calls without a cache."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from hybridattn.ops.attention.api import Rows
+from hybridattn.ops.rows.packed import longest_packed
+
+
+class StatePools(NamedTuple):
+    """A delta layer's state, advanced in place. The fields are arguments of the two `_update` ops."""
+
+    histories: Tensor  # [slots,W-1,C]
+    states: Tensor  # [slots,HV,K,V]
+    slots: Tensor
+    fresh: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    save_slots: Tensor | None = None
+    # Is given the convolution's input and output [B,T,C], g and beta, to keep for a rollback.
+    record: Callable[[Tensor, Tensor, Tensor, Tensor], None] | None = None
+
+
+class CarriedState:
+    """A delta layer's state, read before the call and handed back after it, so that gradients can pass.
+
+    Attributes:
+        cu_seqlens: [N+1] boundaries of the sequences packed in a batch of 1.
+        history: [N,W-1,C], the convolution's inputs before the call. None stands for zeros.
+        state: [N,HV,K,V], the recurrent state before the call. None stands for zeros.
+        stepped: `keep_states` wants the state after each of this many last tokens, and the one before them.
+    """
+
+    def __init__(
+        self,
+        *,
+        cu_seqlens: Tensor | None = None,
+        history: Tensor | None = None,
+        state: Tensor | None = None,
+        stepped: int = 0,
+    ) -> None:
+        self.cu_seqlens, self.history, self.state, self.stepped = cu_seqlens, history, state, stepped
+
+    def keep_inputs(self, streams: list[Tensor]) -> None:
+        """Is given the convolution's inputs [B,T,C], whole or in parts. It must leave `history` as it is."""
+
+    def keep_states(self, states: list[Tensor]) -> None:
+        """Is given the states that `stepped` asks for, oldest first. The last is the final state."""
+
+
+class RowState:
+    """The rows that an attention layer's queries can see.
+
+    Each `append_` method takes the call's new rows, and returns all the rows that `layout` describes.
+
+    Attributes:
+        layout: layout keywords of the attention ops, such as `seq_lens`, `page_table` and `cu_seqlens_k`.
+        max_seq_len: no sequence is longer. None if only the room in the rows is known.
+        host_lengths: for packed queries over pages, each sequence's new tokens and all its tokens. With them,
+            each sequence of a step takes the form of MLA that suits it.
+    """
+
+    def __init__(
+        self,
+        layout: dict[str, Any] | None = None,
+        max_seq_len: int | None = None,
+        host_lengths: tuple[tuple[int, ...], tuple[int, ...]] | None = None,
+    ) -> None:
+        self.layout = {} if layout is None else layout
+        self.max_seq_len, self.host_lengths = max_seq_len, host_lengths
+
+    @staticmethod
+    def uncached(cu_seqlens: Tensor | None, tokens: int) -> "RowState":
+        """The state of a call whose queries see only each other."""
+        if cu_seqlens is None:
+            return RowState()
+        return RowState(
+            {"cu_seqlens": cu_seqlens, "cu_seqlens_k": cu_seqlens}, longest_packed(cu_seqlens, tokens)
+        )
+
+    def append_latents(self, latent: Tensor, k_rope: Tensor) -> Rows:
+        """Takes [B,T,R] and [B,T,P], where P may be 0."""
+        return latent, k_rope
+
+    def append_index_keys(self, k: Tensor) -> Tensor:
+        """Takes [B,T,K]."""
+        return k
+
+    def append_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Takes [B,T,G,K] and [B,T,G,V]."""
+        return k, v

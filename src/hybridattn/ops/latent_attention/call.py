@@ -1,0 +1,74 @@
+"""One call of `latent_attention`, and the parts that it is cut into."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybridattn.ops.attention.api import Rows, halves
+from hybridattn.ops.latent_attention.projection import UpProjection
+from hybridattn.ops.rows.packed import packed_as_pages
+
+
+class Call(NamedTuple):
+    q_nope: Tensor
+    q_rope: Tensor | None
+    kv: Rows
+    up: UpProjection
+    sinks: Tensor | None
+    indices: Tensor | None
+    block_size: int
+    cu_seqlens_k: Tensor | None
+    keywords: dict[str, Any]  # the layout and the options, as `mla` takes them
+
+    def changed(self, **keywords: Any) -> "Call":
+        return self._replace(keywords={**self.keywords, **keywords})
+
+    def with_queries(self, span: slice) -> "Call":
+        """Keeps only these tokens of the queries. The layout is left as it is."""
+        q_rope, indices = (None if x is None else x[:, span] for x in (self.q_rope, self.indices))
+        return self._replace(q_nope=self.q_nope[:, span], q_rope=q_rope, indices=indices)
+
+    def without_packed_rows(self, longest: int) -> "Call":
+        if self.cu_seqlens_k is None:
+            return self
+        pages, layout = packed_as_pages(self.kv, self.cu_seqlens_k, longest)
+        if self.keywords["seq_lens"] is not None:
+            del layout["seq_lens"]
+        return self._replace(kv=pages, cu_seqlens_k=None).changed(**layout)
+
+    def lengths(self) -> Tensor:
+        """[N] keys of each sequence, where rows are not packed."""
+        if self.keywords["seq_lens"] is not None:
+            return self.keywords["seq_lens"]
+        rows = halves("kv", self.kv)[0]
+        return torch.full(rows.shape[:1], rows.shape[1], device=rows.device)
+
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        """The tensors that may want a gradient."""
+        return self.q_nope, self.q_rope, *halves("kv", self.kv), self.up.key_up, self.up.value_up, self.sinks
+
+
+class Tile(NamedTuple):
+    """The results for some tokens and heads."""
+
+    tokens: slice
+    heads: slice
+    out: Tensor
+    lse: Tensor
+
+
+def assemble(tiles: Iterable[Tile], tokens: int, heads: int, with_lse: bool) -> tuple[Any, Any]:
+    """Copies each tile into place as it is made, so that only one is alive at a time."""
+    out = lse = None
+    for tile in tiles:
+        if tile.out.shape[1:3] == (tokens, heads):
+            return tile.out, tile.lse
+        if out is None or lse is None:
+            out = tile.out.new_empty(tile.out.shape[0], tokens, heads, tile.out.shape[3])
+            lse = tile.lse.new_empty(out.shape[:3] if with_lse else 0)
+        out[:, tile.tokens, tile.heads] = tile.out
+        if with_lse:
+            lse[:, tile.tokens, tile.heads] = tile.lse
+    return out, lse
