@@ -31,17 +31,18 @@ def state_pools(cache: LayerCache, x: Tensor) -> StatePools:
     )
 
 
-class PagedRows(RowState):
+class CachedRows(RowState):
     """An attention layer's pages."""
 
     def __init__(self, cache: LayerCache) -> None:
         batch = cache.batch
         # A compiled graph must not depend on the lengths.
         lengths = None if torch.compiler.is_compiling() else batch.host_lengths
-        layout = {"page_table": batch.page_table, "seq_lens": batch.seq_lens, "cu_seqlens": batch.cu_seqlens}
+        at = batch.layout(window=getattr(cache.store.spec, "window", None))
+        layout = {"page_table": at.page_table, "seq_lens": at.seq_lens, "cu_seqlens": batch.cu_seqlens}
         super().__init__(layout, None if lengths is None else max(lengths[1], default=0), lengths)
         self._store: Any = cache.store
-        self._slots = batch.row_slots
+        self._slots = at.row_slots
 
     def append_latents(self, latent: Tensor, k_rope: Tensor) -> Rows:
         pages = self._store.rows
@@ -55,6 +56,12 @@ class PagedRows(RowState):
         _expect_dtype(pages, k)
         write_cache(pages, k[0], self._slots)
         return pages
+
+    def append_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        store = self._store
+        _expect_dtype(store.keys, k)
+        store.write(self._slots, k, v)
+        return store.keys, store.values
 
 
 def _expect_dtype(pages: Tensor, rows: Tensor) -> None:

@@ -5,7 +5,6 @@ A host, such as `hybridattn.nn` or `patch`, supplies the projections, the weight
 
 from hybridattn.mixers.convolution import CalledFilter, Filter
 from hybridattn.mixers.delta import (
-    DecayGate,
     DeltaHeads,
     DeltaProjections,
     DeltaWeights,
@@ -19,7 +18,6 @@ from hybridattn.mixers.state import CarriedState, RowState, StatePools
 __all__ = [
     "CalledFilter",
     "CarriedState",
-    "DecayGate",
     "DeltaHeads",
     "DeltaProjections",
     "DeltaWeights",

@@ -10,8 +10,8 @@ from torch import Tensor
 from hybridattn.mixers.convolution import CalledFilter, Filter
 from hybridattn.mixers.state import CarriedState, StatePools
 from hybridattn.ops.common.checks import accumulator_dtype
-from hybridattn.ops.gate.api import kda_gate
-from hybridattn.ops.kda.api import kda, kda_update
+from hybridattn.ops.gate.api import RawGate, kda_gate
+from hybridattn.ops.kda.api import BetaLogits, kda, kda_update
 from hybridattn.ops.norm.api import gated_rms_norm
 
 
@@ -19,8 +19,8 @@ class DeltaProjections(NamedTuple):
     """What a layer has projected from its hidden states."""
 
     streams: list[Tensor]  # [B,T,C] q, k and v, apart or joined. The mixer empties the list to free them.
-    decay: Tensor  # the input of `DeltaWeights.decay`
-    beta: Tensor  # [B,T,HV], before its sigmoid
+    g: RawGate | Tensor  # as `kda` takes it
+    beta: BetaLogits
     gate: Tensor  # [B,T,HV*V] or [B,T,HV,V], for the output norm
 
 
@@ -29,20 +29,6 @@ class DeltaHeads(NamedTuple):
     value_heads: int
     key_dim: int
     value_dim: int
-
-
-class DecayGate(NamedTuple):
-    """`kda_gate` on a projection [B,T,HV] or [B,T,HV*K]."""
-
-    a_log: Tensor  # [HV]
-    dt_bias: Tensor  # [HV], or [HV,K] for a decay on each channel
-    lower_bound: float | None = None
-
-    def __call__(self, raw: Tensor) -> Tensor:
-        a_log, dt_bias, lower_bound = self
-        if dt_bias.ndim == 2:
-            raw = raw.view(*raw.shape[:2], *dt_bias.shape)
-        return kda_gate(raw, a_log, dt_bias, lower_bound=lower_bound)
 
 
 class OutputNorm(NamedTuple):
@@ -57,13 +43,9 @@ class OutputNorm(NamedTuple):
 
 
 class DeltaWeights(NamedTuple):
-    """`decay` and `norm` may be the layer's own modules, where those are wrapped or hooked."""
-
     heads: DeltaHeads
     conv: Filter | CalledFilter
-    decay: Callable[[Tensor], Tensor]  # gives the log-decay g, as a `DecayGate` does
-    norm: Callable[[Tensor, Tensor], Tensor]  # takes the output and its gate, as an `OutputNorm` does
-    largest_beta: float = 1.0  # 2 allows negative eigenvalues
+    norm: Callable[[Tensor, Tensor], Tensor]  # an `OutputNorm`, or the layer's own module
 
 
 def delta_mixer(
@@ -71,12 +53,8 @@ def delta_mixer(
 ) -> Tensor:
     """Returns [B,T,HV*V], the input of the output projection."""
     streams, g, beta, gate = projections
-    del projections  # A prompt's raw decay is as large as its keys.
-    heads, conv, decay, norm, largest_beta = weights
-    g = decay(g)
-    beta = beta.to(accumulator_dtype(beta)).sigmoid()
-    if largest_beta != 1:
-        beta = beta * largest_beta
+    del projections  # so that a prompt's inputs can be freed before the norm
+    heads, conv, norm = weights
     if isinstance(state, StatePools):
         x = streams[0] if len(streams) == 1 else torch.cat(streams, 2)
         streams.clear()
@@ -85,18 +63,23 @@ def delta_mixer(
     else:
         state.keep_inputs(streams)
         conv.convolve(streams, state.history, state.cu_seqlens)
-        out = _carry_state((*_split_heads(streams, heads), g, beta), state)
+        out = _carry_state(_split_heads(streams, heads), g, beta, state)
         streams.clear()
     del g
     return norm(out, gate.view_as(out)).flatten(2)
 
 
 def _advance_pools(
-    x: Tensor, g: Tensor, beta: Tensor, heads: DeltaHeads, conv: Filter | CalledFilter, pools: StatePools
+    x: Tensor,
+    g: RawGate | Tensor,
+    beta: BetaLogits,
+    heads: DeltaHeads,
+    conv: Filter | CalledFilter,
+    pools: StatePools,
 ) -> Tensor:
     convolved = conv.advance(x, pools)
     if pools.record is not None:
-        pools.record(x, convolved, g, beta)
+        pools.record(x, convolved, *_applied(g, beta))
     q, k, v = _split_heads([convolved], heads)
     return kda_update(
         q,
@@ -113,15 +96,17 @@ def _advance_pools(
     )
 
 
-def _carry_state(inputs: tuple[Tensor, ...], carried: CarriedState) -> Tensor:
-    tokens, state = inputs[0].shape[1], carried.state
+def _carry_state(
+    qkv: tuple[Tensor, Tensor, Tensor], g: RawGate | Tensor, beta: BetaLogits, carried: CarriedState
+) -> Tensor:
+    tokens, state = qkv[0].shape[1], carried.state
     if not (carried.stepped and tokens):
-        out, state = kda(*inputs, initial_state=state, cu_seqlens=carried.cu_seqlens, qk_l2norm=True)
+        out, state = kda(*qkv, g, beta, initial_state=state, cu_seqlens=carried.cu_seqlens, qk_l2norm=True)
         carried.keep_states([state])
         return out
     if carried.cu_seqlens is not None:
         raise ValueError("the states after single tokens cannot be kept for packed sequences")
-    outputs, states = [], []
+    inputs, outputs, states = (*qkv, *_applied(g, beta)), [], []
     for start, end in pairwise(sorted({0, *range(max(tokens - carried.stepped, 0), tokens + 1)})):
         out, state = kda(*(x[:, start:end] for x in inputs), initial_state=state, qk_l2norm=True)
         outputs.append(out)
@@ -130,13 +115,21 @@ def _carry_state(inputs: tuple[Tensor, ...], carried: CarriedState) -> Tensor:
     return torch.cat(outputs, 1)
 
 
-def _split_heads(streams: list[Tensor], heads: DeltaHeads) -> tuple[Tensor, ...]:
+def _applied(g: RawGate | Tensor, beta: BetaLogits) -> tuple[Tensor, Tensor]:
+    """The log-decay and beta themselves, for the few calls that need them outside the kernel."""
+    if isinstance(g, RawGate):
+        g = kda_gate(g.raw, g.a_log, g.dt_bias, lower_bound=g.lower_bound)
+    return g, beta.limit * beta.logits.to(accumulator_dtype(beta.logits)).sigmoid()
+
+
+def _split_heads(streams: list[Tensor], heads: DeltaHeads) -> tuple[Tensor, Tensor, Tensor]:
     """The convolution's outputs as views q, k [B,T,H,K] and v [B,T,HV,V]."""
     key_heads, value_heads, key_dim, value_dim = heads
     batch, tokens, _ = streams[0].shape
     if len(streams) == 1 and key_dim == value_dim:  # The usual decode step makes two views, not four.
         joined = streams[0].view(batch, tokens, 2 * key_heads + value_heads, key_dim)
-        return joined.split_with_sizes((key_heads, key_heads, value_heads), 2)
+        q, k, v = joined.split_with_sizes((key_heads, key_heads, value_heads), 2)
+        return q, k, v
     widths = key_heads * key_dim, key_heads * key_dim, value_heads * value_dim
     q, k, v = streams if len(streams) == 3 else streams[0].split_with_sizes(widths, 2)
     return (

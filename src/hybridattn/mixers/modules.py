@@ -11,17 +11,21 @@ from hybridattn.ops.linear.api import linear
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 
 
-def is_plain(module: Any, plain_class: type) -> bool:
-    """Whether calling `module` would only run the forward of `plain_class`: no adapter, quantiser or hook."""
+def is_untouched(module: Any, own_class: type) -> bool:
+    """Whether calling `module` would only run the forward of `own_class`: nothing wraps or hooks it."""
     return (
-        type(module) is plain_class
-        and type(module.weight) in _PLAIN_TENSORS
+        type(module) is own_class
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (module._backward_hooks or module._backward_pre_hooks)
         and not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
         and not (every_module._global_backward_hooks or every_module._global_backward_pre_hooks)
         and "forward" not in module.__dict__
     )
+
+
+def is_plain(module: Any, own_class: type) -> bool:
+    """Whether `module` is untouched, and its weight neither quantised nor sharded."""
+    return is_untouched(module, own_class) and type(module.weight) in _PLAIN_TENSORS
 
 
 def project(module: Any, x: Tensor) -> Tensor:

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from hybridattn.cache import DeltaSpec, LayerCache
 from hybridattn.cache.states import state_pools
-from hybridattn.mixers import CarriedState, DecayGate, DeltaHeads, DeltaProjections, DeltaWeights, delta_mixer
-from hybridattn.mixers.modules import filter_of, project
+from hybridattn.mixers import CarriedState, DeltaHeads, DeltaProjections, DeltaWeights, delta_mixer
+from hybridattn.mixers.modules import filter_of, is_untouched, project
 from hybridattn.nn.inputs import check_inputs, check_sizes
 from hybridattn.nn.norms import GatedNorm
 from hybridattn.nn.parameters import DecayRates, Device, Factory, Layer
+from hybridattn.ops.gate.api import RawGate, kda_gate
+from hybridattn.ops.kda.api import BetaLogits
 
 
 class _DeltaLayer(Layer):
@@ -95,13 +97,13 @@ class KimiDeltaAttention(_DeltaLayer):
             if self.low_rank_gates
             else project(self.g_proj, x)
         )
-        return DeltaProjections(streams, x, project(self.b_proj, x), gate)
+        forget = self.forget_gate
+        g = forget.raw(x) if is_untouched(forget, ForgetGate) else forget(x)
+        return DeltaProjections(streams, g, BetaLogits(project(self.b_proj, x)), gate)
 
     def _weights(self) -> DeltaWeights:
         heads = DeltaHeads(self.heads, self.heads, self.head_dim, self.head_dim)
-        return DeltaWeights(
-            heads, filter_of(self.conv1d, self.cache_spec.conv_size), self.forget_gate, self.o_norm
-        )
+        return DeltaWeights(heads, filter_of(self.conv1d, self.cache_spec.conv_size), self.o_norm)
 
     def _output(self, mixed: Tensor) -> Tensor:
         return project(self.o_proj, mixed)
@@ -133,9 +135,16 @@ class ForgetGate(DecayRates):
         self.make_rates(heads, heads * head_dim, lower_bound, factory)
         self.register_load_state_dict_pre_hook(_flatten_a_log)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def raw(self, x: Tensor) -> RawGate:
         raw = project(self.f_b_proj, project(self.f_a_proj, x)) if self.low_rank else project(self.f_proj, x)
-        return DecayGate(self.A_log, self.dt_bias.view(self.heads, self.head_dim), self.lower_bound)(raw)
+        shape = self.heads, self.head_dim
+        return RawGate(
+            raw.view(*raw.shape[:2], *shape), self.A_log, self.dt_bias.view(shape), self.lower_bound
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        raw, a_log, dt_bias, lower_bound = self.raw(x)
+        return kda_gate(raw, a_log, dt_bias, lower_bound=lower_bound)
 
 
 def _flatten_a_log(gate: ForgetGate, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from hybridattn.cache import DeltaSpec, LatentSpec, LayerCache
-from hybridattn.cache.states import PagedRows
+from hybridattn.cache import DeltaSpec, KeyValueSpec, LatentSpec, LayerCache
+from hybridattn.cache.states import CachedRows
 from hybridattn.mixers import RowState
 from hybridattn.nn.rotary import default_positions
 from hybridattn.ops.common import checks
@@ -18,7 +18,7 @@ def check_sizes(**sizes: int | None) -> None:
 def check_inputs(
     x: Tensor,
     hidden_size: int,
-    spec: DeltaSpec | LatentSpec,
+    spec: DeltaSpec | KeyValueSpec | LatentSpec,
     cache: LayerCache | None,
     cu_seqlens: Tensor | None,
 ) -> None:
@@ -51,4 +51,4 @@ def positions_of(
 
 
 def rows_of(x: Tensor, cache: LayerCache | None, cu_seqlens: Tensor | None) -> RowState:
-    return RowState.uncached(cu_seqlens, x.shape[1]) if cache is None else PagedRows(cache)
+    return RowState.uncached(cu_seqlens, x.shape[1]) if cache is None else CachedRows(cache)
