@@ -33,7 +33,7 @@ def absorbed_tiles(call: Call, first: int, keys: int) -> Iterator[Tile]:
     token_size = max(batch * heads * call.up.key_up.shape[2], 1)
     step = max(cost.tile_size(call.q_nope) // token_size, -(-cost.FEWEST_TOKENS // max(batch, 1)))
     if not (cost.may_cut(*call.inputs()) and tokens > step):
-        yield Tile(slice(first, first + tokens), slice(None), *absorb(call))
+        yield Tile(first, 0, *absorb(call))
         return
     positions, bounds = call.keywords["positions"], call.keywords["cu_seqlens"]
     if positions is None:
@@ -43,7 +43,7 @@ def absorbed_tiles(call: Call, first: int, keys: int) -> Iterator[Tile]:
         own_bounds = None if bounds is None else (bounds - start).clamp(0, end - start)
         part = call.with_queries(slice(start, end))
         part = part.changed(cu_seqlens=own_bounds, positions=positions[:, start:end])
-        yield Tile(slice(first + start, first + end), slice(None), *absorb(part))
+        yield Tile(first + start, 0, *absorb(part))
 
 
 def _last_positions(lengths: Tensor, bounds: Tensor | None, tokens: int) -> Tensor:

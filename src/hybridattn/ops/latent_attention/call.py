@@ -53,8 +53,8 @@ class Call(NamedTuple):
 class Tile(NamedTuple):
     """The results for some tokens and heads."""
 
-    tokens: slice
-    heads: slice
+    first_token: int
+    first_head: int
     out: Tensor
     lse: Tensor
 
@@ -68,7 +68,9 @@ def assemble(tiles: Iterable[Tile], tokens: int, heads: int, with_lse: bool) -> 
         if out is None or lse is None:
             out = tile.out.new_empty(tile.out.shape[0], tokens, heads, tile.out.shape[3])
             lse = tile.lse.new_empty(out.shape[:3] if with_lse else 0)
-        out[:, tile.tokens, tile.heads] = tile.out
+        own_tokens = slice(tile.first_token, tile.first_token + tile.out.shape[1])
+        own_heads = slice(tile.first_head, tile.first_head + tile.out.shape[2])
+        out[:, own_tokens, own_heads] = tile.out
         if with_lse:
-            lse[:, tile.tokens, tile.heads] = tile.lse
+            lse[:, own_tokens, own_heads] = tile.lse
     return out, lse

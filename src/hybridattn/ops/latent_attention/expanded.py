@@ -20,7 +20,7 @@ def expanded_tiles(
 
     `chosen` is a `selection_mask`, which stands in for the call's indices.
     """
-    _, tokens, heads, nope_dim = call.q_nope.shape
+    _, _, heads, nope_dim = call.q_nope.shape
     latent, k_rope = _flat_rows(call, keys, latent_dim)
     call = call.changed(page_table=None)
     if (starts := call.keywords["seq_starts"]) is not None:
@@ -37,7 +37,7 @@ def expanded_tiles(
             out, lse = _attend_to_selection(part, k, k_rope, v, keys)
         else:
             out, lse = _attend(part, k, k_rope, v, chosen)
-        yield Tile(slice(first, first + tokens), group, out, lse)
+        yield Tile(first, start, out, lse)
 
 
 def _with_heads(call: Call, heads: slice) -> Call:
