@@ -1,12 +1,11 @@
 """Kernels that list the work items which the real ones would make for a team of any size."""
 
-from hybridattn.backends.cpu.language import record
+from hybridattn.backends.cpu.language import Record, record
 from hybridattn.backends.cpu.team import Worker, has_memory, kernel, new_record
 from hybridattn.backends.cpu.tensors import Tensor
 from hybridattn.backends.cpu.vectors import ceil_div, floats_at
 from hybridattn.ops.attention.cpu.forward import full_tile_rows, plan_tiles
 from hybridattn.ops.indexer.cpu.forward import TILE_ROWS, plan_scoring
-from hybridattn.ops.kda.cpu.chunk import Inputs
 from hybridattn.ops.kda.cpu.forward import columns_per_item
 from hybridattn.ops.rows.cpu.keys import KeyedJob, Sequence
 from hybridattn.ops.rows.cpu.schedule import list_items, list_tiles, segments_of, tile_of
@@ -19,7 +18,9 @@ class KeyedItems(KeyedJob):
 
 
 @record
-class DeltaItems(Inputs):
+class DeltaItems(Record):
+    v: Tensor
+    cu_seqlens: Tensor
     workers: int
     costs: Tensor
 
@@ -41,6 +42,6 @@ def keyed(job: KeyedItems, worker: Worker) -> None:
 @kernel
 def delta(job: DeltaItems, worker: Worker) -> None:
     worker.size = job.workers
-    columns = columns_per_item(job, worker)
+    columns = columns_per_item(job.v, job.cu_seqlens, worker)
     for item in range(min(job.v.size2 * ceil_div(job.v.width, columns), job.costs.width)):
         floats_at(job.costs.address)[item] = columns

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from typing import NamedTuple
 
 import cases
 import torch
@@ -140,6 +141,12 @@ def _balance(costs):
     return {"items": len(costs), "busy": sum(costs) / CORES / max(finished)}
 
 
+class DeltaItems(NamedTuple):
+    v: torch.Tensor
+    workers: int
+    costs: torch.Tensor
+
+
 def work_items():
     def shaped(*shape):
         return torch.zeros(()).expand(shape)
@@ -153,7 +160,7 @@ def work_items():
 
     def delta(tokens, heads):
         x, costs = shaped(1, tokens, heads, 128), torch.zeros(1 << 16)
-        Kernel("cpu_items:delta")(x, x, x, x, x, None, None, 1.0, False, CORES, costs, size=0)
+        Kernel("cpu_items:delta", DeltaItems, absent=["cu_seqlens"])(DeltaItems(x, CORES, costs), size=0)
         return _balance(costs)
 
     cache, expanded = shaped(1, 8192, 576), shaped(1, 4096, 16, 192)

@@ -21,6 +21,8 @@ from support import (
     without,
 )
 
+import hybridattn
+
 ATTENTION_MAKERS = {
     "attention": lambda queries, keys, **options: attention_inputs(queries, keys, rope=16, **options),
     "mla": lambda queries, keys, **options: mla_inputs(queries, keys, page_size=8, **options),
@@ -87,3 +89,15 @@ def outcome(ops, name, inputs):
     """An op's results, followed by a copy of the argument that it writes, which is itself left unchanged."""
     written = {WRITTEN[name]: copy_of(inputs[WRITTEN[name]])} if name in WRITTEN else {}
     return tensors_in((getattr(ops, name)(**{**inputs, **written}), written))
+
+
+def with_raw_gates(inputs, *, lower_bound=None, limit=1.0):
+    """The inputs of a delta rule, with random records in place of `g` and `beta`."""
+    dtype = inputs["v"].dtype
+    gate = gate_inputs(inputs["g"].shape, dtype=dtype)
+    g = hybridattn.RawGate(gate["raw"], gate["a_log"] / 2 - 2, gate["dt_bias"], lower_bound)
+    return {
+        **inputs,
+        "g": g,
+        "beta": hybridattn.BetaLogits(torch.randn_like(inputs["beta"]).to(dtype), limit),
+    }

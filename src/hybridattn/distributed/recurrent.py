@@ -44,7 +44,7 @@ def kda(
         call.replicated(initial_state=initial_state, cu_seqlens=cu_seqlens, return_state=return_state)
         call.replicated(scale=scale, qk_l2norm=qk_l2norm)
         backend = choose_backend(backend, v)
-        g, beta, state_shape = kda_ops._check_tokens(k, v, g, beta, cu_seqlens)
+        state_shape = kda_ops.checked_tokens(q, k, v, g, beta, cu_seqlens, scale, qk_l2norm)[1]
         state_dtype = checks.accumulator_dtype(v)
         if initial_state is not None:
             checks.expect("initial_state", initial_state, state_shape, {state_dtype, torch.float32}, v.device)
@@ -61,7 +61,9 @@ def kda(
         else:
             # The start state is known here, so the map is a constant, which takes half the work.
             before = states[len(states) - shard.width :]
-            _, after = kda_ops._KDA(backend, None, *tail, before, None, 1.0, qk_l2norm)
+            keys, values, gates, betas = tail
+            tokens, _ = kda_ops.checked_tokens(keys, keys, values, gates, betas, None, scale, qk_l2norm)
+            after = kda_ops.state_after(tokens, before, backend)
             message = torch.nn.functional.pad(after, (key_dim, 0))
 
     def advance(state: Tensor | None, message: Tensor, _tokens: int) -> Tensor:
@@ -102,8 +104,8 @@ def causal_conv1d(
         call.replicated(weight=weight, bias=bias, activation=activation)
         call.replicated(history=history, cu_seqlens=cu_seqlens, return_state=return_state)
         backend = choose_backend(backend, x)
-        weight, bias, history_shape = conv_ops.check_filter(x, weight, bias, cu_seqlens)
-        conv_ops.is_silu(activation)
+        inputs, history_shape = conv_ops.checked_inputs(x, weight, bias, cu_seqlens, activation)
+        weight, bias = inputs.weight, inputs.bias
         if history is not None:
             history = checks.side_input("history", history, history_shape, x)
     shard = Shard.of(call, x, cu_seqlens)

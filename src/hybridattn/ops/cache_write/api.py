@@ -1,14 +1,14 @@
 """`write_cache`: new rows into their slots."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from hybridattn.ops.attention.api import Rows, halves
+from hybridattn.ops.cache_write.call import Call, Results
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.common.overlap import refuse_self_overlap
 from hybridattn.ops.rows.fp8 import LOST_GRADIENTS, infer_latent_dim
 
 _FEW_SLOTS = 256
@@ -31,7 +31,8 @@ def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | 
         checks.expect("rows' rope half", rope, (tokens, rope_dim), (rows.dtype,), cache.device)
         width += rope_dim
     checks.expect("slots", slots, (tokens,), checks.INDICES, cache.device)
-    checks.writable("cache", cache)
+    checks.countable("rows", width)
+    refuse_self_overlap("cache", cache)
     if cache.dtype is torch.uint8:
         latent_dim = infer_latent_dim("cache", cache, width)
         if rope is None and latent_dim < width:
@@ -44,33 +45,26 @@ def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | 
     elif width != shape[2]:
         raise ValueError(f"rows is {width} wide, but cache is {shape[2]} wide")
     widest = cache if cache.dtype is torch.float64 else rows
-    _WRITE(choose_backend(backend, widest), cache, _apart(rows, cache), _apart(rope, cache), slots)
+    _WRITE(choose_backend(backend, widest), Call(cache, rows, rope, slots))
 
 
-def _apart(rows: Tensor | None, cache: Tensor) -> Tensor | None:
-    """Copies rows that are a view of the cache, which a kernel could overwrite before it reads them."""
-    if rows is None or torch.compiler.is_compiling():
-        return rows
-    return rows.clone() if torch._C._is_alias_of(rows, cache) else rows  # type: ignore[attr-defined]
-
-
-def _check_values(cache: Tensor, _rows: Tensor, _rope: Any, slots: Tensor) -> None:
-    capacity = cache.shape[0] * cache.shape[1]
+def _check_values(call: Call) -> None:
+    slots, (pages, page_size, _) = call.slots, call.cache.shape
+    capacity = pages * page_size
     if slots.shape[0] > _FEW_SLOTS:
-        # Python would take longer over a prompt's slots than the kernel does, so it only words the error.
+        # A Python loop over a prompt's slots would outlast the kernel, so it runs only to describe a fault.
         ordered = np.sort(slots.numpy())
         if ordered[0] >= -1 and ordered[-1] < capacity and np.diff(ordered[ordered >= 0]).all():
             return
     checks.check_slot_values("slots", slots.tolist(), capacity)
 
 
-# For an FP8 cache, `rows` is exactly the latent. Each scale is the smallest power of two, and at least
-# 2**-126, that brings its group within e4m3's range; values round to nearest even.
 _WRITE = Operator(
     "write_cache",
-    "Tensor(a!) cache, Tensor rows, Tensor? rope, Tensor slots",
-    results=0,
+    Call,
+    Results,
     module="cache_write.{}",
-    allocate=lambda *_: (),
+    allocate=lambda _: Results(),
     check_values=_check_values,
+    writes="cache",
 )

@@ -1,11 +1,10 @@
 """Launches the CPU kernel that writes cache rows."""
 
-from torch import Tensor
-
 from hybridattn.backends.cpu.launch import Kernel
+from hybridattn.ops.cache_write.call import Call, Results
 
-_WRITE = Kernel("hybridattn.ops.cache_write.cpu_kernel:write")
+_WRITE = Kernel("hybridattn.ops.cache_write.cpu_kernel:write", Call)
 
 
-def write_cache(cache: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:
-    _WRITE(cache, rows, rope, slots, size=rows.numel())
+def write_cache(call: Call, _: Results) -> None:
+    _WRITE(call, size=call.rows.numel())

@@ -35,7 +35,8 @@ def write(job: Job, worker: Worker) -> None:
     streamed = is_streamed(job.cache, tokens * job.cache.width * job.cache.step) and width & 31 == 0
     for item in claim(worker, ceil_div(tokens, _ITEM_ROWS)):
         for token in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, tokens)):
-            if token % _TOUCHED_ROWS == 0:  # Their pages' translations overlap: see `touch_pages`.
+            # Touching several rows at once lets their TLB misses overlap.
+            if token % _TOUCHED_ROWS == 0:
                 for other in range(token + _LOOK_AHEAD, token + _LOOK_AHEAD + _TOUCHED_ROWS):
                     prefetch(_row_for(job, other).address)
             if integer_at(job.slots, token) < 0:

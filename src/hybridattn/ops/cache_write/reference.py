@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from hybridattn.ops.cache_write.call import Call
 from hybridattn.ops.rows.fp8 import LARGEST_E4M3, SCALE_GROUP
 
 
-def write_cache(cache: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+def write_cache(call: Call) -> None:
+    cache, rows, rope, slots = call.cache, call.rows, call.rope, call.slots
     parts = [rows] if rope is None else [rows, rope]
     if cache.dtype is torch.uint8:
         parts = [*_quantise(rows.double()), *(part.bfloat16() for part in parts[1:])]

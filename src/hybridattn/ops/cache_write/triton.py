@@ -3,17 +3,18 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
 from hybridattn.backends.triton.views import View, at, view
+from hybridattn.ops.cache_write.call import Call, Results
 from hybridattn.ops.rows.fp8 import SCALE_GROUP
 from hybridattn.ops.rows.triton.tiles import Place, Rows, fp8_fields, load_tile, rows_of, store_tile
 
 _TOKENS = tl.constexpr(8)
 
 
-def write_cache(cache: Tensor, rows: Tensor, rope: Tensor | None, slots: Tensor) -> None:
+def write_cache(call: Call, _: Results) -> None:
+    cache, rows, rope, slots = call
     width = rows.shape[1]
     if cache.dtype is torch.uint8:
         latent_cache, scales, rope_cache = fp8_fields(cache, width)

@@ -1,12 +1,9 @@
 """Argument checks that the ops share. Shape checks are traceable; value checks read CPU index tensors."""
 
-from collections.abc import Callable, Collection, Sequence
-from functools import wraps
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from math import inf
 from numbers import Integral, Real
-from operator import attrgetter
-from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,19 +11,18 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
 LARGEST_BLOCK = 2**20
-
-Check = TypeVar("Check", bound=Callable[..., Any])
-_PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])  # A subclass may have symbolic sizes.
-_LAYOUT_OF = attrgetter("shape", "dtype", "device")
-_REMEMBERED_LAYOUTS = 256
+_MOST_CHANNELS = 2**30  # It leaves room to round up to whole tiles.
 
 
 def leading(name: str, tensor: Tensor, axes: str, dtypes: Collection[torch.dtype] = FLOATS) -> torch.Size:
-    """Checks a tensor that defines sizes, one for each of the comma-separated `axes`, and returns them."""
+    """Checks a tensor that defines sizes, one for each of the comma-separated `axes`, and returns them.
+
+    "...,V" stands for one axis or more.
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     shape = tensor.shape
-    if len(shape) != axes.count(",") + 1:
+    if len(shape) != axes.count(",") + 1 and not (shape and axes.startswith("...")):
         raise ValueError(f"{name} must have shape [{axes}], not {list(shape)}")
     if tensor.dtype not in dtypes:
         raise _dtype_error(name, tensor, dtypes)
@@ -50,10 +46,6 @@ def expect(
 def side_input(name: str, tensor: Tensor, shape: tuple[int, ...], main: Tensor) -> Tensor:
     """Checks a tensor that may have any float dtype, and narrows float64 where `main` goes to a kernel."""
     expect(name, tensor, shape, FLOATS, main.device)
-    return narrowed(tensor, main)
-
-
-def narrowed(tensor: Tensor, main: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype is torch.float64 and main.dtype is not torch.float64 else tensor
 
 
@@ -84,37 +76,16 @@ def finite(name: str, value: float) -> float:
     return float(value)
 
 
-def once_per_layout(check: Check) -> Check:
-    """Remembers the layouts that `check` has passed, and its results. A decode loop repeats a few of them.
-
-    `check` takes tensors or None, looks only at their shapes, dtypes and devices, and returns no tensor.
-    """
-    passed: dict[Any, Any] = {}
-
-    @wraps(check)
-    def remembering(*tensors: Any) -> Any:
-        if torch.compiler.is_compiling() or not _PLAIN.issuperset(map(type, tensors)):
-            return check(*tensors)
-        layout = tuple([x if x is None else _LAYOUT_OF(x) for x in tensors])
-        if (result := passed.get(layout, passed)) is passed:
-            if len(passed) >= _REMEMBERED_LAYOUTS:
-                passed.clear()
-            result = passed[layout] = check(*tensors)
-        return result
-
-    return cast(Check, remembering)
-
-
 def has_channels(name: str, shape: torch.Size) -> None:
     """Checks the last two axes of a [B,T,H,width] shape."""
     if shape[2] == 0 or shape[3] == 0:
         raise ValueError(f"{name} must have at least one head and channel, not shape {list(shape)}")
 
 
-def writable(name: str, tensor: Tensor) -> None:
-    strides = tensor.stride()
-    if 0 in strides and any(stride == 0 and size > 1 for stride, size in zip(strides, tensor.shape)):
-        raise ValueError(f"{name} is written in place, so it cannot be an expanded view")
+def countable(name: str, width: int) -> None:
+    """Kernels count tokens in 64 bits, but the numbers within one token in 32."""
+    if width > _MOST_CHANNELS:
+        raise ValueError(f"{name} has {width} numbers a token, but the kernels take at most {_MOST_CHANNELS}")
 
 
 def count_sequences(batch: int, cu_seqlens: Tensor | None, device: torch.device) -> int:
@@ -125,18 +96,6 @@ def count_sequences(batch: int, cu_seqlens: Tensor | None, device: torch.device)
     if batch != 1:
         raise ValueError(f"cu_seqlens describes a packed batch, whose batch size must be 1, not {batch}")
     return bounds - 1
-
-
-def expect_slots(
-    sequences: int, tokens: Tensor, slots: Tensor, fresh: Tensor | None, save_slots: Tensor | None
-) -> None:
-    """Checks the shapes of the arguments that address a pool of states."""
-    device = tokens.device
-    expect("slots", slots, (sequences,), INDICES, device)
-    if fresh is not None:
-        expect("fresh", fresh, (sequences,), (torch.bool, *INDICES), device)
-    if save_slots is not None:
-        expect("save_slots", save_slots, tokens.shape[:2], INDICES, device)
 
 
 def range_lengths(name: str, bounds: Tensor, total: int) -> list[int]:
@@ -164,17 +123,9 @@ def check_slot_values(name: str, slots: Sequence[int], capacity: int) -> None:
             raise ValueError(f"{name} lists slot {twice[0]} twice")
 
 
-def check_pool_values(
-    tokens: Tensor, pool: Tensor, slots: Tensor, cu_seqlens: Tensor | None, save_slots: Tensor | None
-) -> None:
-    """Checks the values of the arguments that address a pool of states."""
+def check_packing(tokens: Tensor, cu_seqlens: Tensor | None) -> None:
     if cu_seqlens is not None:
         range_lengths("cu_seqlens", cu_seqlens, tokens.shape[1])
-    live = slots.tolist()
-    check_slot_values("slots", live, pool.shape[0])
-    if save_slots is not None:
-        saved = save_slots[save_slots != -1].tolist()
-        check_slot_values("save_slots (with slots)", saved + live, pool.shape[0])
 
 
 def sequence_spans(tokens: Tensor, cu_seqlens: Tensor | None) -> list[tuple[int, slice]]:

@@ -14,6 +14,7 @@ from hybridattn.backends.cpu.pages import prefer_huge_pages
 from hybridattn.backends.interrupts import uninterrupted
 from hybridattn.backends.triton.support import require_support
 from hybridattn.ops.common.modes import in_forward_mode, is_watched
+from hybridattn.ops.common.overlap import apart_from_written, copy_inputs
 
 Backend = Literal["cpu", "triton", "reference"]
 
@@ -161,6 +162,8 @@ class Operator(Generic[Call, Results]):
 
     def _run(self, backend: str, call: Call) -> Results:
         self._check(call)
+        if self._written is not None:
+            call = apart_from_written(call, self._written)
         results = self._allocate(call)
         if backend == "cpu":
             prefer_huge_pages(results)
@@ -173,6 +176,8 @@ class Operator(Generic[Call, Results]):
 
     def _run_reference(self, call: Call) -> Results:
         self._check(call)
+        if self._written is not None:
+            call = copy_inputs(call, self._written)
         references = import_module(f"hybridattn.ops.{self._module.split('.')[0]}.reference")
         if not hasattr(references, self.name):
             raise RuntimeError(f"{self.name} has no forward-mode derivative")

@@ -1,12 +1,15 @@
 """The short depthwise causal convolution in front of the delta rule."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from hybridattn.ops.common import checks
-from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend, planned
+from hybridattn.ops.common.pool import Pool, check_pool, check_pool_values
+from hybridattn.ops.common.results import dense_like
+from hybridattn.ops.conv.call import BackwardCall, Call, Gradients, Inputs, Results, UpdateCall, UpdateResults
 
 
 def causal_conv1d(
@@ -31,10 +34,11 @@ def causal_conv1d(
     Returns:
         `y` [B,T,C] and the history [N,W-1,C] for the next call, both in the dtype of `x`.
     """
-    weight, bias, history_shape = check_filter(x, weight, bias, cu_seqlens)
+    inputs, history_shape = checked_inputs(x, weight, bias, cu_seqlens, activation)
     if history is not None:
         history = checks.side_input("history", history, history_shape, x)
-    return _CONV(choose_backend(backend, x), x, weight, bias, history, cu_seqlens, is_silu(activation))
+    out, final_history = _CONV(choose_backend(backend, x), Call(inputs, history))
+    return out, final_history
 
 
 def causal_conv1d_update(
@@ -56,84 +60,75 @@ def causal_conv1d_update(
         histories: [slots,W-1,C], in float32 or the dtype of `x`.
         slots, fresh, save_slots: as in `kda_update`.
     """
-    _check_update(x, weight, bias, histories, slots, fresh, cu_seqlens, save_slots)
-    checks.writable("histories", histories)
-    weight, bias = checks.narrowed(weight, x), None if bias is None else checks.narrowed(bias, x)
-    backend, silu = choose_backend(backend, x), is_silu(activation)
-    return _UPDATE(backend, x, weight, bias, histories, slots, fresh, cu_seqlens, save_slots, silu)
+    inputs, history_shape = checked_inputs(x, weight, bias, cu_seqlens, activation)
+    pool = Pool(histories, slots, fresh, save_slots)
+    dtypes = (torch.float32,) if x.dtype is torch.float32 else (x.dtype, torch.float32)
+    check_pool("histories", "slots,W-1,C", pool, history_shape, dtypes, x)
+    return _UPDATE(choose_backend(backend, x), UpdateCall(inputs, pool)).out
 
 
-@checks.once_per_layout
-def _check_update(x: Tensor, weight: Tensor, bias: Tensor | None, histories: Tensor, *rest: Any) -> None:
-    slots, fresh, cu_seqlens, save_slots = rest
-    sequences, *slot_shape = check_filter(x, weight, bias, cu_seqlens)[2]
-    pool_size = checks.leading("histories", histories, "slots,W-1,C")[0]
-    checks.expect("histories", histories, (pool_size, *slot_shape), (x.dtype, torch.float32), x.device)
-    checks.expect_slots(sequences, x, slots, fresh, save_slots)
-
-
-def is_silu(activation: str | None) -> bool:
-    if activation not in ("silu", None):
-        raise ValueError(f"activation must be 'silu' or None, not {activation!r}")
-    return activation is not None
-
-
-def check_filter(
-    x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor | None, tuple[int, int, int]]:
+def checked_inputs(
+    x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, activation: str | None
+) -> tuple[Inputs, tuple[int, int, int]]:
+    """The inputs' record, and the shape [N,W-1,C] of their sequences' histories."""
     batch, _, channels = checks.leading("x", x, "B,T,C")
     taps = checks.leading("weight", weight, "C,W")[1]
     weight = checks.side_input("weight", weight, (channels, max(taps, 1)), x)
     if bias is not None:
         bias = checks.side_input("bias", bias, (channels,), x)
-    return weight, bias, (checks.count_sequences(batch, cu_seqlens, x.device), taps - 1, channels)
+    inputs = Inputs(x, weight, bias, cu_seqlens, _plan(channels, activation))
+    return inputs, (checks.count_sequences(batch, cu_seqlens, x.device), taps - 1, channels)
 
 
-def _allocate(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    _bias, _history, cu_seqlens, _silu = rest
+@planned
+def _plan(channels: int, activation: str | None) -> bool:
+    """Checks the width, and returns whether the activation is SiLU."""
+    checks.countable("x", channels)
+    if activation not in ("silu", None):
+        raise ValueError(f"activation must be 'silu' or None, not {activation!r}")
+    return activation is not None
+
+
+def _allocate(call: Call) -> Results:
+    x, weight, cu_seqlens = call.inputs.x, call.inputs.weight, call.inputs.cu_seqlens
     sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return x.new_empty(*x.shape), x.new_empty(sequences, weight.shape[1] - 1, x.shape[2])
+    return Results(dense_like(x), x.new_empty(sequences, weight.shape[1] - 1, x.shape[2]))
 
 
-def _check_values(x: Tensor, *rest: Any) -> None:
-    _weight, _bias, _history, cu_seqlens, _silu = rest
-    if cu_seqlens is not None:
-        checks.range_lengths("cu_seqlens", cu_seqlens, x.shape[1])
+def _allocate_gradients(call: BackwardCall) -> Gradients:
+    x, weight = call.forward.inputs.x, call.forward.inputs.weight
+    shapes = (weight.shape, weight.shape[:1], call.grad_final_history.shape)
+    return Gradients(dense_like(x), *(x.new_empty(shape, dtype=torch.float32) for shape in shapes))
 
 
-def _check_update_values(x: Tensor, *rest: Any) -> None:
-    _weight, _bias, histories, slots, _fresh, cu_seqlens, save_slots, _silu = rest
-    checks.check_pool_values(x, histories, slots, cu_seqlens, save_slots)
+def _gradient(backend: Backend, call: Call, _: None, grads: Results) -> dict[str, Tensor]:
+    found = _BACKWARD(backend, BackwardCall(call, grads.out, grads.final_history))
+    return {
+        "x": found.grad_x,
+        "weight": found.grad_weight,
+        "bias": found.grad_bias,
+        "history": found.grad_history,
+    }
 
 
-def _allocate_gradients(_: Tensor, grad_final: Tensor, x: Tensor, weight: Tensor, *_rest: Any) -> Any:
-    sums = (weight.shape, weight.shape[:1], grad_final.shape)  # weight, bias, history
-    return x.new_empty(*x.shape), *(x.new_empty(shape, dtype=torch.float32) for shape in sums)
-
-
-_ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? history, Tensor? cu_seqlens, bool silu"
 _CONV = Operator(
     "causal_conv1d",
-    _ARGUMENTS,
-    results=2,
+    Call,
+    Results,
     module="conv.{}",
     allocate=_allocate,
-    check_values=_check_values,
-    gradient=lambda run, args, _, *gradients: run(_BACKWARD, *gradients, *args),
+    check_values=lambda call: checks.check_packing(call.inputs.x, call.inputs.cu_seqlens),
+    gradient=_gradient,
 )
-_BACKWARD: Operator = Operator(
-    "causal_conv1d_backward",
-    f"Tensor grad_out, Tensor grad_final, {_ARGUMENTS}",
-    results=4,
-    module="conv.{}",
-    allocate=_allocate_gradients,
+_BACKWARD = Operator(
+    "causal_conv1d_backward", BackwardCall, Gradients, module="conv.{}", allocate=_allocate_gradients
 )
 _UPDATE = Operator(
     "causal_conv1d_update",
-    "Tensor x, Tensor weight, Tensor? bias, Tensor(a!) histories, Tensor slots, Tensor? fresh, "
-    "Tensor? cu_seqlens, Tensor? save_slots, bool silu",
-    results=1,
+    UpdateCall,
+    UpdateResults,
     module="conv.{}",
-    allocate=lambda x, *_: (torch.empty_like(x, memory_format=torch.contiguous_format),),
-    check_values=_check_update_values,
+    allocate=lambda call: UpdateResults(dense_like(call.inputs.x)),
+    check_values=lambda call: check_pool_values(call.pool, call.inputs.x, call.inputs.cu_seqlens),
+    writes="states",
 )

@@ -8,7 +8,9 @@ from torch import Tensor
 from hybridattn.backends.triton.activations import sigmoid_and_slope, softplus
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
 from hybridattn.backends.triton.views import View, at, view
+from hybridattn.ops.gate.call import LARGEST_A_LOG, BackwardCall, Gate, Gradients, Results
 
+_LARGEST_A_LOG = tl.constexpr(LARGEST_A_LOG)
 _TILE = 1024
 _TILES_IN_A_SUM = 32
 
@@ -26,9 +28,9 @@ def _views(raw: Tensor, a_log: Tensor, dt_bias: Tensor | None) -> tuple[View | N
     return view(raw), view(a_log), view(dt_bias)
 
 
-def kda_gate(
-    raw: Tensor, a_log: Tensor, dt_bias: Tensor | None, lower_bound: float | None, g: Tensor
-) -> None:
+def kda_gate(call: Gate, results: Results) -> None:
+    raw, a_log, dt_bias, g = call.raw, call.a_log, call.dt_bias, results.g
+    lower_bound = call.lower_bound if call.bounded else None
     heads, width, rows, columns = sizes = _sizes(raw)
     count = raw.shape[0] * raw.shape[1]
     programs = cdiv(count, rows) * cdiv(heads * width, columns)
@@ -36,16 +38,10 @@ def kda_gate(
     launch(_gate, programs, raw.device, *inputs, g, *sizes)
 
 
-def kda_gate_backward(
-    grad: Tensor,
-    raw: Tensor,
-    a_log: Tensor,
-    dt_bias: Tensor | None,
-    lower_bound: float | None,
-    grad_raw: Tensor,
-    grad_a_log: Tensor,
-    grad_dt_bias: Tensor,
-) -> None:
+def kda_gate_backward(call: BackwardCall, results: Gradients) -> None:
+    raw, a_log, dt_bias, grad = call.forward.raw, call.forward.a_log, call.forward.dt_bias, call.grad_g
+    lower_bound = call.forward.lower_bound if call.forward.bounded else None
+    grad_raw, grad_a_log, grad_dt_bias = results
     heads, width, rows, columns = sizes = _sizes(raw)
     count = raw.shape[0] * raw.shape[1]
     parts = cdiv(count, rows * _TILES_IN_A_SUM)
@@ -68,7 +64,8 @@ def _load_parameters(
     program = program_index()
     column = (program % tiles).to(tl.int32) * columns + tl.arange(0, columns)[None, :]
     present = column < heads * width
-    rate = tl.exp(tl.load(at(a_log, (column // width,)), present, 0.0).to(tl.float32))
+    log_rate = tl.load(at(a_log, (column // width,)), present, 0.0).to(tl.float32)
+    rate = tl.exp(tl.where(log_rate > _LARGEST_A_LOG, _LARGEST_A_LOG, log_rate))
     bias = tl.full([1, columns], 0, tl.float32)
     if dt_bias is not None:
         bias = tl.load(at(dt_bias, (column // width, column % width)), present, 0.0).to(tl.float32)

@@ -1,14 +1,16 @@
 """Kimi Delta Attention: `kda`, `kda_update` and `kda_summary`."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybridattn.ops.common import checks
-from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
-from hybridattn.ops.gate.api import RawGate, kda_gate
+from hybridattn.ops.common.dispatch import Backend, choose_backend, planned
+from hybridattn.ops.common.pool import Pool, check_pool
+from hybridattn.ops.gate.api import RawGate, checked_gate
+from hybridattn.ops.kda.call import Call, Tokens, UpdateCall
+from hybridattn.ops.kda.operator import KDA, UPDATE, with_g_and_beta
 
 
 class BetaLogits(NamedTuple):
@@ -16,16 +18,6 @@ class BetaLogits(NamedTuple):
 
     logits: Tensor
     limit: float = 1.0
-
-
-def _applied(
-    g: Tensor | RawGate, beta: Tensor | BetaLogits, backend: Backend | None
-) -> tuple[Tensor, Tensor]:
-    if isinstance(g, RawGate):
-        g = kda_gate(g.raw, g.a_log, g.dt_bias, lower_bound=g.lower_bound, backend=backend)
-    if isinstance(beta, BetaLogits):
-        beta = beta.limit * beta.logits.to(checks.accumulator_dtype(beta.logits)).sigmoid()
-    return g, beta
 
 
 def kda(
@@ -48,8 +40,8 @@ def kda(
     Args:
         q, k: [B,T,H,K].
         v: [B,T,HV,V]. Value head `j` uses key head `j // (HV / H)`.
-        g: log-decay, at most 0: [B,T,HV,K], or [B,T,HV] for Gated DeltaNet.
-        beta: [B,T,HV], from 0 to 2.
+        g: log-decay, at most 0: [B,T,HV,K], or [B,T,HV] for Gated DeltaNet. Or a `RawGate`.
+        beta: [B,T,HV], from 0 to 2. Or `BetaLogits`.
         scale: defaults to `K ** -0.5`.
         initial_state: float32 [N,HV,K,V]; zeros if omitted.
         cu_seqlens: [N+1] boundaries of the sequences packed in a batch of 1.
@@ -58,13 +50,12 @@ def kda(
     Returns:
         The output [B,T,HV,V] and the final state [N,HV,K,V].
     """
-    g, beta = _applied(g, beta, backend)
-    g, beta, state_shape = _check_tokens(k, v, g, beta, cu_seqlens)
-    checks.expect("q", q, k.shape, (k.dtype,), k.device)
+    tokens, state_shape = checked_tokens(q, k, v, g, beta, cu_seqlens, scale, qk_l2norm)
     if initial_state is not None:
         checks.expect("initial_state", initial_state, state_shape, _state_dtypes(v), v.device)
-    scale = state_shape[2] ** -0.5 if scale is None else checks.finite("scale", scale)
-    return _KDA(choose_backend(backend, v), q, k, v, g, beta, initial_state, cu_seqlens, scale, qk_l2norm)
+    backend = choose_backend(backend, v)
+    out, final_state = KDA(backend, Call(_for_kernels(backend, tokens), initial_state))
+    return out, final_state
 
 
 def kda_update(
@@ -91,25 +82,11 @@ def kda_update(
         fresh: bool [N]. These sequences start from zero, whatever their slots hold.
         save_slots: [B,T]. Where it is not -1, the state after that token is also copied to that slot.
     """
-    g, beta = _applied(g, beta, backend)
-    key_dim = _check_update(q, k, v, g, beta, states, slots, fresh, cu_seqlens, save_slots)
-    checks.writable("states", states)
-    scale = key_dim**-0.5 if scale is None else checks.finite("scale", scale)
-    backend, g, beta = choose_backend(backend, v), checks.narrowed(g, v), checks.narrowed(beta, v)
-    return _UPDATE(backend, q, k, v, g, beta, states, slots, fresh, cu_seqlens, save_slots, scale, qk_l2norm)
-
-
-@checks.once_per_layout
-def _check_update(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, *rest: Any
-) -> int:
-    slots, fresh, cu_seqlens, save_slots = rest
-    sequences, *slot_shape = _check_tokens(k, v, g, beta, cu_seqlens)[2]
-    checks.expect("q", q, k.shape, (k.dtype,), k.device)
-    pool_size = checks.leading("states", states, "slots,HV,K,V")[0]
-    checks.expect("states", states, (pool_size, *slot_shape), _state_dtypes(v), v.device)
-    checks.expect_slots(sequences, v, slots, fresh, save_slots)
-    return slot_shape[1]
+    tokens, state_shape = checked_tokens(q, k, v, g, beta, cu_seqlens, scale, qk_l2norm)
+    pool = Pool(states, slots, fresh, save_slots)
+    check_pool("states", "slots,HV,K,V", pool, state_shape, _state_dtypes(v), v)
+    backend = choose_backend(backend, v)
+    return UPDATE(backend, UpdateCall(_for_kernels(backend, tokens), pool)).out
 
 
 class Summary(NamedTuple):
@@ -147,104 +124,78 @@ def kda_summary(
     backend: Backend | None = None,
 ) -> Summary:
     """Summarises each sequence as an affine map of its start state. Arguments are those of `kda`."""
-    g, beta = _applied(g, beta, backend)
-    g, beta, (sequences, heads, key_dim, value_dim) = _check_tokens(k, v, g, beta, cu_seqlens)
+    # The keys stand in for the queries during the checks.
+    tokens, state_shape = checked_tokens(k, k, v, g, beta, cu_seqlens, 1.0, qk_l2norm)
+    sequences, heads, key_dim, value_dim = state_shape
     # A state's columns evolve independently: those that start as I, with zero values, become the transition.
     start = torch.eye(key_dim, key_dim + value_dim, dtype=checks.accumulator_dtype(v), device=v.device)
-    start = start.expand(sequences, heads, -1, -1)
-    values = torch.nn.functional.pad(v, (key_dim, 0))
-    _, state = _KDA(choose_backend(backend, v), None, k, values, g, beta, start, cu_seqlens, 1.0, qk_l2norm)
+    tokens = tokens._replace(v=torch.nn.functional.pad(v, (key_dim, 0)))
+    state = state_after(tokens, start.expand(sequences, heads, -1, -1), choose_backend(backend, v))
     return Summary(state[..., :key_dim], state[..., key_dim:])
 
 
-def _check_tokens(
-    k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor, tuple[int, int, int, int]]:
-    batch, tokens, heads, key_dim = key_shape = checks.leading("k", k, "B,T,H,K")
-    _, _, value_heads, value_dim = value_shape = checks.leading("v", v, "B,T,HV,V")
-    device = k.device
-    checks.expect("v", v, (batch, tokens, value_heads, value_dim), (k.dtype,), device)
-    checks.has_channels("k", key_shape)
-    checks.has_channels("v", value_shape)
+def state_after(tokens: Tokens, initial_state: Tensor, backend: Backend) -> Tensor:
+    """The final state alone, which takes less work than with the output."""
+    return KDA(backend, Call(_for_kernels(backend, tokens._replace(q=None)), initial_state)).final_state
+
+
+def checked_tokens(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | RawGate,
+    beta: Tensor | BetaLogits,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    qk_l2norm: bool,
+) -> tuple[Tokens, tuple[int, int, int, int]]:
+    """The tokens' record, and the shape [N,HV,K,V] of their sequences' states."""
+    batch, length, heads, key_dim = key_shape = checks.leading("k", k, "B,T,H,K")
+    _, _, value_heads, value_dim = checks.leading("v", v, "B,T,HV,V")
+    dtypes, device = (k.dtype,), k.device
+    checks.expect("v", v, (batch, length, value_heads, value_dim), dtypes, device)
+    scale = _plan(heads, key_dim, value_heads, value_dim, scale)
+    checks.expect("q", q, key_shape, dtypes, device)
+
+    per_head = (batch, length, value_heads)
+    name, gates = ("g.raw", g.raw) if isinstance(g, RawGate) else ("g", g)
+    gate_shape = per_head if getattr(gates, "ndim", 0) == 3 else (*per_head, key_dim)
+    gates = checks.side_input(name, gates, gate_shape, v)
+    if isinstance(g, RawGate):
+        log_decay, gate = None, checked_gate(gates, gate_shape[2:], g.a_log, g.dt_bias, g.lower_bound)
+    else:
+        log_decay, gate = gates, None
+    if isinstance(beta, BetaLogits):
+        strength, logits = None, checks.side_input("beta.logits", beta.logits, per_head, v)
+        limit = _checked_limit(beta.limit)
+    else:
+        strength, logits, limit = checks.side_input("beta", beta, per_head, v), None, 1.0
+
+    tokens = Tokens(q, k, v, log_decay, gate, strength, logits, limit, cu_seqlens, scale, bool(qk_l2norm))
+    return tokens, (checks.count_sequences(batch, cu_seqlens, device), value_heads, key_dim, value_dim)
+
+
+@planned
+def _plan(heads: int, key_dim: int, value_heads: int, value_dim: int, scale: float | None) -> float:
+    """Checks the widths, and returns the scale."""
+    for name, count, width in (("k", heads, key_dim), ("v", value_heads, value_dim)):
+        if count == 0 or width == 0:
+            raise ValueError(f"{name} must have at least one head and channel, not {count} and {width}")
+        checks.countable(name, count * width)
     if value_heads % heads:
         raise ValueError(f"v has {value_heads} heads, which is no multiple of the {heads} heads of q and k")
-    per_head = (batch, tokens, value_heads)
-    g = checks.side_input("g", g, per_head if getattr(g, "ndim", 0) == 3 else (*per_head, key_dim), v)
-    beta = checks.side_input("beta", beta, per_head, v)
-    return g, beta, (checks.count_sequences(batch, cu_seqlens, device), value_heads, key_dim, value_dim)
+    return key_dim**-0.5 if scale is None else checks.finite("scale", scale)
+
+
+def _checked_limit(limit: float) -> float:
+    if not 0 <= (limit := checks.finite("beta.limit", limit)) <= 2:
+        raise ValueError(f"beta.limit must be from 0 to 2, not {limit}")
+    return limit
+
+
+def _for_kernels(backend: Backend, tokens: Tokens) -> Tokens:
+    return with_g_and_beta(backend, tokens) if backend == "triton" else tokens
 
 
 def _state_dtypes(v: Tensor) -> tuple[torch.dtype, ...]:
     return (torch.float32, torch.float64) if v.dtype is torch.float64 else (torch.float32,)
-
-
-def _new_states(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    batch, _, heads, value_dim = v.shape
-    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return v.new_empty(sequences, heads, k.shape[3], value_dim, dtype=torch.float32)
-
-
-def _allocate(q: Tensor | None, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    _g, _beta, _initial_state, cu_seqlens, _scale, _qk_l2norm = rest
-    return v.new_empty(0 if q is None else v.shape), _new_states(k, v, cu_seqlens)
-
-
-def _check_values(_q: Tensor | None, k: Tensor, *rest: Any) -> None:
-    _v, _g, _beta, _initial_state, cu_seqlens, _scale, _qk_l2norm = rest
-    if cu_seqlens is not None:
-        checks.range_lengths("cu_seqlens", cu_seqlens, k.shape[1])
-
-
-def _check_update_values(q: Tensor, *rest: Any) -> None:
-    _k, _v, _g, _beta, states, slots, _fresh, cu_seqlens, save_slots, _scale, _qk_l2norm = rest
-    checks.check_pool_values(q, states, slots, cu_seqlens, save_slots)
-
-
-def _allocate_gradients(_grad_out: Tensor, grad_state: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    q, k, v, g, beta = rest[:5]
-    # q and k get a gradient for each value head. Those that are still to be summed stay in float32.
-    shape = (*v.shape[:3], k.shape[3])
-    dtype = k.dtype if k.shape[2] == v.shape[2] else torch.float32
-    grad_q, grad_k = k.new_empty(0 if q is None else shape, dtype=dtype), k.new_empty(shape, dtype=dtype)
-    return grad_q, grad_k, *(like.new_empty(like.shape) for like in (v, g, beta, grad_state))
-
-
-def _gradient(run: Callable[..., Any], args: list[Any], _: Any, *result_gradients: Tensor) -> list[Any]:
-    grad_q, grad_k, *others = run(_BACKWARD, *result_gradients, *args)
-    heads = args[1].shape[2]
-    if grad_k.shape[2] != heads:
-        grad_k = grad_k.unflatten(2, (heads, -1)).sum(3)
-        grad_q = None if args[0] is None else grad_q.unflatten(2, (heads, -1)).sum(3)
-    return [grad_q, grad_k, *others]
-
-
-# Without q there is no output, only the final state.
-_ARGUMENTS = (
-    "Tensor? q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, "
-    "float scale, bool qk_l2norm"
-)
-_KDA = Operator(
-    "kda",
-    _ARGUMENTS,
-    results=2,
-    module="kda.{}",
-    allocate=_allocate,
-    check_values=_check_values,
-    gradient=_gradient,
-)
-_BACKWARD = Operator(
-    "kda_backward",
-    f"Tensor grad_out, Tensor grad_state, {_ARGUMENTS}",
-    results=6,
-    module="kda.{}",
-    allocate=_allocate_gradients,
-)
-_UPDATE = Operator(
-    "kda_update",
-    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) states, Tensor slots, Tensor? fresh, "
-    "Tensor? cu_seqlens, Tensor? save_slots, float scale, bool qk_l2norm",
-    results=1,
-    module="kda.{}",
-    allocate=lambda _q, _k, v, *_: (torch.empty_like(v, memory_format=torch.contiguous_format),),
-    check_values=_check_update_values,
-)

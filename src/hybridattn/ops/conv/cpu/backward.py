@@ -23,7 +23,7 @@ from hybridattn.ops.common.cpu_tokens import sequence_count, span_of
 from hybridattn.ops.conv.cpu.band import (
     PREFETCH_TOKENS,
     Band,
-    Job,
+    Inputs,
     convolve,
     new_band,
     read_history,
@@ -33,33 +33,34 @@ from hybridattn.ops.conv.cpu.band import (
 
 
 @record
-class BackwardJob(Job):
+class Job(Inputs):
+    grad_x: Tensor
     grad_weight: Tensor
     grad_bias: Tensor
     grad_history: Tensor
     grad_out: Tensor
-    grad_final: Tensor
+    grad_final_history: Tensor
 
 
 @step
-def _emit_gradient(job: BackwardJob, band: Band, n: int, index: int, gradient: Floats) -> None:
+def _emit_gradient(job: Job, band: Band, n: int, index: int, gradient: Floats) -> None:
     """Writes the finished gradient of input `index`, with what reaches it through the final history."""
     span, kept = span_of(job.x, job.cu_seqlens, n), band.taps - 1
     if index >= span.end - span.first:
         age = index - (span.end - span.first)
-        read_row(band.spare, row_of(job.grad_final, n, age, column=band.first), band.width)
+        read_row(band.spare, row_of(job.grad_final_history, n, age, column=band.first), band.width)
         add_scaled(gradient, band.spare, 1.0, band.width)
     if index < kept:
         write_row(row_of(job.grad_history, n, index, column=band.first), gradient, band.width)
     else:
         write_row(
-            row_of(job.out, span.row, span.first + index - kept, column=band.first), gradient, band.width
+            row_of(job.grad_x, span.row, span.first + index - kept, column=band.first), gradient, band.width
         )
     fill(gradient, 0.0, band.width)
 
 
 @kernel
-def backward(job: BackwardJob, worker: Worker) -> None:
+def backward(job: Job, worker: Worker) -> None:
     band = new_band(job, worker, 2 * worker.size)
     ring, grad_weights = (
         new_matrix(worker, band.mask + 1, band.widest),
@@ -90,7 +91,7 @@ def backward(job: BackwardJob, worker: Worker) -> None:
                     for c in range(0, band.width, LANES):
                         store(grad + c, load(grad + c) * silu_slope(load(sums + c), load(band.spare + c)))
                 prefetch_row(row_of(job.x, span.row, ahead, column=band.first), band.width)
-                prefetch_row(row_of(job.out, span.row, token, column=band.first), band.width)
+                prefetch_row(row_of(job.grad_x, span.row, token, column=band.first), band.width)
                 add_scaled(grad_bias, grad, 1.0, band.width)
                 for tap in range(band.taps):
                     x, grad_x = band.inputs[(oldest + tap) & band.mask], ring[(oldest + tap) & band.mask]

@@ -31,14 +31,13 @@ PREFETCH_TOKENS = 4
 
 
 @record
-class Job(Record):
+class Inputs(Record):
     x: Tensor
     weight: Tensor
     bias: Tensor
     history: Tensor
     cu_seqlens: Tensor
     silu: bool
-    out: Tensor  # y, or the gradient of x
 
 
 @record
@@ -50,7 +49,7 @@ class Band(Record):
     flat_weights: Floats  # [width, taps]
     weights: Matrix  # [taps, width]
     bias: Floats
-    # Rings hold the last inputs. Input `i`, counted from the oldest of the history, is in row `i & mask`.
+    # `inputs` is a ring buffer. Input `i`, counted from the oldest of the history, is in row `i & mask`.
     mask: int
     inputs: Matrix
     sums: Matrix  # of two tokens
@@ -58,7 +57,7 @@ class Band(Record):
 
 
 @step
-def new_band(job: Job, worker: Worker, least_bands: int) -> Band:
+def new_band(job: Inputs, worker: Worker, least_bands: int) -> Band:
     band = Band(new_record(worker))
     bands = max(ceil_div(job.x.width, _WIDEST_BAND), least_bands)
     band.widest = max(ceil_div(job.x.width, 32 * bands), 2) * 32  # whole cache lines
@@ -81,7 +80,7 @@ def tap_of(weight: Tensor, band: Band, tap: int) -> Row:
 
 
 @step
-def select_band(job: Job, band: Band, index: int) -> None:
+def select_band(job: Inputs, band: Band, index: int) -> None:
     band.first = index * band.widest
     band.width = min(band.widest, job.x.width - band.first)
     if job.weight.stride0 == band.taps * job.weight.step:
@@ -97,7 +96,7 @@ def select_band(job: Job, band: Band, index: int) -> None:
 
 
 @step
-def read_history(job: Job, band: Band, slot: int) -> None:
+def read_history(job: Inputs, band: Band, slot: int) -> None:
     for age in range(band.taps - 1):
         if slot >= 0:
             read_row(band.inputs[age], row_of(job.history, slot, age, column=band.first), band.width)
@@ -107,7 +106,7 @@ def read_history(job: Job, band: Band, slot: int) -> None:
 
 @for_each_dtype
 def _add_four_taps(dtype: int, band: Band, first: int, second: int, oldest: int) -> None:
-    """Reads two tokens' inputs from those addresses."""
+    """Convolves the two tokens whose inputs lie at the addresses `first` and `second`."""
     ring, mask, weights = band.inputs, band.mask, band.weights
     for c in range(0, band.width, LANES):
         x0, x1 = load(ring[oldest & mask] + c), load(ring[(oldest + 1) & mask] + c)
@@ -121,7 +120,7 @@ def _add_four_taps(dtype: int, band: Band, first: int, second: int, oldest: int)
 
 
 @step
-def convolve(job: Job, band: Band, span: Span, oldest: int) -> None:
+def convolve(job: Inputs, band: Band, span: Span, oldest: int) -> None:
     """Takes in the span's next two tokens, and leaves their results before the activation in `band.sums`."""
     token = span.first + oldest
     first = row_of(job.x, span.row, token, column=band.first)

@@ -24,7 +24,7 @@ from hybridattn.ops.common.cpu_tokens import Span, pool_slots, save_slot, sequen
 from hybridattn.ops.conv.cpu.band import (
     PREFETCH_TOKENS,
     Band,
-    Job,
+    Inputs,
     convolve,
     new_band,
     read_history,
@@ -35,8 +35,9 @@ _PIECE = 512  # the most tokens of a sequence that one worker takes at a time
 
 
 @record
-class ForwardJob(Job):
-    final: Tensor
+class Job(Inputs):
+    out: Tensor
+    final_history: Tensor
     slots: Tensor
     fresh: Tensor
     save_slots: Tensor
@@ -60,7 +61,7 @@ def _apply_silu(band: Band, y: Floats, upcoming: Row) -> None:
 
 
 @step
-def _read_inputs_before(job: Job, band: Band, row: int, token: int) -> None:
+def _read_inputs_before(job: Inputs, band: Band, row: int, token: int) -> None:
     for age in range(band.taps - 1):
         read_row(
             band.inputs[age], row_of(job.x, row, token + 1 - band.taps + age, column=band.first), band.width
@@ -68,7 +69,7 @@ def _read_inputs_before(job: Job, band: Band, row: int, token: int) -> None:
 
 
 @step
-def _advance(job: ForwardJob, band: Band, piece: Span) -> None:
+def _advance(job: Job, band: Band, piece: Span) -> None:
     streamed = is_streamed(job.out, bytes_of(job.out))
     for seen in range(piece.end - piece.first):
         token, y = piece.first + seen, band.sums[seen & 1]
@@ -82,11 +83,11 @@ def _advance(job: ForwardJob, band: Band, piece: Span) -> None:
         out = row_of(job.out, piece.row, token, column=band.first)
         write_result(out, y, band.width, PREFETCH_TOKENS * job.out.stride1, streamed)
         if save_slot(job.save_slots, piece.row, token) >= 0:
-            _write_history(job.final, band, save_slot(job.save_slots, piece.row, token), seen + 1)
+            _write_history(job.final_history, band, save_slot(job.save_slots, piece.row, token), seen + 1)
 
 
 @step
-def _run_piece(job: ForwardJob, band: Band, n: int, piece: Span) -> None:
+def _run_piece(job: Job, band: Band, n: int, piece: Span) -> None:
     span, (start, slot) = span_of(job.x, job.cu_seqlens, n), pool_slots(job.history, job.slots, job.fresh, n)
     if slot < 0:
         fill(band.spare, 0.0, band.width)
@@ -101,11 +102,11 @@ def _run_piece(job: ForwardJob, band: Band, n: int, piece: Span) -> None:
         _advance(job, band, piece)
         if piece.end < span.end:
             _read_inputs_before(job, band, span.row, span.end)
-        _write_history(job.final, band, slot, span.end - span.first if piece.end == span.end else 0)
+        _write_history(job.final_history, band, slot, span.end - span.first if piece.end == span.end else 0)
 
 
 @kernel
-def forward(job: ForwardJob, worker: Worker) -> None:
+def forward(job: Job, worker: Worker) -> None:
     sequences, longest = sequence_count(job.x, job.cu_seqlens), max(_PIECE, job.weight.width)
     pieces = max(sequences, job.x.size0 * job.x.size1 // longest)
     band = new_band(job, worker, ceil_div(2 * worker.size, max(pieces, 1)))

@@ -6,12 +6,12 @@ oldest is then complete. A run continues past its end until its last input has l
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hybridattn.backends.triton.activations import silu_and_slope
 from hybridattn.backends.triton.batches import Batch, batch_of, count_tiles, sequence_span
 from hybridattn.backends.triton.launch import cdiv, kernel, launch
 from hybridattn.backends.triton.views import View, at, only_if, view
+from hybridattn.ops.conv.call import BackwardCall, Gradients
 from hybridattn.ops.conv.triton.forward import (
     choose_tile,
     load_burst,
@@ -25,20 +25,9 @@ from hybridattn.ops.conv.triton.forward import (
 _BURST = tl.constexpr(4)
 
 
-def causal_conv1d_backward(
-    grad_out: Tensor,
-    grad_final: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    cu_seqlens: Tensor | None,
-    silu: bool,
-    grad_x: Tensor,
-    grad_weight: Tensor,
-    grad_bias: Tensor,
-    grad_history: Tensor,
-) -> None:
+def causal_conv1d_backward(call: BackwardCall, gradients: Gradients) -> None:
+    ((x, weight, bias, cu_seqlens, silu), history), grad_out, grad_final = call
+    grad_x, grad_weight, grad_bias, grad_history = gradients
     channels, taps, run, lanes = sizes = choose_tile(weight, run=64, lanes=512)
     runs = count_tiles(x, cu_seqlens, run)
     sums = grad_weight.new_empty(runs, taps + 1, channels)

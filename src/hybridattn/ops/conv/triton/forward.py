@@ -14,6 +14,7 @@ from hybridattn.backends.triton.batches import Batch, batch_of, count_tiles, fin
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
 from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot, slots_of
 from hybridattn.backends.triton.views import View, at, only_if, view
+from hybridattn.ops.conv.call import Call, Inputs, Results, UpdateCall, UpdateResults
 
 MOST_TAPS = 64
 _BURST = tl.constexpr(8)
@@ -27,55 +28,16 @@ def choose_tile(weight: Tensor, *, run: int, lanes: int) -> tuple[int, int, int,
     return channels, taps, max(run, taps), min(tile_width(channels), lanes if taps <= 4 else 128)
 
 
-def causal_conv1d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    cu_seqlens: Tensor | None,
-    silu: bool,
-    y: Tensor,
-    final_history: Tensor,
-) -> None:
-    _run(x, weight, bias, history, final_history, slots_of(final_history), cu_seqlens, silu, y)
+def causal_conv1d(call: Call, results: Results) -> None:
+    _run(call.inputs, call.history, results.final_history, slots_of(results.final_history), results.out)
 
 
-def causal_conv1d_update(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    histories: Tensor,
-    slots: Tensor,
-    fresh: Tensor | None,
-    cu_seqlens: Tensor | None,
-    save_slots: Tensor | None,
-    silu: bool,
-    y: Tensor,
-) -> None:
-    _run(
-        x,
-        weight,
-        bias,
-        histories,
-        histories,
-        slots_of(histories, slots, fresh, save_slots),
-        cu_seqlens,
-        silu,
-        y,
-    )
+def causal_conv1d_update(call: UpdateCall, results: UpdateResults) -> None:
+    _run(call.inputs, call.pool.states, call.pool.states, slots_of(*call.pool), results.out)
 
 
-def _run(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    before: Tensor | None,
-    after: Tensor,
-    slots: Slots,
-    cu_seqlens: Tensor | None,
-    silu: bool,
-    y: Tensor,
-) -> None:
+def _run(inputs: Inputs, before: Tensor | None, after: Tensor, slots: Slots, y: Tensor) -> None:
+    x, weight, bias, cu_seqlens, silu = inputs
     channels, _, run, lanes = sizes = choose_tile(weight, run=32, lanes=512)
     programs = count_tiles(x, cu_seqlens, run) * cdiv(channels, lanes)
     views = map(view, (x, weight, bias, before, after, y))

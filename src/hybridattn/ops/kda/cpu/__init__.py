@@ -1,67 +1,23 @@
-"""Launches the delta rule's CPU kernel, which serves the call with a pool and the one without."""
-
-from typing import Any
-
-from torch import Tensor
+"""Launches the delta rule's CPU kernels. The forward one serves calls with and without a pool."""
 
 from hybridattn.backends.cpu.launch import Kernel
+from hybridattn.ops.kda.call import BackwardCall, Call, Gradients, Results, UpdateCall, UpdateResults
 
-_BACKWARD = Kernel("hybridattn.ops.kda.cpu.backward:backward")
-_FORWARD = Kernel("hybridattn.ops.kda.cpu.forward:forward")
-
-
-def kda(
-    q: Tensor | None,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    scale: float,
-    qk_l2norm: bool,
-    out: Tensor,
-    final_state: Tensor,
-) -> None:
-    size = final_state.numel() + 16 * v.numel()
-    arguments = (q, k, v, g, beta, initial_state, cu_seqlens, scale, qk_l2norm)
-    _FORWARD(*arguments, out, final_state, None, None, None, size=size)
+_FORWARD_KERNEL = "hybridattn.ops.kda.cpu.forward:forward"
+_FORWARD = Kernel(_FORWARD_KERNEL, Call, Results, absent=("slots", "fresh", "save_slots"))
+_UPDATE = Kernel(
+    _FORWARD_KERNEL, UpdateCall, UpdateResults, renamed={"initial_state": "states", "final_state": "states"}
+)
+_BACKWARD = Kernel("hybridattn.ops.kda.cpu.backward:backward", BackwardCall, Gradients)
 
 
-def kda_update(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    states: Tensor,
-    slots: Tensor,
-    fresh: Tensor | None,
-    cu_seqlens: Tensor | None,
-    save_slots: Tensor | None,
-    scale: float,
-    qk_l2norm: bool,
-    out: Tensor,
-) -> None:
-    size = 64 * v.numel()
-    _FORWARD(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        states,
-        cu_seqlens,
-        scale,
-        qk_l2norm,
-        out,
-        states,
-        slots,
-        fresh,
-        save_slots,
-        size=size,
-    )
+def kda(call: Call, results: Results) -> None:
+    _FORWARD(call, results, size=results.final_state.numel() + 16 * call.tokens.v.numel())
 
 
-def kda_backward(grad_out: Tensor, grad_state: Tensor, *rest: Any) -> None:
-    _BACKWARD(*rest, grad_out, grad_state)
+def kda_update(call: UpdateCall, results: UpdateResults) -> None:
+    _UPDATE(call, results, size=64 * results.out.numel())
+
+
+def kda_backward(call: BackwardCall, gradients: Gradients) -> None:
+    _BACKWARD(call, gradients)

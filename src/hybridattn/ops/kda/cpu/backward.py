@@ -1,4 +1,4 @@
-"""The delta rule's gradient on the CPU, in the terms of `cpu_chunk.py`.
+"""The delta rule's gradient on the CPU, in the terms of `chunk.py`.
 
 A forward pass leaves a checkpoint of each chunk, for a window of chunks at a time, and a reverse pass
 differentiates them. Decay is differentiated one multiplication at a time. The usual difference of two
@@ -80,11 +80,11 @@ class Gradients(Record):
 
     state: Matrix
     updates: Matrix
-    pairs: Matrix  # of -A for each token, and then of P
+    triangles: Matrix  # of -A, and below it of P
     readers: Matrix
     carried: Matrix
     state_decay: Floats  # a vector for each channel, still to be summed
-    beta: Floats  # the same for each token
+    beta: Floats  # a vector for each token, still to be summed
     history: Floats  # for one vector of channels: each token's r_i, and then its c_ij
     # Products over the state's columns need tokens on the lanes.
     reads_by_column: Matrix
@@ -97,7 +97,7 @@ def _new_gradients(job: Job, worker: Worker) -> Gradients:
     grad, key_dim, value_dim = Gradients(new_record(worker)), job.k.width, job.v.width
     grad.state, grad.updates = new_matrix(worker, key_dim, value_dim), new_matrix(worker, CHUNK, value_dim)
     grad.readers, grad.carried = new_matrix(worker, 2 * CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
-    grad.pairs = new_matrix(worker, 2 * CHUNK, CHUNK)
+    grad.triangles = new_matrix(worker, 2 * CHUNK, CHUNK)
     grad.state_decay = new_floats(worker, whole_vectors(key_dim) * LANES)
     grad.beta, grad.history = new_floats(worker, CHUNK * LANES), new_floats(worker, CHUNK * CHUNK * LANES)
     grad.reads_by_column = new_matrix(worker, whole_vectors(value_dim), 3 * CHUNK)
@@ -230,7 +230,9 @@ def _through_products(
         for row in range(0, tokens, LANES):
             rows, left = min(LANES, tokens - row), corner(reads, half + row)
             shape = (rows, row + rows, columns)
-            matmul(worker, corner(grad.pairs, half + row), left, grad.updates_by_column, shape, STORE, unused)
+            matmul(
+                worker, corner(grad.triangles, half + row), left, grad.updates_by_column, shape, STORE, unused
+            )
     _through_state(worker, chunk, grad, state)
 
 
@@ -271,8 +273,12 @@ def _through_decay(chunk: Chunk, grad: Gradients, c: int) -> None:
     later = row_sums(grad.state_decay + c * LANES) * load(chunk.state_decay + c)
     for i in range(tokens - 1, -1, -1):
         q, k, decay = load(chunk.q[i] + c), load(chunk.k[i] + c), load(chunk.decay[i] + c)
-        grad_overlaps, grad_mixing, history = grad.pairs[i], grad.pairs[tokens + i], _history_of(grad, i)
-        # Like the readers and the pairs, k's gradient is negated until the end.
+        grad_overlaps, grad_mixing, history = (
+            grad.triangles[i],
+            grad.triangles[tokens + i],
+            _history_of(grad, i),
+        )
+        # The readers hold -k r, and the triangles the gradient of -A, so k's is summed with its sign flipped.
         r, minus_k = load(history), 0.0 - k
         grad_q, minus_grad_k = load(grad.readers[tokens + i] + c) * r, load(grad.readers[i] + c) * r
         later = fma(grad_q, q, fma(minus_grad_k, minus_k, later))
@@ -346,7 +352,7 @@ def _reverse(
             _through_decay(chunk, grad, c)
         for i in range(tokens):
             _write_token(job, chunk, grad, i, token + i)
-        # Only now, when this checkpoint's state is dead, has the L2 cache room for the next.
+        # The L2 cache has room for the next checkpoint only once this one's state is no longer needed.
         if index > 0:
             touch_pages(address_of(state[0]) - size, size)
             queue_bytes(worker, address_of(state[0]) - size, size)

@@ -12,13 +12,24 @@ Keys are carried forward by multiplying, so no exponential ever grows and any ga
 import math
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
-from hybridattn.backends.cpu.maths import exp, exp_with_error
+from hybridattn.backends.cpu.maths import exp, exp_with_error, sigmoid, small_of
 from hybridattn.backends.cpu.matmul import RESCALE, STORE, matmul, matmul_t
+from hybridattn.backends.cpu.passes import whole_row
 from hybridattn.backends.cpu.prefetch import queue_rows
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record
-from hybridattn.backends.cpu.tensors import Tensor, float_at, read_row, row_of, view_row, write_row
+from hybridattn.backends.cpu.tensors import (
+    FLOAT32,
+    Row,
+    Tensor,
+    float_at,
+    read_row,
+    row_of,
+    view_row,
+    write_row,
+)
 from hybridattn.backends.cpu.vectors import (
+    address_of,
     corner,
     dot,
     fill,
@@ -32,18 +43,23 @@ from hybridattn.backends.cpu.vectors import (
     splat,
     store,
 )
+from hybridattn.ops.gate.cpu_steps import Gate, GateRows, log_decay_at, new_gate_rows, read_arguments
 
 CHUNK = 16
-_GROUP = 4  # keys carried side by side
+_GROUP = 4  # keys that `_carry_keys` takes in one pass over the channels
 
 
 @record
-class Inputs(Record):
+class Inputs(Gate):
+    """Either `g` or the gate's `raw` is present, and either `beta` or `beta_logits`."""
+
     q: Tensor
     k: Tensor
     v: Tensor
     g: Tensor
     beta: Tensor
+    beta_logits: Tensor
+    beta_limit: float
     initial_state: Tensor
     cu_seqlens: Tensor
     scale: float
@@ -65,7 +81,7 @@ class Place(Record):
 @record
 class Chunk(Place):
     tokens: int
-    # Tokens share one row of these, which stays in the L1 cache, unless the gradient keeps them.
+    # In the forward pass these have row stride 0: each token overwrites one row, which stays in the L1 cache.
     q: Matrix  # normalised and scaled
     k: Matrix  # normalised
     decay: Matrix  # a
@@ -79,14 +95,26 @@ class Chunk(Place):
     mixing: Matrix  # P
     # A number for each token.
     beta: Floats
+    head_gates: Floats  # g, where a head has only one
     q_factor: Floats
     k_factor: Floats
     # A number for each key channel.
     log_decay: Floats  # the sum of g
     state_decay: Floats  # r_last, and r_i on the way there
     decay_error: Floats  # what rounding r_last lost, which the next chunk makes up for
-    lane_sums: Floats
+    gate_rows: GateRows  # for a raw gate: of one token's channels, or with one gate a head, of the tokens
+    lane_sums: Floats  # a vector of partial sums for each entry in one row of A, and then of P
     spare: Floats
+
+
+@inline
+def _gates_of(job: Inputs) -> Tensor:
+    return job.g if job.g.present else job.raw
+
+
+@inline
+def _betas_of(job: Inputs) -> Tensor:
+    return job.beta if job.beta.present else job.beta_logits
 
 
 @step
@@ -101,8 +129,10 @@ def new_chunk(job: Inputs, worker: Worker) -> Chunk:
     )
     chunk.updates, chunk.overlaps = new_matrix(worker, CHUNK, value_dim), new_matrix(worker, CHUNK, CHUNK)
     chunk.inverse, chunk.mixing = new_matrix(worker, CHUNK, CHUNK), new_matrix(worker, CHUNK, CHUNK)
-    numbers, channels = new_matrix(worker, 3, CHUNK), new_matrix(worker, 3, key_dim)
+    numbers, channels = new_matrix(worker, 4, CHUNK), new_matrix(worker, 3, key_dim)
     chunk.beta, chunk.q_factor, chunk.k_factor = numbers[0], numbers[1], numbers[2]
+    chunk.head_gates = numbers[3]
+    chunk.gate_rows = new_gate_rows(worker, key_dim if _gates_of(job).axes == 4 else CHUNK)
     chunk.log_decay, chunk.state_decay, chunk.decay_error = channels[0], channels[1], channels[2]
     chunk.lane_sums = new_floats(worker, 2 * CHUNK * LANES)
     chunk.spare = new_floats(worker, max(key_dim, value_dim))
@@ -140,11 +170,39 @@ def view_direction(
     return source, scale / math.sqrt(dot(source, source, chunk.key_dim) + 1e-6) if job.qk_l2norm else scale
 
 
+@step
+def _apply_gate(job: Inputs, rows: GateRows, out: Floats, raw: Row) -> None:
+    read_arguments(job, rows, raw, 0)
+    for c in range(0, rows.count, LANES):
+        store(out + c, log_decay_at(job, rows, c))
+
+
+@step
+def read_token_numbers(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
+    """Fills in `beta` and `head_gates`. Raw ones are converted together, with a token on each lane."""
+    for i in range(tokens):
+        chunk.beta[i] = float_at(_betas_of(job), chunk.row, first + i, chunk.head)
+    if job.beta_logits.present:
+        for i in range(0, tokens, LANES):
+            logits = load(chunk.beta + i)
+            store(chunk.beta + i, sigmoid(logits, small_of(logits)) * job.beta_limit)
+    if _gates_of(job).axes == 3:
+        for i in range(tokens):
+            chunk.head_gates[i] = float_at(_gates_of(job), chunk.row, first + i, chunk.head)
+        if job.raw.present:
+            _apply_gate(job, chunk.gate_rows, chunk.head_gates, Row(address_of(chunk.head_gates), FLOAT32, 4))
+
+
 @inline
-def read_gate(job: Inputs, chunk: Chunk, token: int) -> Floats:
+def read_gate(job: Inputs, chunk: Chunk, i: int, token: int) -> Floats:
+    """The log-decay of each key channel for `token`, which is the chunk's token `i`."""
     if job.g.axes == 4:
         return view_row(chunk.spare, row_of(job.g, chunk.row, token, chunk.head), chunk.key_dim)
-    fill(chunk.spare, float_at(job.g, chunk.row, token, chunk.head), chunk.key_dim)
+    if job.raw.axes == 4:
+        raw = whole_row(chunk.spare, row_of(job.raw, chunk.row, token, chunk.head), chunk.key_dim)
+        _apply_gate(job, chunk.gate_rows, chunk.spare, raw)
+    else:
+        fill(chunk.spare, chunk.head_gates[i], chunk.key_dim)
     return chunk.spare
 
 
@@ -171,8 +229,8 @@ def queue_values(worker: Worker, place: Place, tensor: Tensor, first: int, end: 
 @step
 def queue_tokens(job: Inputs, worker: Worker, place: Place, first: int, end: int) -> None:
     queue_keylike(worker, place, job.k, place.key_head, first, end)
-    queue_keylike(worker, place, job.g, place.head, first, end)
-    queue_keylike(worker, place, job.beta, place.head, first, end)
+    queue_keylike(worker, place, _gates_of(job), place.head, first, end)
+    queue_keylike(worker, place, _betas_of(job), place.head, first, end)
     if job.q.present:
         queue_keylike(worker, place, job.q, place.key_head, first, end)
     queue_values(worker, place, job.v, first, end)
@@ -180,15 +238,14 @@ def queue_tokens(job: Inputs, worker: Worker, place: Place, first: int, end: int
 
 @step
 def _read_token(job: Inputs, chunk: Chunk, i: int, token: int) -> None:
-    """Fills in a token's q, k, beta, decay and readers. Without queries, q is zero."""
+    """Fills in a token's q, k, decay and readers. Without queries, q is zero."""
     key_dim, prefix, log_decay = chunk.key_dim, chunk.state_decay, chunk.log_decay
-    q, k, decay, g = chunk.q[i], chunk.k[i], chunk.decay[i], read_gate(job, chunk, token)
+    q, k, decay, g = chunk.q[i], chunk.k[i], chunk.decay[i], read_gate(job, chunk, i, token)
     k_source, k_factor = view_direction(job, chunk, k, job.k, token, 1.0)
     q_source, q_factor = k_source, 0.0
     if job.q.present:
         q_source, q_factor = view_direction(job, chunk, q, job.q, token, job.scale)
     chunk.k_factor[i], chunk.q_factor[i] = k_factor, q_factor
-    chunk.beta[i] = float_at(job.beta, chunk.row, token, chunk.head)
     for c in range(0, key_dim, LANES):
         k_i, q_i = load(k_source + c) * k_factor, load(q_source + c) * q_factor
         store(k + c, k_i)
@@ -264,6 +321,7 @@ def _invert_overlaps(chunk: Chunk) -> None:
 def prepare_chunk(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
     """Computes all that does not depend on the state."""
     chunk.tokens = tokens
+    read_token_numbers(job, chunk, first, tokens)
     fill(chunk.state_decay, 1.0, chunk.key_dim)
     scale_row(chunk.log_decay, chunk.decay_error, 1.0, chunk.key_dim)
     for i in range(tokens):

@@ -8,6 +8,7 @@ from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_
 from hybridattn.backends.cpu.tensors import FLOAT32, Tensor, is_dense, locate, row_of, write_row
 from hybridattn.backends.cpu.vectors import ceil_div, corner, fill, floats_at, matrix, row_stride
 from hybridattn.ops.common.cpu_tokens import longest_sequence, pool_slots, save_slot, sequence_count, span_of
+from hybridattn.ops.gate.cpu_steps import read_head_parameters
 from hybridattn.ops.kda.cpu.chunk import (
     CHUNK,
     Chunk,
@@ -43,8 +44,8 @@ class Job(Inputs):
 class Item(Place):
     first: int  # token
     end: int
-    start: int  # the slots of `pool_slots`
-    slot: int
+    start: int  # the slot that the state comes from, or -1 for zeros
+    slot: int  # the slot that it goes to, or -1 for padding
     state: int  # the address to prefetch
 
 
@@ -72,7 +73,7 @@ def _chunk_end(job: Job, item: Item, first: int) -> int:
 
 @inline
 def _read_blank_state(chunk: Chunk, item: Item, first: int) -> bool:
-    """Whether the chunk starts from zeros, in which case its reads are now zeros too."""
+    """Whether the state is all zeros before this chunk. If so, sets `reads` to zeros without a product."""
     blank = item.start < 0 and first == item.first
     fill(chunk.reads[0], 0.0, 2 * chunk.tokens * row_stride(chunk.reads) if blank else 0)
     return blank
@@ -160,7 +161,9 @@ def _run_item(job: Job, worker: Worker, chunk: Chunk, scratch: Matrix, item: Ite
         for token in range(item.first, item.end):
             _write_output(job, chunk, token, chunk.spare)
         return
-    # For more than a chunk, a copy of the state pays for itself.
+    if job.raw.present:
+        read_head_parameters(job, chunk.gate_rows, item.head)
+    # Up to a chunk of tokens advances the state where it lies. More are faster on a copy in scratch memory.
     decodes = 0 < item.end - item.first <= CHUNK
     in_place = decodes and _fits_in_place(job.final_state)
     state = before = _in_place(chunk, job.final_state, item.slot) if in_place else scratch
@@ -190,10 +193,10 @@ def _select_item(job: Job, item: Item, index: int, columns: int) -> None:
 
 
 @step
-def columns_per_item(job: Inputs, worker: Worker) -> int:
+def columns_per_item(v: Tensor, cu_seqlens: Tensor, worker: Worker) -> int:
     """Cuts states by columns where one head of the longest sequence is more than a worker's share."""
-    longest, work = longest_sequence(job.v, job.cu_seqlens), max(job.v.size0 * job.v.size1 * job.v.size2, 1)
-    return ceil_div(job.v.width, PANEL * ceil_div(longest * worker.size, work)) * PANEL
+    longest, work = longest_sequence(v, cu_seqlens), max(v.size0 * v.size1 * v.size2, 1)
+    return ceil_div(v.width, PANEL * ceil_div(longest * worker.size, work)) * PANEL
 
 
 @kernel
@@ -201,13 +204,11 @@ def forward(job: Job, worker: Worker) -> None:
     chunk, state = new_chunk(job, worker), new_matrix(worker, job.k.width + ROWS_AT_ONCE, job.v.width)
     if not has_memory(worker):
         return
-    item, upcoming, columns = (
-        Item(new_record(worker)),
-        Item(new_record(worker)),
-        columns_per_item(job, worker),
-    )
+    item, upcoming = Item(new_record(worker)), Item(new_record(worker))
+    columns = columns_per_item(job.v, job.cu_seqlens, worker)
     count = sequence_count(job.v, job.cu_seqlens) * job.v.size2 * ceil_div(job.v.width, columns)
-    # A decode step's states stay in the caches of the cores that had them last, unless others take them over.
+    # Decoding claims runs of neighbouring items. A worker then gets the same states at every step, and finds
+    # them in its core's cache.
     decodes = longest_sequence(job.v, job.cu_seqlens) <= CHUNK
     runs = ceil_div(count, _LONGEST_RUN * worker.size) * worker.size if decodes else count
     for run in claim(worker, runs):

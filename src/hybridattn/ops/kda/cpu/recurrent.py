@@ -1,12 +1,12 @@
 """The delta rule for decoding. One pass reads the state and one rewrites it, both in memory order.
 
-No later chunk of the call makes up for a rounded decay, so its error is applied along with it.
+A prompt's chunk hands the rounding error of its decay to the next chunk. A decode step has no next chunk, so
+it multiplies the state by the rounded decay and by that error.
 """
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Vec, inline, specialised, step
 from hybridattn.backends.cpu.maths import exp_with_error
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.tensors import float_at
 from hybridattn.backends.cpu.vectors import (
     add_four_products,
     ceil_div,
@@ -21,7 +21,14 @@ from hybridattn.backends.cpu.vectors import (
     splat,
     store,
 )
-from hybridattn.ops.kda.cpu.chunk import Chunk, Inputs, read_gate, read_value, view_direction
+from hybridattn.ops.kda.cpu.chunk import (
+    Chunk,
+    Inputs,
+    read_gate,
+    read_token_numbers,
+    read_value,
+    view_direction,
+)
 
 ROWS_AT_ONCE = 4
 _TOKENS_AT_ONCE = 4
@@ -112,11 +119,12 @@ def advance_token(
     Each pass prefetches half of the dense state at the address `next_state`.
     """
     key_dim, q, k = chunk.key_dim, chunk.q[0], chunk.carried[0]
+    read_token_numbers(job, chunk, token, 1)
     k_source, k_factor = view_direction(job, chunk, k, job.k, token, 1.0)
     q_source, q_factor = view_direction(job, chunk, q, job.q if job.q.present else job.k, token, job.scale)
     scale_row(k, k_source, k_factor, key_dim)
     scale_row(q, q_source, q_factor, key_dim)
-    g = read_gate(job, chunk, token)
+    g = read_gate(job, chunk, 0, token)
     for c in range(0, key_dim, LANES):
         decay, error = exp_with_error(load(g + c))
         store(chunk.state_decay + c, decay)
@@ -125,7 +133,7 @@ def advance_token(
         store(chunk.readers[1] + c, load(q + c) * decay)
     read_in_order(chunk, before, 1, next_state)
     v, out = read_value(job.v, chunk, token), chunk.reads[1]
-    beta, overlap = float_at(job.beta, chunk.row, token, chunk.head), splat(dot(q, k, key_dim))
+    beta, overlap = chunk.beta[0], splat(dot(q, k, key_dim))
     for j in range(0, chunk.columns, LANES):
         update = (load(v + j) - load(chunk.reads[0] + j)) * beta
         store(chunk.updates[0] + j, update)

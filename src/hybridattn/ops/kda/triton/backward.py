@@ -11,13 +11,13 @@ from functools import partial
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hybridattn.backends.triton.batches import Batch, count_tiles, find_tile, sequence_span
 from hybridattn.backends.triton.launch import kernel, launch, program_index
 from hybridattn.backends.triton.operands import exact_product, load_operand, operand, product, transposed
 from hybridattn.backends.triton.pools import slots_of
 from hybridattn.backends.triton.views import View, aligned, at, view
+from hybridattn.ops.kda.call import BackwardCall, Gradients
 from hybridattn.ops.kda.triton.chunks import count_chunks, first_chunk, prepare_chunks
 from hybridattn.ops.kda.triton.cuts import cut_masks, gate_operand, is_behind_cut
 from hybridattn.ops.kda.triton.forward import is_first_call
@@ -26,26 +26,11 @@ from hybridattn.ops.kda.triton.scan import Trace, scan
 from hybridattn.ops.kda.triton.tokens import inverse_norms, load_rows, scratch_rows, tokens_of
 
 
-def kda_backward(
-    grad_out: Tensor,
-    grad_state: Tensor,
-    q: Tensor | None,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    scale: float,
-    qk_l2norm: bool,
-    grad_q: Tensor,
-    grad_k: Tensor,
-    grad_v: Tensor,
-    grad_g: Tensor,
-    grad_beta: Tensor,
-    grad_initial_state: Tensor,
-) -> None:
-    plan, tokens = plan_for(k, v), tokens_of(q, k, g, beta, cu_seqlens, scale, qk_l2norm)
+def kda_backward(call: BackwardCall, gradients: Gradients) -> None:
+    (given, initial_state), grad_out, grad_state = call
+    q, k, v, cu_seqlens = given.q, given.k, given.v, given.cu_seqlens
+    grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state = gradients
+    plan, tokens = plan_for(k, v), tokens_of(given)
     seed = None if q is None else aligned(grad_out)
     start = None if initial_state is None else aligned(initial_state)
     count = count_chunks(v, cu_seqlens, plan, 0)

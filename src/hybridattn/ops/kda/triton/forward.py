@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hybridattn.backends.triton.pools import Slots, slots_of
 from hybridattn.backends.triton.views import aligned
+from hybridattn.ops.kda.call import Call, Results, UpdateCall, UpdateResults
 from hybridattn.ops.kda.triton.chunks import prepare_chunks
 from hybridattn.ops.kda.triton.plan import SHORTEST_CHUNKED, plan_for
 from hybridattn.ops.kda.triton.scan import scan
@@ -28,40 +29,16 @@ def is_first_call(v: Tensor, *settings: Hashable, tensors: tuple[Tensor | None, 
     return True
 
 
-def kda(
-    q: Tensor | None,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    scale: float,
-    qk_l2norm: bool,
-    out: Tensor,
-    final_state: Tensor,
-) -> None:
-    tokens = tokens_of(q, k, g, beta, cu_seqlens, scale, qk_l2norm)
+def kda(call: Call, results: Results) -> None:
+    q, k, v, cu_seqlens = call.tokens.q, call.tokens.k, call.tokens.v, call.tokens.cu_seqlens
+    (out, final_state), initial_state, tokens = results, call.initial_state, tokens_of(call.tokens)
     start = None if initial_state is None else aligned(initial_state)
     _run(tokens, k, v, None if q is None else out, start, final_state, slots_of(final_state), cu_seqlens)
 
 
-def kda_update(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    states: Tensor,
-    slots: Tensor,
-    fresh: Tensor | None,
-    cu_seqlens: Tensor | None,
-    save_slots: Tensor | None,
-    scale: float,
-    qk_l2norm: bool,
-    out: Tensor,
-) -> None:
-    tokens = tokens_of(q, k, g, beta, cu_seqlens, scale, qk_l2norm)
+def kda_update(call: UpdateCall, results: UpdateResults) -> None:
+    k, v, cu_seqlens, out = call.tokens.k, call.tokens.v, call.tokens.cu_seqlens, results.out
+    (states, slots, fresh, save_slots), tokens = call.pool, tokens_of(call.tokens)
     pool = aligned(states)
     _run(tokens, k, v, out, pool, pool, slots_of(pool, slots, fresh, save_slots), cu_seqlens)
     if pool is not states:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hybridattn.backends.triton.batches import Batch, batch_of
 from hybridattn.backends.triton.views import View, aligned, at, unseal, view
+from hybridattn.ops.kda import call
 
 NORM_EPSILON = tl.constexpr(1e-6)
 
@@ -25,9 +25,10 @@ class Tokens(NamedTuple):
     per_head: bool
 
 
-def tokens_of(
-    q: Tensor | None, k: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None, scale: float, norm: bool
-) -> Tokens:
+def tokens_of(given: call.Tokens) -> Tokens:
+    q, k, g, beta, cu_seqlens = given.q, given.k, given.g, given.beta, given.cu_seqlens
+    assert g is not None and beta is not None
+    scale, norm = given.scale, given.qk_l2norm
     per_head = g.ndim == 3
     gates = view(g[..., None].expand(*g.shape, 2), vectorize=False) if per_head else view(aligned(g))
     queries = None if q is None else view(aligned(q))

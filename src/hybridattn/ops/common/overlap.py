@@ -1,0 +1,77 @@
+"""Keeps an op that writes in place right when the written tensor shares memory.
+
+An input that the writes could reach is copied first, so the result is always the one on separate tensors.
+A written tensor whose own elements may share memory has no right result, and is refused.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from hybridattn.backends import records
+
+Call = TypeVar("Call", bound=tuple[Any, ...])
+
+
+def refuse_self_overlap(name: str, written: Tensor) -> None:
+    """Each axis must step past all that the axes with smaller strides span, as in any slice or permutation.
+
+    The API calls this, since a compiled graph may hand the op a dense copy of the tensor.
+    """
+    if written.is_contiguous():
+        return
+    axes = [(size, stride) for size, stride in zip(written.shape, written.stride()) if size > 1]
+    for size, stride in axes:
+        inner_span = (1 - size) * stride  # The loop counts this axis too.
+        for other_size, other_stride in axes:
+            if other_stride <= stride:
+                inner_span += (other_size - 1) * other_stride
+        if inner_span >= stride:
+            raise ValueError(
+                f"{name} is written in place, so it cannot be an expanded view or one whose axes interleave, "
+                f"but has shape {list(written.shape)} and strides {list(written.stride())}"
+            )
+
+
+def apart_from_written(call: Call, written: records.Leaf) -> Call:
+    """The call, with a copy of each input whose range of addresses meets that of the written tensor."""
+    tensor = written.of(call)
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr()
+    # Whatever overlaps an allocation of PyTorch's own starts inside it. Borrowed memory, such as a NumPy
+    # array's, may be the middle of a larger block.
+    if _count_starting_in(call, start if storage.resizable() else 0, start + storage.nbytes()) <= 1:
+        return call
+    first, end = _addresses(tensor)
+
+    def is_reached(other: Tensor) -> bool:
+        other_first, other_end = _addresses(other)
+        return other_first < end and first < other_end
+
+    return copy_inputs(call, written, is_reached)
+
+
+def copy_inputs(call: Call, written: records.Leaf, chosen: Callable[[Tensor], bool] = lambda _: True) -> Call:
+    """The call with copies of the chosen inputs. By default it reads no address, so any tensor will do."""
+    kind = type(call)
+    values = zip(records.leaves_of(kind), records.flatten(records.fields_of(kind), call))
+    copied = [
+        x.clone() if leaf != written and isinstance(x, Tensor) and chosen(x) else x for leaf, x in values
+    ]
+    return records.rebuild(kind, iter(copied))
+
+
+def _count_starting_in(record: tuple[Any, ...], first: int, end: int) -> int:
+    count = 0
+    for value in record:
+        if isinstance(value, tuple):
+            count += _count_starting_in(value, first, end)
+        elif value is not None and isinstance(value, Tensor) and first <= value.data_ptr() < end:
+            count += 1
+    return count
+
+
+def _addresses(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
