@@ -1,17 +1,21 @@
 """What only a new process, a forked one or several threads can show."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from op_cases import ALL_OPS, DIFFERENTIABLE, outcome, sample
 from support import Ops, assert_same_bits, gradients
 
+import hybridattn
 
-def run_python(code):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+
+def run_python(code, **settings):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **settings}
     done = subprocess.run(
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=900
     )
@@ -95,3 +99,41 @@ def workers_fork_from_a_threaded_parent():
 
 def test_a_forked_data_loader_worker(cpu_kernels):
     in_new_process(workers_fork_from_a_threaded_parent)
+
+
+def count_threads_after_a_call():
+    torch.set_num_threads(2)
+    x = torch.empty(1, 64, 8, 64).normal_()  # PyTorch itself fills this on one thread.
+    before = len(os.listdir("/proc/self/task"))
+    hybridattn.gated_rms_norm(x, x)
+    return len(os.listdir("/proc/self/task")) - before
+
+
+def forked_children_get_the_threads_that_they_ask_for():
+    for warm_up_threads in (1, 2):
+        torch.set_num_threads(warm_up_threads)
+        hybridattn.gated_rms_norm(*torch.randn(2, 1, 64, 8, 64))
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(count_threads_after_a_call).get(60) == 1
+
+
+def test_a_forked_child_runs_on_as_many_threads_as_it_asks_for(cpu_kernels):
+    in_new_process(forked_children_get_the_threads_that_they_ask_for)
+
+
+def test_kernels_use_the_openmp_runtime_that_is_preloaded(cpu_kernels, tmp_path):
+    # Under another name, a copy of PyTorch's runtime is a second one, as Intel's would be.
+    loaded = (line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+    original = Path(next(path for path in loaded if "libgomp" in path))
+    preloaded = tmp_path / "libother.so"
+    preloaded.write_bytes(original.read_bytes().replace(b"libgomp", b"libxomp"))
+    run_python(
+        "import os, torch, hybridattn\n"
+        "hybridattn.gated_rms_norm(*torch.ones(2, 1, 1, 1, 1))\n"
+        "torch.set_num_threads(2)\n"
+        "x = torch.ones(1, 512, 8, 64).exp()\n"
+        "before = set(os.listdir('/proc/self/task'))\n"
+        "hybridattn.gated_rms_norm(x, x)\n"
+        "assert set(os.listdir('/proc/self/task')) <= before, 'the kernel started threads of its own'",
+        LD_PRELOAD=str(preloaded),
+    )

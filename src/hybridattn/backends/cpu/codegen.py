@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba import types
+from numba import config, types
 from numba.core import compiler
 from numba.core.codegen import CodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
@@ -61,7 +61,12 @@ def compile_step(function: Callable[..., Any]) -> Any:
 @global_compiler_lock
 def build_module(function: Callable[..., Any]) -> llvm.ModuleRef:
     """A module whose one export, `entry`, is a C function with the step's word-sized arguments."""
-    module = llvm.parse_assembly(_entry_source(function))
+    # NUMBA_DISABLE_JIT is for debugging a user's own functions. Steps cannot run as Python.
+    disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+    try:
+        module = llvm.parse_assembly(_entry_source(function))
+    finally:
+        config.DISABLE_JIT = disabled
     module.triple, module.data_layout = target.TRIPLE, _data_layout()
     while missing := [f.name for f in module.functions if f.is_declaration and f.name in _definitions]:
         module.link_in(_definitions[missing[0]], preserve=True)
