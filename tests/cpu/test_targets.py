@@ -11,7 +11,7 @@ import pytest
 
 OPS = Path(__file__).parents[1] / "ops"
 ATTENTION, KDA = "hybridattn.ops.attention.cpu.forward:forward", "hybridattn.ops.kda.cpu.forward:forward"
-LINEAR = "hybridattn.ops.linear.cpu_kernel:forward"
+LINEAR = "hybridattn.ops.linear.cpu.forward:forward"
 ASSEMBLE = """
 import sys
 from hybridattn.backends.cpu import compiler, target

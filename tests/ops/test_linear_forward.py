@@ -8,13 +8,13 @@ from support import ops_called
 from hybridattn.ops.linear import api
 from hybridattn.ops.linear.api import linear, linear_per_head
 
-TOKENS = [(0, 3), (1, 1), (3, 2), (1, 9), (2, 130), (1, 733)]
+TOKENS = [(0, 3), (1, 1), (3, 2), (1, 7), (1, 9), (5, 5), (2, 130), (1, 733)]
 
 
 @pytest.fixture(autouse=True)
 def every_size_takes_the_kernel(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(api, "_ANY_SIZE", api._DTYPES)
+    monkeypatch.setattr(api, "_TAKES_ANY_SIZE", True)
 
 
 def assert_rounds_like(actual, exact):
@@ -66,16 +66,49 @@ def test_nan_stays_in_its_token(tokens):
     )
 
 
-def test_training_autocast_and_unfit_operands_stay_with_pytorch():
-    x, weight = torch.randn(1, 2, 8), torch.nn.Parameter(torch.randn(4, 8))
-    assert not runs_kernel(lambda: linear(x, weight).sum().backward())
-    with torch.no_grad():
-        assert runs_kernel(lambda: linear(x, weight))
-        with torch.autocast("cpu"):
-            assert linear(x, weight).dtype is torch.bfloat16
-        assert linear(x[0], weight).shape == (2, 4)
-        for unfit in (weight[:, :7], weight.half()):
-            with pytest.raises(RuntimeError):
-                linear(x, unfit)
+@pytest.mark.parametrize("shape", [(5, 64), (2, 3, 4, 64), (2, 1, 2, 9, 64), (64,)])
+def test_any_number_of_leading_axes(shape):
+    x, weight = torch.randn(shape), torch.randn(6, 64)
+    assert_rounds_like(linear(x, weight), x.double() @ weight.double().T)
+
+
+@pytest.mark.parametrize("tokens", [0, 3, 70])
+@pytest.mark.parametrize("per_head", [False, True])
+def test_gradients(tokens, per_head, dtype):
+    shapes = [(2, tokens, 3, 37), (3, 48, 37)] if per_head else [(2, tokens, 37), (48, 37), 48]
+    inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    out = (linear_per_head if per_head else linear)(*inputs)
+    exact = torch.einsum("bthi,hoi->btho", *wide) if per_head else F.linear(*wide)
+    seed = torch.randn_like(out)
+    assert runs_kernel(lambda: torch.autograd.grad(out, inputs, seed, retain_graph=True))
+    for found, wanted in zip(torch.autograd.grad(out, inputs, seed), torch.autograd.grad(exact, wide, seed)):
+        assert_rounds_like(found, wanted)
+
+
+def test_second_derivatives():
+    x, weight = torch.randn(1, 3, 16, requires_grad=True), torch.randn(5, 16, requires_grad=True)
+
+    def penalty_gradient(project, x, weight):
+        (slope,) = torch.autograd.grad(project(x, weight).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), weight)[0]
+
+    exact = penalty_gradient(F.linear, x.double(), weight.double())
+    assert_rounds_like(penalty_gradient(linear, x, weight), exact)
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_autocast_copies_no_weight(tokens):
+    x, weight = torch.randn(1, tokens, 64).bfloat16(), torch.randn(48, 64).bfloat16().float()
+    with torch.autocast("cpu"):
+        assert "aten::_to_copy" not in ops_called(lambda: linear(x, weight))
+        out = linear(x.float(), weight)
+    assert out.dtype is torch.bfloat16
+    assert_rounds_like(out, x.double() @ weight.double().T)
+
+
+def test_unfit_operands_raise_as_in_pytorch():
+    x, weight = torch.randn(1, 2, 8), torch.randn(4, 8)
+    for unfit in [(weight[:, :7],), (weight.half(),), (weight, torch.zeros(3))]:
         with pytest.raises(RuntimeError):
-            linear(x, weight, torch.zeros(3))
+            linear(x, *unfit)

@@ -84,3 +84,11 @@ def test_an_op_that_writes_refuses_a_transform_before_it_writes(kernels, name):
         with pytest.raises(RuntimeError, match=name):
             transformed()
     assert_same_bits(inputs[WRITTEN[name]], before)
+
+
+def test_a_vectorised_jacobian(native_kernels):
+    function, floats = as_function(native_kernels.gated_rms_norm, sample("gated_rms_norm", (1, 1)))
+    looped, batched = (
+        torch.autograd.functional.jacobian(function, floats, vectorize=v) for v in (False, True)
+    )
+    assert_close(batched, looped)

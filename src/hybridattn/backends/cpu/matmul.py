@@ -23,6 +23,7 @@ from hybridattn.backends.cpu.language import (
     Floats,
     Ints,
     Matrix,
+    Vec,
     call,
     field_pointer,
     inline,
@@ -81,6 +82,11 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Valu
         x, y = (extract(builder.bitcast(x, WORDS), constant(WORDS, operand)) for x in (a, b))
         total = multiply_add(builder, builder.bitcast(x, VECTOR), builder.bitcast(y, VECTOR), total, False)
     return total
+
+
+@primitive
+def paired_fma(builder: ir.IRBuilder, a: Vec, b: Vec, total: Vec) -> Vec:
+    return multiply_add(builder, a, b, total, True)
 
 
 def _opaque(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
@@ -307,6 +313,7 @@ quad_matmul = _define("quads", "rows")
 narrow_quad_matmul = quad_matmul if target.BF16_DOT else _define("quads", "rows", narrow=True)
 narrow_matmul_t = matmul_t_gathered if target.BF16_DOT else _define("transposed", "gathered", narrow=True)
 # Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
+paired_matmul = _define("rows", "rows", True) if target.BF16_DOT else matmul
 paired_matmul_t = _define("transposed", "rows", True) if target.BF16_DOT else matmul_t
 paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul
 paired_quad_matmul = _define("quads", "rows", True) if target.BF16_DOT else quad_matmul

@@ -110,6 +110,23 @@ def row_of(tensor: Tensor, i: int = 0, j: int = 0, k: int = 0, column: int = 0) 
 
 
 @inline
+def count_rows(tensor: Tensor) -> int:
+    """Of a tensor with 2 to 4 axes."""
+    return tensor.size0 * (tensor.size1 if tensor.axes > 2 else 1) * (tensor.size2 if tensor.axes > 3 else 1)
+
+
+@step
+def nth_row(tensor: Tensor, index: int, column: int = 0) -> Row:
+    """A row along the last axis, counted through all the others, from `column` on."""
+    i, j, k = index, 0, 0
+    if tensor.axes > 3:
+        i, k = divmod(i, tensor.size2)
+    if tensor.axes > 2:
+        i, j = divmod(i, tensor.size1) if i >= tensor.size1 else (0, i)
+    return row_of(tensor, i, j, k, column)
+
+
+@inline
 def integer_at(tensor: Tensor, i: int, j: int = 0, k: int = 0) -> int:
     address, size = locate(tensor, i, j, k), item_bytes(tensor.dtype)
     if size == 4:

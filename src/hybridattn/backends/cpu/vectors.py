@@ -178,9 +178,16 @@ def _load_square(builder: ir.IRBuilder, pointer: ir.Value, stride: ir.Value) -> 
 
 
 @primitive
-def row_sums(builder: ir.IRBuilder, rows: Floats) -> Vec:
-    """The sum of each of LANES consecutive vectors."""
-    sums = _load_square(builder, rows, I64(LANES))
+def store_lane_sums(builder: ir.IRBuilder, out: Floats, vectors: tuple[Vec, Vec, Vec, Vec]) -> None:
+    """Stores the sum of each of four vectors."""
+    (total,) = _add_neighbours(builder, cgutils.unpack_tuple(builder, vectors))
+    for half in reversed(_QUAD_BITS):
+        total = builder.fadd(*(shuffle(builder, total, total, range(at, at + half)) for at in (0, half)))
+    write(builder, out, total)
+
+
+def _add_neighbours(builder: ir.IRBuilder, sums: list[ir.Value]) -> list[ir.Value]:
+    """Folds each four vectors into one. Each of its quads holds the sums of that quad in the four."""
     for _ in range(2):
         sums = [
             builder.fadd(
@@ -188,6 +195,13 @@ def row_sums(builder: ir.IRBuilder, rows: Floats) -> Vec:
             )
             for a, b in zip(sums[::2], sums[1::2])
         ]
+    return sums
+
+
+@primitive
+def row_sums(builder: ir.IRBuilder, rows: Floats) -> Vec:
+    """The sum of each of LANES consecutive vectors."""
+    sums = _add_neighbours(builder, _load_square(builder, rows, I64(LANES)))
     for bit in _QUAD_BITS:
         sums = [builder.fadd(*_exchange(builder, a, b, bit)) for a, b in zip(sums[::2], sums[1::2])]
     return sums[0]

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C import _has_storage
 
 from hybridattn.backends import records
 from hybridattn.backends.cpu.pages import prefer_huge_pages
@@ -82,7 +83,9 @@ def _is_plain(record: tuple[Any, ...], with_gradients: bool) -> bool:
     for value in record:
         kind = type(value)
         if kind is Tensor or kind is torch.nn.Parameter:
-            if value.is_meta or value.is_neg() or (with_gradients and value.requires_grad):
+            if (with_gradients and value.requires_grad) or value.is_meta or value.is_neg():
+                return False
+            if not _has_storage(value):  # as in a batch of gradients
                 return False
         elif kind not in _NOT_TENSORS and not (isinstance(value, tuple) and _is_plain(value, with_gradients)):
             return False
@@ -169,9 +172,9 @@ class Operator(Generic[Call, Results]):
             prefer_huge_pages(results)
         if backend not in self._launchers:
             self._launchers[backend] = _launcher(self._module.format(backend), self.name)
-        self._launchers[backend](call, results)
-        if self._written is not None:
+        if self._written is not None:  # First, so that an interrupt cannot hide a write.
             torch._C._increment_version((self._written.of(call),))
+        self._launchers[backend](call, results)
         return results
 
     def _run_reference(self, call: Call) -> Results:

@@ -1,7 +1,7 @@
-"""`linear`: a layer's projections, on a CPU kernel where PyTorch's matmul is far from the machine's limit.
+"""`linear`: a model's projections, on a CPU kernel that reads the weight where it lies.
 
-That is so for a few tokens, which a library made for large matrices serves well below the memory's speed,
-and for 16-bit weights on x86 CPUs without bfloat16 instructions, where it is eight times slower than float32.
+PyTorch's matmul copies a weight into its own layout at every call, which for a few tokens takes longer than
+the product. On x86 CPUs without bfloat16 instructions its 16-bit matmul is also eight times slower.
 """
 
 import platform
@@ -10,56 +10,91 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hybridattn.ops.common.dispatch import Operator
+from hybridattn.ops.common.dispatch import Backend, Operator
+from hybridattn.ops.common.modes import is_watched, unfollowed_mode
+from hybridattn.ops.linear.call import Call, Results
 
-_FEW_TOKENS = 16
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# The dtypes in which the kernel takes any number of tokens. PyTorch has special instructions for the rest.
-_ANY_SIZE: tuple[torch.dtype, ...] = ()
-if platform.machine() == "x86_64" and not torch.cpu._is_amx_tile_supported():
-    _ANY_SIZE = (torch.float32, torch.float16) if torch.cpu._is_avx512_bf16_supported() else _DTYPES
 _PLAIN = (Tensor, nn.Parameter)
+# With AMX, and on Arm, PyTorch has matrix instructions that the kernel lacks. They win from a few tokens on.
+_TAKES_ANY_SIZE = platform.machine() == "x86_64" and not torch.cpu._is_amx_tile_supported()
+_FEW_TOKENS = 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same as `torch.nn.functional.linear`."""
-    if x.ndim == 3 and weight.ndim == 2 and _suits_kernel(x, weight, bias):
-        return _LINEAR("cpu", x, weight, bias)
-    return F.linear(x, weight, bias)
+    dtype = product_dtype(x, weight) if bias is None else product_dtype(x, weight, bias)
+    if dtype is None or weight.ndim != 2 or not _fit(x, weight, bias) or not suits_size(x):
+        return F.linear(x, weight, bias)
+    x = x if x.dtype is dtype else x.to(dtype)
+    if x.ndim <= 3:
+        return _LINEAR("cpu", Call(x, weight, bias)).out
+    return _LINEAR("cpu", Call(x.flatten(0, -2), weight, bias)).out.unflatten(0, x.shape[:-1])
 
 
 def linear_per_head(x: Tensor, weight: Tensor) -> Tensor:
-    """[B,T,H,I] through a weight [H,O,I] for each head, to [B,T,H,O]."""
-    if _suits_kernel(x, weight, None):
-        return _LINEAR("cpu", x, weight, None)
+    """[B,T,H,I] through a weight [H,O,I] for each head, to [B,T,H,O]. The weight is never copied."""
     batch, tokens, heads, width = x.shape
+    dtype = product_dtype(x, weight)
+    if dtype is not None and weight.ndim == 3 and weight.shape[0] == heads and _fit(x, weight, None):
+        return _LINEAR("cpu", Call(x if x.dtype is dtype else x.to(dtype), weight, None)).out
     product = torch.bmm(x.reshape(batch * tokens, heads, width).transpose(0, 1), weight.mT)
     return product.view(heads, batch, tokens, weight.shape[1]).permute(1, 2, 0, 3)
 
 
-def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """PyTorch keeps all else: training, autocast, tensor subclasses, and the errors of unfit operands."""
-    dtype = x.dtype
-    for tensor in (x, weight) if bias is None else (x, weight, bias):
-        if not (type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype is dtype):
-            return False
-        if tensor.layout is not torch.strided or (tensor.requires_grad and torch.is_grad_enabled()):
-            return False
-    if x.is_nested or torch.is_autocast_enabled("cpu") or dtype not in _DTYPES:
-        return False
-    shape, weight_shape = x.shape, weight.shape
-    return (
-        shape[2:] == (*weight_shape[:-2], weight_shape[-1])
-        and weight_shape[-1] > 0
-        and (bias is None or bias.shape == weight_shape[:1])
-        and (dtype in _ANY_SIZE or (not torch.compiler.is_compiling() and shape[0] * shape[1] <= _FEW_TOKENS))
-    )
+def product_dtype(*operands: Tensor) -> torch.dtype | None:
+    """The dtype in which PyTorch would multiply these, or None if the CPU's kernels cannot take them.
+
+    PyTorch keeps tensor subclasses, transforms and tracers, and raises its own errors for unfit operands.
+    """
+    dtype, mixed = operands[0].dtype, False
+    for tensor in operands:
+        if not (type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is torch.strided):
+            return None
+        if tensor.dtype is not dtype:
+            mixed = True
+            if tensor.dtype not in _DTYPES:
+                return None
+    if dtype not in _DTYPES or operands[0].is_nested or (is_watched() and unfollowed_mode()):
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return torch.get_autocast_dtype("cpu")
+    return None if mixed else dtype
 
 
-_LINEAR = Operator(
-    "linear",
-    "Tensor x, Tensor weight, Tensor? bias",
-    results=1,
-    module="linear.{}",
-    allocate=lambda x, weight, _: (x.new_empty(*x.shape[:-1], weight.shape[-2]),),
-)
+def suits_size(x: Tensor) -> bool:
+    return _TAKES_ANY_SIZE or (not torch.compiler.is_compiling() and x.shape[:-1].numel() <= _FEW_TOKENS)
+
+
+def _fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    shape = weight.shape
+    return x.ndim > 1 and x.shape[-1] == shape[-1] > 0 and (bias is None or bias.shape == shape[:1])
+
+
+def _allocate(call: Call) -> Results:
+    return Results(call.x.new_empty(*call.x.shape[:-1], call.weight.shape[-2]))
+
+
+def _multiply(x: Tensor, weight: Tensor) -> Tensor:
+    if not weight.shape[-1]:
+        return x.new_zeros(*x.shape[:-1], weight.shape[-2])
+    return _LINEAR("cpu", Call(x, weight, None)).out
+
+
+def _gradient(_: Backend, call: Call, _results: None, grads: Results) -> dict[str, Tensor]:
+    """Both products are projections themselves, so they have gradients of their own."""
+    x, weight, bias, grad = *call, grads.out
+    found = {}
+    if x.requires_grad:
+        found["x"] = _multiply(grad, weight.mT)
+    if weight.requires_grad and weight.ndim == 2:
+        found["weight"] = _multiply(grad.flatten(0, -2).T.contiguous(), x.flatten(0, -2).T)
+    elif weight.requires_grad:
+        by_output = grad.flatten(0, 1).permute(2, 1, 0).contiguous()  # [O,H,tokens]
+        found["weight"] = _multiply(by_output[None], x.flatten(0, 1).permute(1, 2, 0))[0].transpose(0, 1)
+    if bias is not None and bias.requires_grad:
+        found["bias"] = grad.flatten(0, -2).sum(0)
+    return found
+
+
+_LINEAR = Operator("linear", Call, Results, module="linear.{}", allocate=_allocate, gradient=_gradient)

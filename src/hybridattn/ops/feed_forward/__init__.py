@@ -1,0 +1,1 @@
+"""Gated MLPs and mixtures of them, for whole models on the CPU."""

@@ -1,0 +1,197 @@
+"""Groups of tokens that meet the same weights, and how they are laid out for the product.
+
+Weights are read where they lie, so it is the tokens that are rearranged, once for all outputs:
+
+- A *few* tokens stay in rows. Their products run at the speed at which memory delivers the weights.
+- More are transposed into panels [words, PANEL], which puts tokens on the lanes of the register tile.
+
+A *word* is a float32, or two neighbouring bfloat16 where the CPU has dot products for them.
+A *round* is as many groups as fit the team's shared scratch. It is packed, and then multiplied.
+"""
+
+from typing import NamedTuple
+
+from hybridattn.backends.cpu.language import Floats, Ints, Matrix, Record, inline, record, size_of, step
+from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL, REGISTERS
+from hybridattn.backends.cpu.team import Worker, new_matrix, new_record, private_bytes, shared_bytes
+from hybridattn.backends.cpu.team import spread_stride as spread
+from hybridattn.backends.cpu.tensors import (
+    BFLOAT16,
+    FLOAT32,
+    Row,
+    Tensor,
+    is_dense,
+    item_bytes,
+    read_row,
+    write_row,
+)
+from hybridattn.backends.cpu.vectors import (
+    PAIR,
+    address_of,
+    ceil_div,
+    floats_at,
+    matrix,
+    transpose,
+    whole_vectors,
+)
+
+FEW_TOKENS = 24 if REGISTERS == 32 else 12
+MOST_TOKENS = 512  # of a group
+_MOST_GROUPS = 64
+_ROUND_BYTES = 4 << 20
+
+
+class Packed(NamedTuple):
+    address: int
+    tokens: int
+    width: int
+    few: bool
+    paired: bool
+
+
+@record
+class Group(Record):
+    owner: int  # the head or the expert whose weights it meets
+    first: int  # counted through all owners' tokens
+    tokens: int
+    few: bool
+    paired: bool
+    inputs: int  # the address of its packed tokens
+    hidden: int  # and that of an MLP's packed activations
+
+
+_GROUP_BYTES = size_of(Group)
+
+
+@record
+class Round(Record):
+    groups: Group
+    count: int
+    longest: int  # the tokens of its largest group
+    width: int
+    hidden_width: int
+    most_tokens: int
+    narrow: bool  # The tokens are bfloat16, and the CPU has dot products for them.
+    streams: bool  # Every weight can be multiplied with a few tokens.
+    streams_pairs: bool
+    pool: int
+    capacity: int
+    square: Matrix  # a vector's worth of tokens on their way to be transposed
+
+
+@inline
+def words_in(count: int, paired: bool) -> int:
+    return (count + 1) >> 1 if paired else count
+
+
+@inline
+def token_rows(packed: Packed) -> Matrix:
+    return matrix(floats_at(packed.address), spread(packed.width))
+
+
+@inline
+def panel_at(packed: Packed, token: int, word: int) -> Matrix:
+    words = whole_vectors(words_in(packed.width, packed.paired))
+    return matrix(
+        floats_at(packed.address) + ((token & -PANEL) * words + word * PANEL + token % PANEL), PANEL
+    )
+
+
+@inline
+def inputs_of(batch: Round, group: Group) -> Packed:
+    return Packed(group.inputs, group.tokens, batch.width, group.few, group.paired)
+
+
+@inline
+def hidden_of(batch: Round, group: Group) -> Packed:
+    return Packed(group.hidden, group.tokens, batch.hidden_width, group.few, group.paired)
+
+
+@step
+def _packed_bytes(tokens: int, width: int, few: bool, paired: bool) -> int:
+    if few:
+        return 4 * tokens * spread(width)
+    return 4 * ceil_div(tokens, PANEL) * PANEL * whole_vectors(words_in(width, paired))
+
+
+@step
+def new_round(worker: Worker, x: Tensor, hidden_width: int) -> Round:
+    batch = Round(new_record(worker))
+    batch.width, batch.hidden_width = x.width, hidden_width
+    batch.narrow, batch.streams, batch.streams_pairs = BF16_DOT and x.dtype == BFLOAT16, True, True
+    panel_bytes = _packed_bytes(PANEL, x.width + hidden_width + 4 * LANES, False, batch.narrow)
+    batch.most_tokens = min(max(2 * _ROUND_BYTES // panel_bytes, 1) * PANEL, MOST_TOKENS)
+    few_bytes = _packed_bytes(FEW_TOKENS, x.width + hidden_width + 64, True, False)
+    batch.capacity = max(_ROUND_BYTES, max(batch.most_tokens // PANEL * panel_bytes, few_bytes))
+    batch.pool = shared_bytes(worker, batch.capacity)
+    batch.groups = Group(private_bytes(worker, _MOST_GROUPS * _GROUP_BYTES))
+    batch.square = new_matrix(worker, LANES, x.width)
+    return batch
+
+
+@step
+def admit(batch: Round, weight: Tensor) -> None:
+    """Notes which layouts suit one of the weights that the round's groups will meet."""
+    outputs, stride = (weight.size1, weight.stride1) if weight.axes == 3 else (weight.size0, weight.stride0)
+    by_rows = is_dense(weight, weight.dtype) and weight.width % LANES == 0
+    by_columns = stride == item_bytes(weight.dtype) < weight.step and weight.width % 4 == outputs % LANES == 0
+    batch.streams = batch.streams and (by_rows or by_columns)
+    batch.streams_pairs = batch.streams_pairs and is_dense(weight, BFLOAT16) and weight.width % PAIR == 0
+
+
+@step
+def fill_round(batch: Round, first: int, ends: Ints, owners: int) -> int:
+    """Makes groups of the tokens from `first` on, where owner `i` has those up to `ends[i]`.
+
+    Returns the first token that did not fit.
+    """
+    batch.count = batch.longest = owner = used = 0
+    while first < ends[owners - 1] and batch.count < _MOST_GROUPS:
+        while ends[owner] <= first:
+            owner += 1
+        left = ends[owner] - first
+        tokens = min(left, ceil_div(left, ceil_div(left, batch.most_tokens) * PANEL) * PANEL)
+        few = batch.streams and tokens <= FEW_TOKENS
+        paired = batch.narrow and (batch.streams_pairs or not few)
+        hidden = used + _packed_bytes(tokens, batch.width, few, paired)
+        end = hidden + (_packed_bytes(tokens, batch.hidden_width, few, paired) if batch.hidden_width else 0)
+        if end > batch.capacity:
+            break
+        group = batch.groups[batch.count]
+        group.owner, group.first, group.tokens, group.few, group.paired = owner, first, tokens, few, paired
+        group.inputs, group.hidden = batch.pool + used, batch.pool + hidden
+        batch.count, batch.longest = batch.count + 1, max(batch.longest, tokens)
+        first, used = first + tokens, end
+    return first
+
+
+@inline
+def round_to_words(row: Floats, count: int, paired: bool) -> None:
+    """Turns float32 numbers, padded with zeros to a whole vector, into words in the same place."""
+    if paired:
+        write_row(Row(address_of(row), BFLOAT16, 2), row, whole_vectors(count))
+
+
+@step
+def read_words(out: Floats, row: Row, count: int, paired: bool) -> None:
+    """`out` needs room for `count` floats."""
+    if paired and row.dtype == BFLOAT16 and row.step == 2 and count & 1 == 0:
+        read_row(out, Row(row.address, FLOAT32, 4), count >> 1)
+    else:
+        read_row(out, row, count)
+        round_to_words(out, count, paired)
+
+
+# A group is packed in slices of LANES tokens: read each into its `slice_row`, and then `close_slice`.
+
+
+@inline
+def slice_row(batch: Round, group: Group, token: int) -> Floats:
+    return token_rows(inputs_of(batch, group))[token] if group.few else batch.square[token % LANES]
+
+
+@step
+def close_slice(batch: Round, group: Group, first_token: int) -> None:
+    if not group.few:
+        panel = panel_at(inputs_of(batch, group), first_token, 0)
+        transpose(panel, batch.square, LANES, words_in(batch.width, group.paired))

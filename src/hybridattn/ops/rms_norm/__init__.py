@@ -1,0 +1,1 @@
+"""The plain RMS norm, for whole models on the CPU."""

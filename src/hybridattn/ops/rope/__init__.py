@@ -1,0 +1,1 @@
+"""Rotary position embeddings, for whole models on the CPU."""

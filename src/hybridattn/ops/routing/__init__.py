@@ -1,0 +1,1 @@
+"""The choice of experts for each token, for whole models on the CPU."""
