@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import assert_close
 
 import hybridattn
 from hybridattn.ops.latent_attention import api as forms
@@ -118,6 +119,113 @@ def test_sixteen_bit_weights(batch, tokens, dtype):
     actual = attend(q_nope, q_rope, rows, up, form="absorbed")
     assert actual.dtype is dtype
     assert (actual - expected).norm() < 6e-3 * expected.norm()
+
+
+class Bent(torch.nn.Module):
+    """An up-projection for which no matrix is right. It counts its calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.calls = torch.nn.Linear(LATENT, HEADS * (NOPE + VALUE)).double(), 0
+
+    def forward(self, latent):
+        self.calls += 1
+        assert latent.isfinite().all()
+        return self.linear(latent).tanh()
+
+
+def bent_definition(bent, q_nope, q_rope, rows, visible):
+    k, v = bent(rows[..., :LATENT]).unflatten(2, (HEADS, -1)).split([NOPE, VALUE], 3)
+    scores = torch.einsum("bthk,bshk->bhts", q_nope, k) + torch.einsum(
+        "bthp,bsp->bhts", q_rope, rows[..., LATENT:]
+    )
+    weights = (SCALE * scores).masked_fill(~visible[:, None], -torch.inf).softmax(3)
+    return torch.einsum("bhts,bshv->bthv", weights, v)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("layout", ["flat", "paged", "packed"])
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_a_callable_alone_is_called_once_and_is_right_in_both_passes(tokens, layout, sparse, trains):
+    (q_nope, q_rope, _), bent = inputs(2, tokens), Bent()
+    rows, lengths = normal(2, 16, LATENT + ROPE).requires_grad_(), torch.tensor([15, 12])
+    key = torch.arange(16)
+    visible = key <= (lengths[:, None] - tokens + torch.arange(tokens))[..., None]
+    keywords = {"seq_lens": lengths}
+    if sparse:
+        scoring = normal(2, tokens, 16, 4), normal(2, 16, 4), normal(2, tokens, 16)
+        keywords |= {"indices": hybridattn.index_topk(*scoring, 6, seq_lens=lengths), "dense_below": 6}
+        visible &= (keywords["indices"][..., None] == key).any(2)
+    expected = bent_definition(bent, q_nope, q_rope, rows, visible)
+
+    kv, bent.calls = rows.masked_fill((key >= lengths[:, None])[..., None], torch.nan), 0
+    if layout == "paged":
+        kv, keywords["page_table"] = kv.view(8, 4, -1).flip(0), torch.arange(8).flip(0).view(2, 4)
+    if layout == "packed":
+        q_nope, q_rope, kv = (x.flatten(0, 1)[None] for x in (q_nope, q_rope, kv))
+        keywords |= {"cu_seqlens": torch.arange(3) * tokens, "cu_seqlens_k": torch.arange(3) * 16}
+        keywords |= {"indices": keywords["indices"].flatten(0, 1)[None]} if sparse else {}
+    with torch.set_grad_enabled(trains):
+        actual = hybridattn.latent_attention(q_nope, q_rope, kv, expand=bent, scale=SCALE, **keywords)
+    assert bent.calls == 1
+    torch.testing.assert_close(actual.view_as(expected), expected)
+    if trains:
+        learned = [rows, *bent.parameters()]
+        torch.testing.assert_close(
+            *(torch.autograd.grad(x.square().sum(), learned) for x in (actual, expected))
+        )
+
+
+def test_with_both_a_prompt_calls_the_module_and_a_decode_step_reads_the_matrix():
+    (q_nope, q_rope, up), rows = inputs(1, 40), normal(1, 40, LATENT + ROPE)
+    weight, calls = up.flatten(0, 1), []
+    both = {"up_weight": weight, "expand": lambda latent: calls.append(latent) or latent @ weight.T}
+    expected = definition(q_nope, q_rope, rows, up)
+    for first in 0, 39:
+        out = hybridattn.latent_attention(q_nope[:, first:], q_rope[:, first:], rows, scale=SCALE, **both)
+        torch.testing.assert_close(out, expected[:, first:])
+        assert len(calls) == 1
+
+
+def test_a_callable_expands_fp8_rows():
+    (q_nope, q_rope, up), slots = (x.float() for x in inputs(1, 9)), torch.arange(9)
+    cache = torch.zeros(1, 9, hybridattn.fp8_row_bytes(LATENT, ROPE), dtype=torch.uint8)
+    hybridattn.write_cache(cache, torch.randn(9, LATENT + ROPE), slots)
+    weight = up.flatten(0, 1)
+    actual = hybridattn.latent_attention(q_nope, q_rope, cache, expand=lambda x: x @ weight.T, scale=SCALE)
+    assert_close(actual, attend(q_nope, q_rope, cache, up, form="absorbed"))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"up_weight": None}, ValueError, "up-projection is missing"),
+        ({"key_up": torch.zeros(HEADS, NOPE, LATENT)}, ValueError, "either up_weight"),
+        ({"up_weight": torch.zeros(HEADS * NOPE, LATENT)}, ValueError, "up_weight must have 6"),
+        ({"up_weight": torch.zeros(HEADS * 10, LATENT).half()}, TypeError, "up_weight must have dtype"),
+        ({"up_weight": torch.zeros(HEADS * 10, 9)}, ValueError, "the up-projection takes 9"),
+        ({"up_weight": None, "expand": torch.zeros(1)}, TypeError, "expand must be callable"),
+        ({"up_weight": None, "expand": torch.clone}, ValueError, "expand must map latents"),
+        ({"up_weight": None, "expand": torch.clone, "form": "absorbed"}, ValueError, "needs up_weight"),
+        ({"form": "folded"}, ValueError, "form must be"),
+        ({"q_rope": torch.zeros(1, 4, HEADS, ROPE)}, ValueError, "rope half must have shape"),
+        ({"kv": torch.zeros(1, 5, LATENT + ROPE).double()}, TypeError, "kv must have dtype"),
+        ({"sinks": torch.zeros(HEADS + 1)}, ValueError, "sinks must have shape"),
+        (
+            {"page_table": torch.tensor([[1]]), "seq_lens": torch.tensor([5])},
+            ValueError,
+            r"page_table\[0, 0\] is 1",
+        ),
+        ({"max_seq_len": 4}, ValueError, "a sequence has 5 keys"),
+        ({"indices": torch.zeros(1, 4, 2).int()}, ValueError, "indices must have shape"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(change, error, message):
+    arguments = {"q_nope": torch.zeros(1, 5, HEADS, NOPE), "q_rope": torch.zeros(1, 5, HEADS, ROPE)}
+    arguments |= {"kv": torch.zeros(1, 5, LATENT + ROPE), "up_weight": torch.zeros(HEADS * 10, LATENT)}
+    with pytest.raises(error, match=message):
+        hybridattn.latent_attention(**{"scale": SCALE, "form": "expanded", **arguments, **change})
 
 
 def test_no_queries():

@@ -1,6 +1,7 @@
 """What the ranks of a `RankPool` run."""
 
 import os
+from contextlib import suppress
 from unittest import mock
 
 import torch
@@ -39,6 +40,19 @@ def bytes_sent(name, inputs):
 def in_subgroup(members, name, inputs):
     group = dist.new_group(members)
     return forward(name, {**inputs, "group": group})
+
+
+def header_device(backend):
+    """Where the ranks of a group with this back end put their first message."""
+    group, devices = dist.new_group(backend=backend), []
+
+    def stop(_values, *, device):  # This machine may have no such device.
+        devices.append(torch.device(device).type)
+        raise InterruptedError
+
+    with mock.patch.object(torch, "tensor", stop), suppress(InterruptedError):
+        distributed.gather_keys(torch.ones(1, 2, 3), group=group)
+    return devices
 
 
 def select_and_attend(indexer, attention):

@@ -325,6 +325,11 @@ def test_a_subgroup_leaves_other_ranks_out(pools):
     assert_close(torch.cat([found[1][0], found[2][0]], 1), exact("kda", inputs)[0])
 
 
+@pytest.mark.parametrize(("config", "device"), [("cuda:gloo", "cuda"), ("cuda:gloo,cpu:gloo", "cpu")])
+def test_ranks_agree_on_a_device_that_their_group_can_send_from(pools, config, device):
+    assert pools(2).run(rank_jobs.header_device, [(config,)] * 2) == [[device]] * 2
+
+
 def test_shard_covers_the_tokens_in_order(pool):
     tokens = torch.arange(7)[None]
     assert torch.equal(torch.cat(pool.run(rank_jobs.shard, [(tokens,)] * pool.size), 1), tokens)

@@ -3,13 +3,27 @@
 import torch
 
 from hybridattn.cache import HybridCache
-from hybridattn.nn import IndexerConfig, KimiDeltaAttention, MultiHeadLatentAttention
+from hybridattn.nn import (
+    GatedDeltaNet,
+    GroupedQueryAttention,
+    IndexerConfig,
+    KimiDeltaAttention,
+    MultiHeadLatentAttention,
+)
 
 HIDDEN = 12
 
 
 def kda_layer(**options):
     return KimiDeltaAttention(HIDDEN, **{"heads": 2, "head_dim": 5, **options})
+
+
+def gdn_layer(**options):
+    return GatedDeltaNet(HIDDEN, **{"heads": 4, "key_heads": 2, "key_dim": 5, "value_dim": 3, **options})
+
+
+def gqa_layer(**options):
+    return GroupedQueryAttention(HIDDEN, **{"heads": 6, "key_heads": 2, "head_dim": 8, **options})
 
 
 def mla_layer(**options):
@@ -22,7 +36,7 @@ def sparse_layer(*, topk=3, block_size=1, **options):
     return mla_layer(indexer=IndexerConfig(heads=16, head_dim=8, topk=topk, block_size=block_size), **options)
 
 
-LAYERS = {"kda": kda_layer, "mla": mla_layer, "sparse": sparse_layer}
+LAYERS = {"kda": kda_layer, "gdn": gdn_layer, "gqa": gqa_layer, "mla": mla_layer, "sparse": sparse_layer}
 
 
 class TinyHybrid(torch.nn.Module):

@@ -37,6 +37,7 @@ class Call:
         self._tokens: int | None = None
         self._facts = {"the function": name}
         self._inputs: list[Tensor] = []
+        self._devices: dict[str, torch.device] = {}  # of the stated tensors, by type
 
     @contextmanager
     def agreement(self) -> Iterator[None]:
@@ -82,16 +83,22 @@ class Call:
         return torch.cat([part.narrow(axis, 0, size) for part, size in zip(parts, sizes)], axis)
 
     def _describe(self, tensor: Tensor, token_axis: int | None = None) -> str:
+        self._devices.setdefault(tensor.device.type, tensor.device)
         learned = tensor.requires_grad and torch.is_grad_enabled()
         if learned:
             self._inputs.append(tensor)
         shape = ", ".join("T" if axis == token_axis else str(size) for axis, size in enumerate(tensor.shape))
         return f"{tensor.dtype} [{shape}] on {tensor.device.type}" + " with a gradient" * learned
 
+    def _header_device(self) -> torch.device:
+        """The CPU if the group can send from it. A plain `init_process_group()` on GPUs gives "cuda:nccl"."""
+        types = [pair.partition(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
+        chosen = "cpu" if "cpu" in types else types[0]
+        return self._devices.get(chosen, torch.device(chosen))
+
     def _compare(self) -> None:
         digest = hashlib.sha256(repr(self._facts).encode()).digest()
-        device = "cuda" if dist.get_backend(self.group) == "nccl" else "cpu"
-        header = torch.tensor([self._tokens or 0, int.from_bytes(digest[:7])], device=device)
+        header = torch.tensor([self._tokens or 0, int.from_bytes(digest[:7])], device=self._header_device())
         self.token_counts, digests = _all_gather(header, self.group).T.tolist()
         if len(set(digests)) == 1:
             return

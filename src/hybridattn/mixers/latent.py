@@ -9,7 +9,7 @@ from torch import Tensor
 from hybridattn.mixers.state import RowState
 from hybridattn.ops.indexer.api import index_topk
 from hybridattn.ops.latent_attention.api import latent_attention
-from hybridattn.ops.latent_attention.cost import Form, choose_form
+from hybridattn.ops.latent_attention.cost import Form, choose_form, per_sequence
 from hybridattn.ops.latent_attention.projection import Expand
 from hybridattn.ops.rows.packed import Packed, packed_as_pages
 
@@ -79,6 +79,24 @@ def latent_mixer(
         )
         parts.append(out)
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def wants_matrix(
+    q_nope: Tensor, latent: Tensor, state: RowState, *, value_dim: int, selection: Selection | None = None
+) -> bool:
+    """Whether some of a call costs less absorbed. If not, no matrix need be derived from a wrapper."""
+    layout, rows = state.layout, latent.shape[1]
+    sizes = {"latent_dim": latent.shape[2], "nope_dim": q_nope.shape[3], "value_dim": value_dim}
+    if state.host_lengths is not None:
+        lengths = list(zip(*state.host_lengths))
+    elif "page_table" in layout:
+        return True
+    else:
+        queries = per_sequence(q_nope.shape[1], layout.get("cu_seqlens"))
+        lengths = [(queries, per_sequence(rows, layout.get("cu_seqlens_k")))]
+    if selection is not None and (state.max_seq_len or rows) > selection.dense_below:
+        return True
+    return any(choose_form(queries, keys, **sizes) == "absorbed" for queries, keys in lengths)
 
 
 def plan_runs(q_nope: Tensor, up_weight: Tensor | None, state: RowState, form: Form | None) -> list[Run]:

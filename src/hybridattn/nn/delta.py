@@ -10,7 +10,7 @@ from hybridattn.cache import DeltaSpec, LayerCache
 from hybridattn.cache.states import state_pools
 from hybridattn.mixers import CarriedState, DeltaHeads, DeltaProjections, DeltaWeights, delta_mixer
 from hybridattn.mixers.modules import filter_of, is_untouched, project
-from hybridattn.nn.inputs import check_inputs, check_sizes
+from hybridattn.nn.inputs import check_inputs, check_sizes, count_key_heads
 from hybridattn.nn.norms import GatedNorm
 from hybridattn.nn.parameters import DecayRates, Device, Factory, Layer
 from hybridattn.ops.gate.api import RawGate, kda_gate
@@ -151,3 +151,90 @@ def _flatten_a_log(gate: ForgetGate, state: dict[str, Tensor], prefix: str, *_: 
     key = f"{prefix}A_log"
     if key in state and state[key].shape == (1, 1, gate.heads, 1):  # as Kimi Linear stores it
         state[key] = state[key].flatten()
+
+
+class GatedDeltaNet(_DeltaLayer, DecayRates):
+    """Projections, a short convolution, the delta rule with one decay a head, and a gated norm.
+
+    Args:
+        heads: value heads.
+        key_heads: query and key heads, each of which serves `heads / key_heads` value heads.
+        fused_projections: two input projections whose channels are grouped by key head, as in Qwen3-Next,
+            in place of Qwen3.5's four.
+
+    Attributes:
+        cache_spec: what `HybridCache` keeps for this layer.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        heads: int,
+        key_heads: int | None = None,
+        key_dim: int = 128,
+        value_dim: int = 128,
+        conv_size: int = 4,
+        fused_projections: bool = False,
+        norm_eps: float = 1e-6,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(hidden_size=hidden_size, heads=heads, key_heads=key_heads, conv_size=conv_size)
+        check_sizes(key_dim=key_dim, value_dim=value_dim)
+        key_heads = count_key_heads(heads, key_heads)
+        self.hidden_size, self.heads, self.key_heads = hidden_size, heads, key_heads
+        self.key_dim, self.value_dim, self.fused_projections = key_dim, value_dim, fused_projections
+        self.cache_spec = DeltaSpec(
+            heads=heads,
+            key_heads=key_heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            conv_size=conv_size,
+            gate_per_head=True,
+        )
+        values, factory = heads * value_dim, Factory(device=device, dtype=dtype)
+        channels = 2 * key_heads * key_dim + values
+        linear = partial(nn.Linear, bias=False, **factory)
+        if fused_projections:
+            self.in_proj_qkvz = linear(hidden_size, channels + values)
+            self.in_proj_ba = linear(hidden_size, 2 * heads)
+        else:
+            self.in_proj_qkv = linear(hidden_size, channels)
+            self.in_proj_z = linear(hidden_size, values)
+            self.in_proj_b = linear(hidden_size, heads)
+            self.in_proj_a = linear(hidden_size, heads)
+        self.conv1d = nn.Conv1d(channels, channels, conv_size, groups=channels, bias=False, **factory)
+        self.make_rates(heads, heads, None, factory)
+        self.norm = GatedNorm(value_dim, norm_eps, "silu", **factory)
+        self.out_proj = linear(values, hidden_size)
+
+    def _projections(self, x: Tensor) -> DeltaProjections:
+        if self.fused_projections:
+            group = self.heads // self.key_heads
+            widths = self.key_dim, self.key_dim, group * self.value_dim, group * self.value_dim
+            *streams, gate = self._ungrouped(project(self.in_proj_qkvz, x), widths)
+            beta, raw = self._ungrouped(project(self.in_proj_ba, x), (group, group))
+        else:
+            streams, gate = [project(self.in_proj_qkv, x)], project(self.in_proj_z, x)
+            beta, raw = project(self.in_proj_b, x), project(self.in_proj_a, x)
+        return DeltaProjections(streams, RawGate(raw, self.A_log, self.dt_bias), BetaLogits(beta), gate)
+
+    def _ungrouped(self, fused: Tensor, widths: tuple[int, ...]) -> list[Tensor]:
+        """The parts of a projection in which each key head has `widths` channels of each, side by side."""
+        return [
+            part.flatten(2) for part in fused.unflatten(2, (self.key_heads, -1)).split_with_sizes(widths, 3)
+        ]
+
+    def _weights(self) -> DeltaWeights:
+        heads = DeltaHeads(self.key_heads, self.heads, self.key_dim, self.value_dim)
+        return DeltaWeights(heads, filter_of(self.conv1d, self.cache_spec.conv_size), self.norm)
+
+    def _output(self, mixed: Tensor) -> Tensor:
+        return project(self.out_proj, mixed)
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            f"{name}={getattr(self, name)}" for name in ("heads", "key_heads", "key_dim", "value_dim")
+        )

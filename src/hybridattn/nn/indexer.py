@@ -65,8 +65,8 @@ class Indexer(nn.Module):
         q = project(self.wq_b, query_input.detach()).unflatten(2, (heads, head_dim))
         k = self.k_norm(project(self.wk, x)).to(q.dtype).unsqueeze(2)
         if self.rope is not None and positions is not None:
-            rotation, cut = self.rope.at(positions, self.rope_dim, q.dtype), self.rope_dim
-            q, k = (torch.cat([rotation.apply(y[..., :cut]), y[..., cut:]], -1) for y in (q, k))
+            rotation = self.rope.at(positions, self.rope_dim, q.dtype)
+            q, k = rotation.apply(q), rotation.apply(k)
         # Checkpoints keep this projection in float32 beside 16-bit weights.
         weights = project(self.weights_proj, x.to(self.weights_proj.weight.dtype))
         weights = weights.to(torch.promote_types(weights.dtype, torch.float32))

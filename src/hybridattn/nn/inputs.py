@@ -15,6 +15,12 @@ def check_sizes(**sizes: int | None) -> None:
             checks.positive(name, size)
 
 
+def count_key_heads(heads: int, key_heads: int | None) -> int:
+    if key_heads is not None and heads % key_heads:
+        raise ValueError(f"heads is {heads}, which is no multiple of the {key_heads} key_heads")
+    return key_heads or heads
+
+
 def check_inputs(
     x: Tensor,
     hidden_size: int,

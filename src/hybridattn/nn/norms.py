@@ -2,6 +2,7 @@
 
 from typing import Literal, Unpack, cast
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -14,6 +15,17 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps).to(x.dtype)
+
+
+class OffsetNorm(nn.RMSNorm):
+    """Multiplies by `1 + weight`. transformers would fill it with ones if its name held "RMSNorm"."""
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)  # In 16 bits, the sum would round the weight away.
+        return F.rms_norm(x.to(wide), self.normalized_shape, 1 + self.weight.to(wide), self.eps).to(x.dtype)
 
 
 class GatedNorm(nn.RMSNorm):

@@ -1,4 +1,4 @@
-"""Rotary position embedding, with YaRN."""
+"""Rotary position embedding, with YaRN and Llama 3's scaling."""
 
 import math
 from dataclasses import dataclass
@@ -25,9 +25,7 @@ class Yarn:
     truncate: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("factor", "original_length", "beta_fast", "beta_slow"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be positive, not {getattr(self, name)}")
+        _check_positive(self, "factor", "original_length", "beta_fast", "beta_slow")
 
     @property
     def amplitude(self) -> float:
@@ -60,6 +58,40 @@ class Yarn:
         return 1 + slowness * (1 / self.factor - 1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Llama3Scaling:
+    """Divides the slow frequencies by `factor`.
+
+    Attributes:
+        low_turns, high_turns: pairs that turn less often than the first over `original_length` tokens are
+            slowed in full, and those that turn more often than the second not at all.
+    """
+
+    factor: float
+    original_length: int
+    low_turns: float = 1.0
+    high_turns: float = 4.0
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "factor", "original_length", "low_turns")
+        if not self.high_turns > self.low_turns:
+            raise ValueError(
+                f"high_turns must be above the low_turns of {self.low_turns}, not {self.high_turns}"
+            )
+
+    def stretch(self, frequency: Tensor) -> Tensor:
+        """What multiplies each pair's frequency."""
+        turns = frequency * (self.original_length / math.tau)
+        slowness = ((self.high_turns - turns) / (self.high_turns - self.low_turns)).clamp(0, 1)
+        return 1 + slowness * (1 / self.factor - 1)
+
+
+def _check_positive(options: object, *names: str) -> None:
+    for name in names:
+        if not getattr(options, name) > 0:
+            raise ValueError(f"{name} must be positive, not {getattr(options, name)}")
+
+
 class Rotation(NamedTuple):
     """The angles of a batch's tokens."""
 
@@ -68,7 +100,10 @@ class Rotation(NamedTuple):
     pairing: Pairing
 
     def apply(self, x: Tensor) -> Tensor:
-        """Rotates [B,T,H,P], and leaves the channels in their order."""
+        """Rotates the first P channels of [B,T,H,K], and leaves the channels in their order."""
+        width = self.cos.shape[-1]
+        if width < x.shape[-1]:
+            return torch.cat([self.apply(x[..., :width]), x[..., width:]], -1)
         if self.pairing == "halves":
             partners = x.roll(x.shape[-1] // 2, -1)
         else:
@@ -89,10 +124,13 @@ class Rope:
     theta: float = 10000.0
     pairing: Pairing = "neighbours"
     yarn: Yarn | None = None
+    llama3: Llama3Scaling | None = None
 
     def __post_init__(self) -> None:
         if self.pairing not in ("neighbours", "halves"):
             raise ValueError(f"pairing must be 'neighbours' or 'halves', not {self.pairing!r}")
+        if self.yarn is not None and self.llama3 is not None:
+            raise ValueError("yarn and llama3 both rescale the frequencies, so only one can be given")
         if not self.theta > 1:
             raise ValueError(f"theta must be above 1, not {self.theta}")
 
@@ -120,6 +158,8 @@ def _frequencies(rope: Rope, dim: int, device: torch.device) -> Tensor:
     frequency = torch.exp(pair * (-2 * math.log(rope.theta) / dim))
     if rope.yarn is not None:
         frequency = frequency * rope.yarn.stretch(pair, dim, rope.theta)
+    if rope.llama3 is not None:
+        frequency = frequency * rope.llama3.stretch(frequency)
     return torch.stack([-frequency, frequency], 0 if rope.pairing == "halves" else 1).flatten()
 
 

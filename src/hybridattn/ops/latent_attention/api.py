@@ -14,7 +14,7 @@ from hybridattn.ops.latent_attention import cost
 from hybridattn.ops.latent_attention.absorbed import absorb, absorbed_tiles
 from hybridattn.ops.latent_attention.call import Call, Tile, assemble
 from hybridattn.ops.latent_attention.cost import Form
-from hybridattn.ops.latent_attention.expanded import expanded_tiles
+from hybridattn.ops.latent_attention.expanded import expanded_tiles, masked_tiles
 from hybridattn.ops.latent_attention.projection import Expand, read_projection
 from hybridattn.ops.rows.fp8 import SCALE_GROUP, fp8_row_bytes
 from hybridattn.ops.rows.layout import check_layout_values, expect_layout
@@ -118,47 +118,53 @@ def _tiles(call: Call, form: Form | None, dense_below: int, max_seq_len: int | N
     latent_dim, keys = _check_rows(call), _longest(call, max_seq_len)
     if keys <= dense_below:
         call = call._replace(indices=None)
-    tokens = call.q_nope.shape[1]
-    dense, early = _count_early_queries(call, form, dense_below, keys - tokens)
+    tokens, splits = call.q_nope.shape[1], _can_split(call, dense_below)
+    if form == "expanded" or not splits or tokens == 1:
+        masks = form == "expanded" and splits and _can_mask(call)
+        yield from (
+            masked_tiles(call, keys, latent_dim) if masks else _in_one_form(call, form, 0, keys, latent_dim)
+        )
+        return
+    cached = keys - tokens
+    dense = early = max(dense_below - cached, 0)  # how many select all, and how many skip the sparse kernel
+    if form is None and _can_mask(call):
+        rope_dim = 0 if call.q_rope is None else call.q_rope.shape[3]
+        early = max(
+            cost.worth_masking(tokens, cached, dense_below, rope_dim=rope_dim, **call.up.sizes()), dense
+        )
     if early:
-        first, seen = call.with_queries(slice(0, early)), keys - tokens + early
-        first = first.changed(seq_lens=(call.lengths() - (tokens - early)).clamp(min=0))
+        first, seen = call.with_earlier_queries(0, early), cached + early
         if first.indices is None or early == dense:
             yield from _in_one_form(first._replace(indices=None), form, 0, seen, latent_dim)
         else:
             chosen = selection_mask(first.indices, call.block_size, seen, dense)
             yield from expanded_tiles(first, 0, seen, latent_dim, chosen)
         call = call.with_queries(slice(early, None))
-    if early < tokens or not early:
+    if early < tokens:
         yield from _in_one_form(call, form, early, keys, latent_dim)
 
 
-def _count_early_queries(call: Call, form: Form | None, dense_below: int, cached: int) -> tuple[int, int]:
-    """How many of the first queries select all that they see, and how many skip the sparse kernel."""
-    keywords, tokens = call.keywords, call.q_nope.shape[1]
+def _can_split(call: Call, dense_below: int) -> bool:
+    """Whether a selection comes with `dense_below`, for queries whose positions follow from shapes."""
+    keywords = call.keywords
     packed = keywords["cu_seqlens"] is not None or call.cu_seqlens_k is not None
     last_tokens = keywords["causal"] and keywords["positions"] is None and not packed
-    if call.indices is None or not (dense_below and last_tokens and cost.may_cut() and tokens > 1):
-        return 0, 0
-    dense = max(dense_below - cached, 0)
-    # The mask has a CPU kernel only, and no gradient, which `expand` may want for weights of its own.
+    selects = call.indices is not None and dense_below > 0
+    return selects and last_tokens and cost.may_cut() and call.q_nope.shape[1] > 0
+
+
+def _can_mask(call: Call) -> bool:
+    """A mask has a CPU kernel only, and no gradient, which `expand` may want for weights of its own."""
     learns = call.up.expand is not None and torch.is_grad_enabled()
-    has_kernel = call.q_nope.is_cpu and keywords["backend"] != "triton"
-    if form is not None or learns or not (has_kernel and cost.may_cut(*call.inputs())):
-        return dense, dense
-    rope_dim = 0 if call.q_rope is None else call.q_rope.shape[3]
-    return dense, max(
-        cost.worth_masking(tokens, cached, dense_below, rope_dim=rope_dim, **call.up.sizes()), dense
-    )
+    has_kernel = call.q_nope.is_cpu and call.keywords["backend"] != "triton"
+    return has_kernel and not learns and cost.may_cut(*call.inputs())
 
 
 def _in_one_form(call: Call, form: Form | None, first: int, keys: int, latent_dim: int) -> Iterator[Tile]:
     if form is None and call.indices is None:
-        queries, typical_keys, bounds = call.q_nope.shape[1], keys, call.keywords["cu_seqlens"]
-        if bounds is not None:
-            queries //= max(len(bounds) - 1, 1)
-        if call.cu_seqlens_k is not None:
-            typical_keys = halves("kv", call.kv)[0].shape[1] // max(len(call.cu_seqlens_k) - 1, 1)
+        queries = cost.per_sequence(call.q_nope.shape[1], call.keywords["cu_seqlens"])
+        rows = keys if call.cu_seqlens_k is None else halves("kv", call.kv)[0].shape[1]
+        typical_keys = cost.per_sequence(rows, call.cu_seqlens_k)
         form = cost.choose_form(queries, typical_keys, window=call.keywords["window"], **call.up.sizes())
     if form == "expanded":
         return expanded_tiles(call, first, keys, latent_dim)

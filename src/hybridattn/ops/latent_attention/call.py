@@ -30,6 +30,11 @@ class Call(NamedTuple):
         q_rope, indices = (None if x is None else x[:, span] for x in (self.q_rope, self.indices))
         return self._replace(q_nope=self.q_nope[:, span], q_rope=q_rope, indices=indices)
 
+    def with_earlier_queries(self, start: int, end: int) -> "Call":
+        """The call that tokens `start` to `end` would have made before the later ones existed."""
+        lengths = (self.lengths() - (self.q_nope.shape[1] - end)).clamp(min=0)
+        return self.with_queries(slice(start, end)).changed(seq_lens=lengths)
+
     def without_packed_rows(self, longest: int) -> "Call":
         if self.cu_seqlens_k is None:
             return self

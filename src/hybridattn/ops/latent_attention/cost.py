@@ -40,6 +40,11 @@ def choose_form(
     return "expanded" if expanded < absorbed else "absorbed"
 
 
+def per_sequence(total: int, bounds: Tensor | None) -> int:
+    """The mean length of the sequences that `bounds` packs into `total` tokens."""
+    return total if bounds is None else total // max(len(bounds) - 1, 1)
+
+
 def worth_masking(
     queries: int, cached: int, selected: int, *, latent_dim: int, nope_dim: int, value_dim: int, rope_dim: int
 ) -> int:

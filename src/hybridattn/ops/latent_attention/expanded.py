@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hybridattn.ops.attention.api import attention, halves, masked_attention, sparse_mla
+from hybridattn.ops.attention.operator import selection_mask
 from hybridattn.ops.latent_attention import cost
 from hybridattn.ops.latent_attention.call import Call, Tile
 from hybridattn.ops.rows.fp8 import decode_rows
@@ -21,10 +22,7 @@ def expanded_tiles(
     `chosen` is a `selection_mask`, which stands in for the call's indices.
     """
     _, _, heads, nope_dim = call.q_nope.shape
-    latent, k_rope = _flat_rows(call, keys, latent_dim)
-    call = call.changed(page_table=None)
-    if (starts := call.keywords["seq_starts"]) is not None:
-        call = call.changed(seq_starts=starts.clamp(max=keys))  # Padding may outlast the rows that are kept.
+    call, latent, k_rope = _flat_rows(call, keys, latent_dim)
     step = heads
     if call.up.expand is None and cost.may_cut(*call.inputs()):
         head_size = latent.shape[0] * latent.shape[1] * (nope_dim + call.up.sizes()["value_dim"])
@@ -38,6 +36,20 @@ def expanded_tiles(
         else:
             out, lse = _attend(part, k, k_rope, v, chosen)
         yield Tile(first, start, out, lse)
+
+
+def masked_tiles(call: Call, keys: int, latent_dim: int) -> Iterator[Tile]:
+    """Expands once, and works through a selection's queries a few at a time, to keep their mask small."""
+    batch, tokens, heads, nope_dim = call.q_nope.shape
+    call, latent, k_rope = _flat_rows(call, keys, latent_dim)
+    k, v = call.up.keys_and_values(latent, slice(0, heads), nope_dim)
+    step = max(cost.tile_size(latent) // max(batch * keys, 1), cost.FEWEST_TOKENS)
+    for start in range(0, tokens, step):
+        part = call.with_earlier_queries(start, min(start + step, tokens))
+        assert part.indices is not None
+        yield Tile(
+            start, 0, *_attend(part, k, k_rope, v, selection_mask(part.indices, call.block_size, keys, 0))
+        )
 
 
 def _with_heads(call: Call, heads: slice) -> Call:
@@ -71,8 +83,11 @@ def _attend_to_selection(call: Call, k: Tensor, k_rope: Tensor | None, v: Tensor
     return tuple(torch.cat(parts, 2) for parts in zip(*results))
 
 
-def _flat_rows(call: Call, keys: int, latent_dim: int) -> tuple[Tensor, Tensor | None]:
-    """Each sequence's first `keys` latents [N,S,R] and rotary keys [N,S,P]. Packed rows stay packed."""
+def _flat_rows(call: Call, keys: int, latent_dim: int) -> tuple[Call, Tensor, Tensor | None]:
+    """Each sequence's first `keys` latents [N,S,R] and rotary keys [N,S,P], after the call that reads them.
+
+    Packed rows stay packed.
+    """
     table, lengths, starts = (call.keywords[name] for name in ("page_table", "seq_lens", "seq_starts"))
 
     def flatten(rows: Tensor) -> Tensor:
@@ -90,7 +105,10 @@ def _flat_rows(call: Call, keys: int, latent_dim: int) -> tuple[Tensor, Tensor |
     # An unused row may hold NaN, which would reach the weights' gradient, or a quantiser's scale.
     if (torch.is_grad_enabled() or call.up.expand is not None) and not (lengths is None and starts is None):
         latent = torch.where(_used_rows(latent, lengths, starts, call.cu_seqlens_k)[..., None], latent, 0)
-    return latent.contiguous(), rope
+    if starts is not None:
+        starts = starts.clamp(max=keys)  # Padding may outlast the rows that are kept.
+    latent = latent.contiguous()
+    return call._replace(kv=latent).changed(page_table=None, seq_starts=starts), latent, rope
 
 
 def _used_rows(rows: Tensor, lengths: Tensor | None, starts: Tensor | None, bounds: Tensor | None) -> Tensor:
