@@ -46,7 +46,7 @@ class Breakdown:
         import torch
 
         from hybridattn.cli.measurement import synchronised_clock
-        from hybridattn.hf.layer import PatchedLayer
+        from hybridattn.hf.kinds import LAYERS
         from hybridattn.ops.common.dispatch import Operator
 
         device, seconds, running = model.device, self.seconds[phase], self._running
@@ -70,13 +70,9 @@ class Breakdown:
 
             return wrapper
 
-        layers = [
-            x for x in model.modules() if isinstance(x, PatchedLayer) and not isinstance(x, torch.nn.Linear)
-        ]
-        layer_classes = {type(layer) for layer in layers}
         watched = [(torch.nn.functional, "linear", "linear"), (torch, "bmm", "linear")]
         watched += [(Operator, "__call__", "kernels"), (type(model), "forward", "model")]
-        watched += [(layer_class, "forward", "layers") for layer_class in layer_classes]
+        watched += [(layer_class, "forward", "layers") for layer_class in LAYERS]
         with ExitStack() as stack:
             for owner, name, part in watched:
                 stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), part)))

@@ -5,8 +5,10 @@ from functools import cache
 
 import torch
 import transformers
+from support import ops_called
 
 import hybridattn
+from hybridattn.hf.api import LAYER_KINDS
 
 VOCAB = 128
 LINEAR, FULL, INDEXED = "linear_attention", "full_attention", "indexed_attention"
@@ -166,3 +168,20 @@ def padding(ids, *hidden):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=5e-5)
+
+
+def kernels_used(model, **inputs):
+    called = ops_called(lambda: model(prompts(), **inputs))
+    return {name.removeprefix("hybridattn::") for name in called if name.startswith("hybridattn::")}
+
+
+def reasons(model):
+    """Why each kind of attention layer runs as stock."""
+    return {x.kind: x.reason for x in hybridattn.patch_report(model) if x.kind in LAYER_KINDS}
+
+
+def assert_same_text(actual, expected):
+    ids = prompts()
+    options = {"attention_mask": padding(ids, slice(5)), "max_new_tokens": 3, "do_sample": False}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    assert_same(*(model.generate(input_ids=ids, **options).logits for model in (actual, expected)))

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hybridattn
+from hybridattn.hf import patches
+from hybridattn.hf.batch import stack
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +34,9 @@ class LargestAllocation(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v3", "deepseek_v32", "glm5_next"])
-def test_a_padded_prompt_makes_nothing_quadratic_and_decoding_nothing_cache_sized(name):
+def test_a_padded_prompt_makes_nothing_quadratic_and_decoding_nothing_cache_sized(name, monkeypatch):
+    for module in (patches, stack):  # Otherwise the counting mode itself would make the model run as stock.
+        monkeypatch.setattr(module, "unfollowed_mode", lambda: None)
     _, patched = shared_pair(name)
     tokens = 1200
     ids = prompts(1, tokens + 2)

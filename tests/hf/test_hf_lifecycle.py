@@ -11,7 +11,17 @@ import peft
 import pytest
 import torch
 import transformers
-from hf_models import assert_same, build, build_pair, padding, prompts, shared_pair
+from hf_models import (
+    assert_same,
+    assert_same_text,
+    build,
+    build_pair,
+    kernels_used,
+    padding,
+    prompts,
+    reasons,
+    shared_pair,
+)
 from support import ops_called
 
 import hybridattn
@@ -23,22 +33,6 @@ HYBRIDS = ("kimi_linear", "glm5_next")
 def no_gradients():
     with torch.no_grad():
         yield
-
-
-def kernels_used(model, **inputs):
-    called = ops_called(lambda: model(prompts(), **inputs))
-    return {name.removeprefix("hybridattn::") for name in called if name.startswith("hybridattn::")}
-
-
-def reasons(model):
-    return {layer.kind: layer.reason for layer in hybridattn.patch_report(model)}
-
-
-def assert_same_text(actual, expected):
-    ids = prompts()
-    options = {"attention_mask": padding(ids, slice(5)), "max_new_tokens": 3, "do_sample": False}
-    options |= {"return_dict_in_generate": True, "output_logits": True}
-    assert_same(*(model.generate(input_ids=ids, **options).logits for model in (actual, expected)))
 
 
 def test_only_the_patched_instance_uses_the_kernels():
@@ -86,12 +80,13 @@ def test_a_copy_is_patched_and_independent(name, duplicate):
     assert kernels_used(hybridattn.unpatch(twin)) == set()
 
 
-def test_projections_are_patched_inside_the_layers_only():
+def test_projections_are_patched_and_keep_their_class():
     model = hybridattn.patch(build("deepseek_v32"))
-    for name, module in model.named_modules():
+    assert [type(x) for x in model.modules()] == [type(x) for x in build("deepseek_v32").modules()]
+    for module in model.modules():
         if isinstance(module, torch.nn.Linear):
             x = torch.randn(1, 2, module.in_features)
-            assert ("hybridattn::linear" in ops_called(partial(module, x))) == ("self_attn" in name)
+            assert "hybridattn::linear" in ops_called(partial(module, x))
 
 
 def test_a_projection_parametrised_after_patching_stays_so():
@@ -195,8 +190,8 @@ def test_lora_on_every_linear_layer(name, patch_first):
 
     stock, model = adapted(build(name)), build(name)
     patched = adapted(hybridattn.patch(model)) if patch_first else hybridattn.patch(adapted(model))
-    stuck = [layer for layer in hybridattn.patch_report(patched) if not layer.patched]
-    assert stuck and all(layer.reason.startswith("kv_b_proj is a peft.") for layer in stuck)
+    assert set(reasons(patched).values()) == {None}
+    assert "attend" in kernels_used(patched)
     assert_same_text(patched, stock)
     merged = patched.merge_and_unload()
     assert "attend" in kernels_used(merged)
@@ -212,7 +207,8 @@ def test_offloading(name, patch_first, tmp_path):
     accelerate.disk_offload(model, tmp_path, execution_device="cpu")
     if not patch_first:
         hybridattn.patch(model)
-    assert all("offloaded" in reason for kind, reason in reasons(model).items() if kind != "indexer")
+    assert set(reasons(model).values()) == {None}
+    assert kernels_used(model) >= {"attend", "kda" if name == "kimi_linear" else "index_topk"}
     assert_same_text(model, stock)
     assert_same_text(hybridattn.unpatch(model), stock)
     assert kernels_used(model) == set()
@@ -221,7 +217,7 @@ def test_offloading(name, patch_first, tmp_path):
 def test_device_hooks_without_offloading_keep_the_kernels():
     stock, model = build("kimi_linear"), build("kimi_linear")
     accelerate.dispatch_model(model, {"": "cpu"}, force_hooks=True)
-    assert {"attend", "kda", "kda_gate", "gated_rms_norm"} <= kernels_used(hybridattn.patch(model))
+    assert {"attend", "kda", "gated_rms_norm"} <= kernels_used(hybridattn.patch(model))
     assert_same_text(model, stock)
 
 
@@ -237,7 +233,7 @@ def test_a_quantised_projection_is_called():
         projection.weight = torch.nn.Parameter(
             (projection.weight / projection.step).char(), requires_grad=False
         )
-    assert [layer.patched for layer in hybridattn.patch_report(patched)] == [False, True]
+    assert reasons(patched) == {"MLA": None}
     assert_same_text(patched, stock)
 
 

@@ -9,7 +9,7 @@ from hf_models import ALL, FIELDS, MAIN, VOCAB, assert_same, build, build_pair, 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import hybridattn
-from hybridattn.hf import indexer
+from hybridattn.hf.layers import indexer
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,8 @@
-"""Runs the KDA, Gated DeltaNet, MLA and DSA layers of a transformers model on hybridattn's kernels."""
+"""Runs a transformers model on hybridattn's kernels."""
 
-from hybridattn.hf.api import LayerStatus, PatchReport, patch, patch_report, unpatch
+from hybridattn.hf.api import LAYER_KINDS, LayerStatus, PatchReport, patch, patch_report, unpatch
+from hybridattn.hf.migration import register_old_modules
 
-__all__ = ["LayerStatus", "PatchReport", "patch", "patch_report", "unpatch"]
+__all__ = ["LAYER_KINDS", "LayerStatus", "PatchReport", "patch", "patch_report", "unpatch"]
+
+register_old_modules()

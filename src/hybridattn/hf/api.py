@@ -1,106 +1,117 @@
 """`patch`, `unpatch` and `patch_report`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from hybridattn.hf.delta import DeltaLayer
-from hybridattn.hf.indexer import Indexer
-from hybridattn.hf.latent import LatentAttention
-from hybridattn.hf.layer import PatchedLayer, has_own_forward, install, uninstall
-from hybridattn.hf.projection import patch_projections, unpatch_projections
-from hybridattn.hf.stack import StackHook
+from hybridattn.hf.batch.stack import Stack
+from hybridattn.hf.kinds import LAYERS, kind_for, patch_module, refusal
+from hybridattn.hf.patches import Patch, install, patch_of, uninstall
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_MIXINS = (DeltaLayer, LatentAttention, Indexer)
+LAYER_KINDS = ("KDA", "Gated DeltaNet", "MLA", "DSA", "indexer", "grouped-query")
 
 
 class LayerStatus(NamedTuple):
     name: str  # as in `model.named_modules()`
-    kind: str  # "KDA", "Gated DeltaNet", "MLA", "DSA" or "indexer"
+    kind: str  # one of `LAYER_KINDS`, or that of another module that was taken, such as "linear"
     patched: bool  # whether it runs on hybridattn's kernels
     reason: str | None  # why not
 
 
 class PatchReport(tuple[LayerStatus, ...]):
-    """One `LayerStatus` for each layer. It prints as a table."""
+    """One `LayerStatus` for each layer, and for each other patched module. It prints as a table."""
 
     def __str__(self) -> str:
-        names = max((len(layer.name) for layer in self), default=0)
-        kinds = max((len(layer.kind) for layer in self), default=0)
+        rows = [(x.name, x.kind, x.reason) for x in self if x.kind in LAYER_KINDS]
+        others = Counter((x.kind, x.reason) for x in self if x.kind not in LAYER_KINDS)
+        rows += [(f"{count} more", kind, reason) for (kind, reason), count in others.items()]
+        names, kinds = (max((len(row[n] or "") for row in rows), default=0) for n in (0, 1))
         return "\n".join(
-            f"{name:{names}}  {kind:{kinds}}  {'patched' if patched else f'stock: {reason}'}"
-            for name, kind, patched, reason in self
+            f"{name:{names}}  {kind:{kinds}}  {'patched' if reason is None else f'stock: {reason}'}"
+            for name, kind, reason in rows
         )
 
 
 def patch(model: Model) -> Model:
-    """Moves `model`'s KDA, Gated DeltaNet, MLA and DSA layers to hybridattn's kernels, and returns it.
+    """Moves `model`'s attention layers, and the modules around them, to hybridattn's kernels, and returns it.
 
-    Weights, the config and other instances are untouched. A layer or a call that the kernels cannot
-    serve exactly keeps the stock path; `patch_report` says which and why.
+    Classes, weights, the config and other instances are untouched. A layer or a call that the kernels cannot
+    serve exactly keeps the stock path, with one warning; `patch_report` says which and why.
 
     Raises:
         ValueError: if the model has no layer that can be patched.
     """
-    layers = list(_layers(model))
-    refusals = {name: _refusal(module, mixin) for name, module, mixin in layers}
+    refusals = {name: refusal(module, kind) for name, module, kind in _layers(model)}
     if all(refusals.values()):
-        why = "it has no KDA, Gated DeltaNet, MLA or DSA layer"
-        if layers:
-            why = f"{layers[0][0] or 'the layer'} is left alone because {refusals[layers[0][0]]}"
+        why = "it has no KDA, Gated DeltaNet, MLA, DSA or grouped-query layer"
+        if refusals:
+            name, reason = next(iter(refusals.items()))
+            why = f"{name or 'the layer'} is left alone because {reason}"
         raise ValueError(f"{type(model).__name__} has nothing to patch: {why}")
-    _remove_hooks(model)
-    stacks = set()
-    for name, module, mixin in layers:
-        if refusals[name] is None:
-            if not isinstance(module, PatchedLayer):
-                install(module, mixin)
-            patch_projections(module)
-            stacks.add(_stack_around(model, name))
-    for stack in stacks - {None}:
-        stack.register_forward_pre_hook(StackHook(stack), with_kwargs=True)
+    _patch_modules(model)
+    for stack in {_stack_around(model, name) for name, reason in refusals.items() if reason is None} - {None}:
+        if patch_of(stack) is None:
+            install(stack, Stack)
+    share_notices(model)
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undoes `patch`, if it was called, and returns the model. Caches stay usable."""
-    for _, module, _ in _layers(model):
-        if isinstance(module, PatchedLayer):
+    for _, module in _modules(model):
+        if patch_of(module) is not None:
             uninstall(module)
-    unpatch_projections(model)
-    _remove_hooks(model)
     return model
 
 
 def patch_report(model: nn.Module) -> PatchReport:
-    """Says for each KDA, Gated DeltaNet, MLA and DSA layer whether it now runs on the kernels, or why not."""
+    """Says for each attention layer, and each other patched module, whether it runs on the kernels now."""
+    layers = list(_layers(model))
+    listed = {name for name, _, _ in layers}
+    others = [
+        (name, x, type(patch_of(x))) for name, x in _modules(model) if patch_of(x) and name not in listed
+    ]
     statuses = []
-    for name, module, mixin in _layers(model):
-        reason = _refusal(module, mixin)
-        if reason is None:
-            reason = module.obstacle() if isinstance(module, PatchedLayer) else "patch has not been called"
-        statuses.append(LayerStatus(name, mixin.kind_of(module) or "", reason is None, reason))
+    for name, module, kind in (*layers, *others):
+        if kind is not Stack:
+            own = patch_of(module)
+            reason = refusal(module, kind) or (own.status(module) if own else "patch has not been called")
+            label = own.kind if own else kind.kind_of(module)
+            statuses.append(LayerStatus(name, label or "", reason is None, reason))
     return PatchReport(statuses)
 
 
-def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, type[PatchedLayer]]]:
+def share_notices(model: nn.Module) -> None:
+    """Makes the model tell of each reason once, and not once for each layer."""
+    patches = [own for module in model.modules() if (own := patch_of(module))]
+    told = set().union(*(own.told for own in patches))
+    for own in patches:
+        own.told = told
+
+
+def _patch_modules(module: nn.Module) -> None:
+    if not type(module).__module__.startswith("hybridattn.nn"):  # Those layers call the kernels themselves.
+        patch_module(module)
+        for child in module.children():
+            _patch_modules(child)
+
+
+def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         hint = "; for a pipeline, pass its .model" if hasattr(model, "model") else ""
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}{hint}")
-    for name, module in model.named_modules():
-        for mixin in _MIXINS:
-            if mixin.kind_of(module):
-                yield name, module, mixin
+    return model.named_modules()
 
 
-def _refusal(module: nn.Module, mixin: type[PatchedLayer]) -> str | None:
-    if has_own_forward(module):
-        return "something else has replaced its forward"
-    return None if isinstance(module, PatchedLayer) else mixin.unrecognised(module)
+def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, type[Patch]]]:
+    for name, module in _modules(model):
+        if kind := kind_for(module, LAYERS):
+            yield name, module, kind
 
 
 def _stack_around(model: nn.Module, name: str) -> Any:
@@ -110,10 +121,3 @@ def _stack_around(model: nn.Module, name: str) -> Any:
         if isinstance(owner := model.get_submodule(name), PreTrainedModel):
             return owner
     return None
-
-
-def _remove_hooks(model: nn.Module) -> None:
-    # Hooks are found by type, because a handle would not follow the model through deepcopy or pickle.
-    for module in model.modules():
-        for key in [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, StackHook)]:
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]

@@ -11,16 +11,23 @@ from hybridattn.ops.linear.api import linear
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 
 
+def has_hooks(module: Any) -> bool:
+    """Whether calling `module` runs a hook, of its own or of every module."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
 def is_untouched(module: Any, own_class: type) -> bool:
     """Whether calling `module` would only run the forward of `own_class`: nothing wraps or hooks it."""
-    return (
-        type(module) is own_class
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
-        and not (every_module._global_backward_hooks or every_module._global_backward_pre_hooks)
-        and "forward" not in module.__dict__
-    )
+    return type(module) is own_class and not has_hooks(module) and "forward" not in module.__dict__
 
 
 def is_plain(module: Any, own_class: type) -> bool:

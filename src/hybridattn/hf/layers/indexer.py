@@ -8,8 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridattn.hf.layer import PatchedLayer, family_of, tensor_obstacle
-from hybridattn.hf.step import step_of
+from hybridattn.hf import allowed
+from hybridattn.hf.batch.step import step_of
+from hybridattn.hf.patches import Patch, is_bypassable
+from hybridattn.hf.source import family_of
+from hybridattn.hf.states import IndexKeys
 from hybridattn.ops.indexer.api import index_topk
 
 # Queries are projected this many at a time, because they are far wider than the hidden states.
@@ -49,7 +52,9 @@ class _Tokens(NamedTuple):
         return _Tokens._make(x if x is None else x[rows if len(x) > 1 else slice(None), span] for x in self)
 
 
-class Indexer(PatchedLayer):
+class Indexer(Patch):
+    tells = True
+
     @staticmethod
     def kind_of(module: Any) -> str | None:
         return "indexer" if hasattr(module, "wq_b") and hasattr(module, "weights_proj") else None
@@ -62,59 +67,70 @@ class Indexer(PatchedLayer):
             else "it is an unknown variant of the indexer"
         )
 
-    def obstacle(self: Any) -> str | None:
-        weight = self.k_norm.weight
-        return None if weight.is_meta else tensor_obstacle(weight)
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.variant = _VARIANTS[family_of(self.stock_forward) or ""]
+        self.functions = allowed.StockFunctions(self.stock_forward)
 
-    def on_patch(self: Any) -> None:
-        self.variant = _VARIANTS[family_of(self.stock_class.forward) or ""]
+    def obstacle(self, module: Any) -> str | None:
+        return self.functions.obstacle()
 
-    def on_unpatch(self: Any) -> None:
-        del self.variant
+    def status(self, module: Any) -> str | None:
+        return self.why_stock(module) or allowed.weights_obstacle(module)
 
-    def dense_below(self: Any) -> int:
+    def dense_below(self, module: Any) -> int:
         """Queries before this position select everything that they see."""
-        if self._forward_hooks or self._forward_pre_hooks:  # These may change the selection.
+        if not is_bypassable(module) or self.why_stock(module):  # A hook may change the selection.
             return 0
         if not self.variant.pooled:
-            return self.index_topk
-        return (
-            self.index_topk - self.index_topk % self.index_kpool if self.index_kpool_always_select_tail else 0
-        )
+            return module.index_topk
+        whole = module.index_topk - module.index_topk % module.index_kpool
+        return whole if module.index_kpool_always_select_tail else 0
 
     @torch.no_grad()
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if args or "past_key_values" in kwargs or tensor_obstacle(kwargs["hidden_states"]):
-            return self.stock_class.forward(self, *args, **kwargs)
+    def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        reason: str | None = "it was called with other arguments than its layer gives it"
+        if not args and "past_key_values" not in kwargs:
+            reason = allowed.tensor_obstacle(kwargs["hidden_states"])
+        if reason is not None:
+            self.tell(reason)
+            return self.stock(module, *args, **kwargs)
         hidden, cache = kwargs["hidden_states"], kwargs.get("cache")
-        rotary = getattr(self, "use_rope", not self.variant.pooled)
+        rotary = getattr(module, "use_rope", not self.variant.pooled)
         cos, sin = kwargs["position_embeddings"] if rotary else (None, None)
         tokens = _Tokens(hidden, kwargs.get("q_resid"), cos, sin, kwargs.get("position_ids"))
         step, counts = step_of(kwargs, *hidden.shape[:2]), kwargs["attention_mask"]
         if step.bounds is not None and cache is None:
-            return _select_packed(self, tokens, step.spans())
+            return _select_packed(module, self.variant, tokens, step.spans())
         if counts.ndim == 1:
-            return self.stock_class.forward(self, **kwargs)
-        return _select(self, tokens, counts, cache, unpadded=step.keys is not None and step.real is None)
+            return self.stock(module, **kwargs)
+        unpadded = step.keys is not None and step.real is None
+        return _select(
+            module, self.variant, tokens, IndexKeys(cache, module.layer_idx, counts), unpadded=unpadded
+        )
 
 
-def _select_packed(indexer: Any, tokens: _Tokens, spans: list[tuple[int, int, int]]) -> Tensor:
+def _select_packed(
+    indexer: Any, variant: _Variant, tokens: _Tokens, spans: list[tuple[int, int, int]]
+) -> Tensor:
     selections = []
     for row, start, end in spans:
         counts = torch.arange(end - start + 1, device=tokens.hidden.device)[None]
-        chosen = _select(indexer, tokens.cut(slice(start, end), row), counts, None, unpadded=True)
+        chosen = _select(
+            indexer, variant, tokens.cut(slice(start, end), row), IndexKeys(None, 0, counts), unpadded=True
+        )
         selections.append(torch.where(chosen < 0, chosen, chosen + start))
     return torch.cat(selections, 1).view(*tokens.hidden.shape[:2], -1)
 
 
-def _select(indexer: Any, tokens: _Tokens, counts: Tensor, cache: Any, *, unpadded: bool) -> Tensor:
-    """`counts` [B,S+1] is transformers' running count of real tokens. Keys are stored without the padding."""
-    length = tokens.hidden.shape[1]
-    keys = _stored_keys(indexer, tokens, counts, cache, unpadded)
-    group = indexer.index_kpool if indexer.variant.pooled else 1
+def _select(indexer: Any, variant: _Variant, tokens: _Tokens, state: IndexKeys, *, unpadded: bool) -> Tensor:
+    """`state.counts` [B,S+1] is transformers' running count of real tokens."""
+    length, counts = tokens.hidden.shape[1], state.counts
+    keys = _stored_keys(indexer, variant, tokens, state, unpadded)
+    group = indexer.index_kpool if variant.pooled else 1
     budget, cached = indexer.index_topk // group, counts.shape[1] - 1 - length
     if unpadded and group == 1 and length == 1:
-        return _top_units(indexer, tokens, keys, budget, scored=cached >= budget)
+        return _top_units(indexer, variant, tokens, keys, budget, scored=cached >= budget)
 
     seen = counts[:, -length:]
     rows = None
@@ -132,7 +148,7 @@ def _select(indexer: Any, tokens: _Tokens, counts: Tensor, cache: Any, *, unpadd
     for start, end in pairwise(cuts):
         span = slice(start, end)
         layout = {"seq_lens": stored, "positions": (units[:, span] - 1).clamp(min=0)}
-        chosen = _top_units(indexer, tokens.cut(span), keys, budget, scored=end > unscored, **layout)
+        chosen = _top_units(indexer, variant, tokens.cut(span), keys, budget, scored=end > unscored, **layout)
         if group > 1 or not unpadded:
             chosen = chosen.masked_fill_(units[:, span, None] == 0, -1)
         if group > 1:
@@ -143,29 +159,37 @@ def _select(indexer: Any, tokens: _Tokens, counts: Tensor, cache: Any, *, unpadd
     return selections[0] if len(selections) == 1 else torch.cat(selections, 1)
 
 
-def _stored_keys(indexer: Any, tokens: _Tokens, counts: Tensor, cache: Any, unpadded: bool) -> Tensor:
-    hidden, modeling = tokens.hidden, sys.modules[indexer.stock_class.forward.__module__]
+def _stored_keys(
+    indexer: Any, variant: _Variant, tokens: _Tokens, state: IndexKeys, unpadded: bool
+) -> Tensor:
+    hidden, modeling = tokens.hidden, sys.modules[type(indexer).forward.__module__]
     keys = indexer.wk(hidden)
     keys = indexer.k_norm(keys.to(indexer.k_norm.weight.dtype)).to(keys.dtype)
     pooling = {}
-    if indexer.variant.pooled:
-        tail = None if cache is None else cache.get_compression_tail(indexer.layer_idx)
+    if variant.pooled:
         gated = torch.cat([keys, F.linear(hidden, indexer.index_kpool_compress_gate)], -1)
-        groups, tail = modeling.prepare_compression_groups(gated, counts, indexer.index_kpool, tail)
+        groups, tail = modeling.prepare_compression_groups(
+            gated, state.counts, indexer.index_kpool, state.tail()
+        )
         members, gates = groups.chunk(2, -1)
         shares = (gates.float() + indexer.index_kpool_compress_ape).softmax(2)
         keys = (shares * members).sum(2).to(members.dtype)
         pooling = {"group_size": indexer.index_kpool, "tail": tail, "groups": groups}
     else:
-        keys = _rotated(indexer, keys[:, :, None], tokens)[:, :, 0]
-        keys = keys if unpadded else modeling.prepare_indexer_keys(keys, counts)
-    if cache is None:
-        return keys
-    return cache.update_compressed_states(keys, indexer.layer_idx, counts, hidden.shape[1], **pooling)
+        keys = _rotated(indexer, variant, keys[:, :, None], tokens)[:, :, 0]
+        keys = keys if unpadded else modeling.prepare_indexer_keys(keys, state.counts)
+    return state.append(keys, hidden.shape[1], **pooling)
 
 
 def _top_units(
-    indexer: Any, tokens: _Tokens, keys: Tensor, budget: int, *, scored: bool, **layout: Any
+    indexer: Any,
+    variant: _Variant,
+    tokens: _Tokens,
+    keys: Tensor,
+    budget: int,
+    *,
+    scored: bool,
+    **layout: Any,
 ) -> Tensor:
     hidden = tokens.hidden
     if not scored:
@@ -178,14 +202,14 @@ def _top_units(
         q = indexer.softmax_scaling(q, tokens.position_ids, head_dim_first=False)
     # Stock also scales every score by positive constants, which changes no ranking.
     weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype))
-    return index_topk(_rotated(indexer, q, tokens).to(keys.dtype), keys, weights, budget, **layout)
+    return index_topk(_rotated(indexer, variant, q, tokens).to(keys.dtype), keys, weights, budget, **layout)
 
 
-def _rotated(indexer: Any, x: Tensor, tokens: _Tokens) -> Tensor:
+def _rotated(indexer: Any, variant: _Variant, x: Tensor, tokens: _Tokens) -> Tensor:
     """RoPE on some channels of [B,T,H,K]. As in stock, a pair's members end up half the width apart."""
     if tokens.cos is None or tokens.sin is None:
         return x
-    width, variant = indexer.qk_rope_head_dim, indexer.variant
+    width = indexer.qk_rope_head_dim
     cos, sin = (angles[:, :, None, : width // 2] for angles in (tokens.cos, tokens.sin))
     if variant.rope_last:
         rest, rope = x.split_with_sizes([x.shape[3] - width, width], 3)

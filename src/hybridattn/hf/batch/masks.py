@@ -9,28 +9,34 @@ from torch import Tensor
 class Visibility(NamedTuple):
     """Which keys each query sees."""
 
-    keywords: dict[str, Any]  # for `latent_attention`
-    order: Tensor | None = None  # [B,S]: the keywords describe the rows in this order
-    packed: bool = False  # the keywords describe the whole batch as one row
+    layout: dict[str, Any]  # keywords of the attention ops
+    max_seq_len: int | None = None
+    window: int | None = None
+    order: Tensor | None = None  # [B,S]: the layout describes the rows in this order
+    packed: bool = False  # the layout describes the whole batch as one row
+    indices: Tensor | None = None  # [B,T,topk], a selection
+    dense_below: int = 0  # Queries before this position select all that they see.
+    listed: Tensor | None = None  # bool [B,1,S]: what `order` says for one query, for `as_selection`
 
-    def to(self, device: torch.device) -> "Visibility":
-        keywords = {name: x.to(device) if isinstance(x, Tensor) else x for name, x in self.keywords.items()}
-        return Visibility(keywords, None if self.order is None else self.order.to(device), self.packed)
+    def within(self, window: int | None) -> "Visibility":
+        return self if window is None else self._replace(window=window)
 
 
 CAUSAL = Visibility({})
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # in `config.layer_types`
 
 
-def from_padding(real: Tensor, tokens: int, left_only: bool) -> Visibility:
+def from_padding(real: Tensor, tokens: int, *, left_only: bool, unbroken: bool) -> Visibility:
     """Causal attention of the last `tokens` rows over those that are `real` [B,S]."""
-    if tokens == 1 and not left_only:
-        return _listed(real[:, None])
-    starts = real.shape[1] - real.sum(1)
+    keys, counts = real.shape[1], real.cumsum(1)
     if left_only:
-        return Visibility({"seq_starts": starts})
-    # Moving all padding to the left copies the rows once a prompt, and keeps attention dense.
-    positions = (starts[:, None] + real.cumsum(1)[:, -tokens:] - 1).clamp(min=0)
-    return Visibility({"seq_starts": starts, "positions": positions}, real.argsort(dim=1, stable=True))
+        return Visibility({"seq_starts": keys - counts[:, -1]})
+    # Moving all padding to the left copies the rows, but keeps attention dense.
+    starts = (counts == 0).sum(1) if unbroken else keys - counts[:, -1]
+    positions = (starts[:, None] + counts[:, -tokens:] - 1).clamp(min=0)
+    order = None if unbroken else real.argsort(dim=1, stable=True)
+    listed = real[:, None] if tokens == 1 and not unbroken else None
+    return Visibility({"seq_starts": starts, "positions": positions}, order=order, listed=listed)
 
 
 def from_mask(mask: Any, batch: int, tokens: int, keys: int, window: int | None) -> Visibility | None:
@@ -47,7 +53,9 @@ def from_mask(mask: Any, batch: int, tokens: int, keys: int, window: int | None)
         if not (hidden | seen).all():
             return None
     spans = None if tracing else _as_spans(seen, window)
-    return _listed(seen) if spans is None and tokens == 1 else spans
+    if spans is None and tokens == 1:
+        return from_padding(seen[:, 0], 1, left_only=False, unbroken=False)
+    return spans
 
 
 def _as_spans(seen: Tensor, window: int | None) -> Visibility | None:
@@ -64,10 +72,10 @@ def _as_spans(seen: Tensor, window: int | None) -> Visibility | None:
     if not torch.equal(expected, seen):
         return None
     length = int(positions.max()) + 1
-    keywords = {"seq_starts": starts.clamp(max=length), "positions": positions, "window": window}
-    return Visibility(keywords | {"max_seq_len": length})
+    return Visibility({"seq_starts": starts.clamp(max=length), "positions": positions}, length, window)
 
 
-def _listed(seen: Tensor) -> Visibility:
+def as_selection(seen: Tensor) -> Visibility:
+    """The keys in `seen` as a selection, which leaves the rows where they are."""
     key = torch.arange(seen.shape[2], dtype=torch.int32, device=seen.device)
-    return Visibility({"indices": torch.where(seen, key, -1)})
+    return Visibility({}, indices=torch.where(seen, key, -1))

@@ -1,0 +1,198 @@
+"""The hook in front of a stack of decoder layers. It makes the `Step`, and saves building a T x S mask."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hybridattn.hf import allowed
+from hybridattn.hf.allowed import STEP
+from hybridattn.hf.batch import packing
+from hybridattn.hf.batch.step import Step
+from hybridattn.hf.batch.survey import Survey
+from hybridattn.hf.growing import cached_tokens
+from hybridattn.hf.layers.latent import LatentAttention
+from hybridattn.hf.patches import Patch, has_own_forward, patch_of
+from hybridattn.hf.source import parameters_of
+from hybridattn.ops.common.modes import unfollowed_mode
+
+_HOOK = "hybridattn"  # its key among the stack's hooks
+
+
+class Stack(Patch):
+    """A forward pre-hook, so that it runs whoever wraps the forward. It keeps nothing of a call."""
+
+    @staticmethod
+    def kind_of(module: Any) -> str | None:
+        return "stack"
+
+    def __init__(self, stack: Any) -> None:
+        super().__init__(stack)
+        self.parameter_names = parameters_of(type(stack).forward)
+        self.survey = Survey(stack)
+
+    def attach(self, attributes: dict[str, Any]) -> None:
+        attributes["_forward_pre_hooks"][_HOOK] = prepare_step
+        attributes["_forward_pre_hooks_with_kwargs"][_HOOK] = True
+
+    def detach(self, attributes: dict[str, Any]) -> None:
+        for hooks in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
+            attributes[hooks].pop(_HOOK, None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.stock(self.module(), *args, **kwargs)
+
+
+def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    patch = patch_of(stack)
+    kwargs = {**dict(zip(patch.parameter_names[1:], args[1:])), **kwargs}
+    inputs = args[0] if args else kwargs.get("input_ids")
+    if inputs is None:
+        inputs = kwargs.get("inputs_embeds")
+    if (
+        not isinstance(inputs, Tensor)
+        or inputs.ndim < 2
+        or 0 in inputs.shape
+        or packing.is_continuous_batch(kwargs)
+    ):
+        return None
+    if not torch.compiler.is_compiling() and not patch.survey.is_current():
+        patch.survey = Survey(stack)
+    survey, config, in_mode = patch.survey, stack.config, unfollowed_mode() is not None
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    step = Step(*inputs.shape[:2])
+    if step.tokens > 1:
+        _find_packing(survey, config, step, cache, kwargs, inputs.device)
+    if in_mode and step.bounds is None:
+        return None
+    kwargs[STEP] = step
+
+    implementation = config._attn_implementation
+    causal = kwargs.get("is_causal", getattr(config, "is_causal", True)) is not False
+    if survey.is_causal and causal and survey.masks_are_private() and not inputs.is_meta:
+        _find_padding(step, cache, kwargs.get("attention_mask"))
+    if survey.indexers:
+        step.dense_below = min(_dense_below(x) for x in survey.indexers)
+    if (
+        step.keys is not None
+        and survey.can_skip_mask
+        and _needs_no_mask(survey, step, implementation, inputs)
+    ):
+        # transformers passes a 4-D mask on untouched. With no columns, it cannot be used by mistake.
+        shape = (step.batch, 1, step.tokens, 0)
+        kwargs["attention_mask"] = torch.empty(shape, dtype=torch.bool, device=inputs.device)
+        step.mask_skipped = True
+        if survey.has_windows:
+            step.window = config.sliding_window
+            step.layer_types = config.layer_types if survey.windows_by_type else None
+    elif step.bounds is not None:
+        _separate_stock_layers(survey, step, kwargs, inputs.device)
+    return args[:1], kwargs
+
+
+def _is_patched(module: Any) -> bool:
+    return patch_of(module) is not None and not has_own_forward(module)
+
+
+def _dense_below(indexer: Any) -> int:
+    return patch_of(indexer).dense_below(indexer) if _is_patched(indexer) else 0
+
+
+def _needs_no_mask(survey: Survey, step: Step, implementation: str, inputs: Tensor) -> bool:
+    if not allowed.masks_are_stock(implementation) or not all(map(_is_patched, survey.delta_layers)):
+        return False
+    # A patched layer can make the mask itself, but that is worth it only where transformers' could be wrong.
+    makes_its_own = step.bounds is not None and implementation in ("sdpa", "eager")
+    for layer in survey.softmax_layers:
+        patch = patch_of(layer)
+        if patch is None or type(layer).forward is not patch.stock_forward:
+            return False
+        if not makes_its_own and (patch.obstacle(layer) or not (inputs.is_cpu or patch.serves_gpus)):
+            return False
+    return True
+
+
+def _find_packing(
+    survey: Survey, config: Any, step: Step, cache: Any, kwargs: dict[str, Any], device: torch.device
+) -> None:
+    mask: Any = kwargs.get("attention_mask")
+    shape = step.batch, step.tokens
+    flat = isinstance(mask, Tensor) and mask.ndim == 2
+    step.bounds = packing.stated_bounds(kwargs, *shape)
+    if step.bounds is not None:
+        if flat and not mask.all():
+            raise ValueError("packed sequences (cu_seq_lens_q) cannot have padding in attention_mask")
+        if kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = step.positions(device)
+        elif any(not LatentAttention.kind_of(x) for x in survey.softmax_layers) and (mask is None or flat):
+            _expect_restarts(step, packing.text_positions(kwargs["position_ids"]))
+    elif mask is None or (flat and mask.shape[0] == step.batch and mask.shape[1] >= step.tokens):
+        caching = kwargs.get("use_cache")
+        caching = getattr(config, "use_cache", False) if caching is None else caching
+        step.bounds = packing.implied_bounds(
+            {**kwargs, "use_cache": caching}, *shape, cached=cache is not None
+        )
+    elif (
+        isinstance(mask, Tensor)
+        and mask.ndim == 4
+        and cache is None
+        and survey.delta_layers + survey.other_mixers
+    ):
+        step.bounds = packing.block_bounds(mask, *shape)  # Attention layers read the mask themselves.
+    if step.bounds is None:
+        return
+    if cache is not None:
+        raise ValueError("packed sequences cannot share a cache; pass no cache")
+    if survey.other_mixers:
+        raise ValueError(
+            f"packed sequences would leak through {survey.other_mixers[0]}, which is not patched"
+        )
+    if not all(map(_is_patched, survey.delta_layers)):
+        raise ValueError("packed sequences would leak through a recurrent layer that is not patched")
+    kwargs["use_cache"] = False  # A cache would join the sequences again.
+    if flat:
+        kwargs["attention_mask"] = None
+
+
+def _expect_restarts(step: Step, positions: Tensor | None) -> None:
+    if positions is not None and packing.position_bounds(positions, step.batch) != step.bounds:
+        raise ValueError(
+            "position_ids must restart at each boundary of the packed sequences, and nowhere else"
+        )
+
+
+def _separate_stock_layers(survey: Survey, step: Step, kwargs: dict[str, Any], device: torch.device) -> None:
+    """Makes sure that the masks that transformers builds have the same boundaries as the patched layers."""
+    if not all(_is_patched(x) and patch_of(x).status(x) is None for x in survey.indexers):
+        if step.batch > 1:
+            raise ValueError("a stock indexer separates packed sequences only in a batch of 1")
+        kwargs["cu_seq_lens_q"] = torch.tensor(step.bounds, device=device)
+    if kwargs.get("attention_mask") is not None or survey.only_selects:
+        return
+    positions = kwargs.get("position_ids")
+    if positions is None:
+        positions = step.positions(device)
+    elif packing.text_positions(positions) is None:
+        positions = torch.cat([step.positions(device)[None], positions.expand(-1, step.batch, -1)])
+    kwargs["position_ids"] = positions
+    _expect_restarts(step, packing.text_positions(positions))
+    if not survey.masks_follow_positions:
+        raise ValueError("packed sequences would leak through this model's attention masks")
+
+
+def _find_padding(step: Step, cache: Any, mask: Any) -> None:
+    cached = 0 if cache is None else cached_tokens(cache)
+    if cached is None:
+        return
+    keys = cached + step.tokens
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.shape != (step.batch, keys):
+            return
+        if torch.compiler.is_compiling():
+            step.real = mask.bool()
+        elif not mask.all():
+            step.real = mask.bool()
+            changes = step.real.char().diff(dim=1)
+            step.left_padded = bool((changes >= 0).all())
+            step.unbroken = step.left_padded or not ((changes > 0) & (changes.cummin(1).values < 0)).any()
+    step.keys = keys

@@ -1,0 +1,257 @@
+"""Layers of transformers' cache that are written in place, and look like the stock ones from outside.
+
+Rows lie at the start of roomier buffers, and a convolution's inputs lie as its kernel reads them. Whoever
+reads such an attribute gets a contiguous tensor, which the layer goes on from, so edits to it count.
+"""
+
+import weakref
+from abc import ABC
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicCompressedLayer,
+    DynamicLayer,
+    DynamicSlidingWindowCompressedLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
+
+from hybridattn.backends.cpu.pages import prefer_huge_pages
+
+_FEWEST_SPARE_ROWS = 256
+
+
+class _Buffer:
+    """Room behind some rows [...,S,D]."""
+
+    def __init__(self, rows: Tensor, length: int) -> None:
+        capacity, kept = length + max(length // 4, _FEWEST_SPARE_ROWS), rows.shape[-2]
+        self.rows = rows.new_empty(*rows.shape[:-2], capacity, rows.shape[-1])
+        prefer_huge_pages((self.rows,))
+        self.rows[..., :kept, :] = rows
+        self.rows[..., kept:, :] = 0
+        self.capacity, self.end = capacity, kept
+        self.views: list[tuple[weakref.ref[Tensor], int]] = []  # each with its end
+
+    def start_of(self, rows: Tensor, length: int) -> int | None:
+        """Where `rows` begin in the buffer, if they lie in it and may be extended to `length`."""
+        own = self.rows
+        start, rest = divmod(rows.data_ptr() - own.data_ptr(), own.shape[-1] * own.itemsize or 1)
+        if rest or not 0 <= start <= self.capacity - length or rows.stride() != own.stride():
+            return None
+        if rows.shape[:-2] != own.shape[:-2] or (
+            own.is_inference() and not torch.is_inference_mode_enabled()
+        ):
+            return None
+        # After a crop, whoever still holds a longer view must not see it overwritten.
+        end = start + rows.shape[-2]
+        if end < self.end and any(held() is not None and last > end for held, last in self.views):
+            return None
+        return start
+
+    def view(self, start: int, length: int) -> Tensor:
+        view, self.end = self.rows.narrow(-2, start, length), start + length
+        self.views = [entry for entry in self.views if entry[0]() is not None]
+        self.views.append((weakref.ref(view), self.end))
+        return view
+
+
+def _contiguous(name: str) -> property:
+    """An attribute, a tensor or a dict of them, that is made contiguous when outside code reads it."""
+    stored = f"_{name}"
+
+    def read(layer: Any) -> Any:
+        value = getattr(layer, stored)
+        if layer._in_own_method or torch.compiler.is_compiling() or value is None:
+            return value
+        if isinstance(value, dict):
+            value.update({key: layer._compacted(key, x) for key, x in value.items() if x is not None})
+        else:
+            setattr(layer, stored, value := layer._compacted(name, value))
+        return value
+
+    return property(read, lambda layer, value: setattr(layer, stored, value))
+
+
+def _without_copies(name: str) -> Callable[..., Any]:
+    """A stock method that works on the tensors as they lie."""
+
+    def method(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        before, layer._in_own_method = layer._in_own_method, True
+        try:
+            return getattr(layer.stock_class, name)(layer, *args, **kwargs)
+        finally:
+            layer._in_own_method = before
+
+    return method
+
+
+class _InPlace(ABC):
+    stock_class: ClassVar[Any]
+    tensors: ClassVar[tuple[str, ...]]  # the attributes that are `_contiguous`
+    _in_own_method = False
+    _buffers: dict[Any, _Buffer]
+
+    crop = _without_copies("crop")
+    reorder_cache = _without_copies("reorder_cache")
+
+    def _compacted(self, name: Any, rows: Tensor) -> Tensor:
+        if rows.is_contiguous():
+            return rows
+        self._buffers.pop(name, None)
+        with torch.inference_mode(rows.is_inference()):
+            return rows.contiguous()
+
+    def reset(self) -> None:
+        self._buffers.clear()
+        self.stock_class.reset(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Copies and pickles are stock layers."""
+        own = {"_buffers", "_in_own_method", *(f"_{name}" for name in self.tensors)}
+        state = {name: x for name, x in vars(self).items() if name not in own}
+        state.update({name: getattr(self, name) for name in self.tensors})
+        self._buffers.clear()  # A shallow copy shares the rows, so nothing may write behind them again.
+        return object.__new__, (self.stock_class,), state
+
+
+class GrowingLayer(_InPlace, DynamicLayer):
+    stock_class = DynamicLayer
+    tensors: ClassVar[tuple[str, ...]] = ("keys", "values")
+    keys, values = _contiguous("keys"), _contiguous("values")
+    _keys: Tensor
+    _values: Tensor
+    _stock_update = _without_copies("update")
+
+    def _extended(self, name: str, rows: Tensor, length: int) -> Tensor:
+        """`rows`, followed by unused ones up to `length`."""
+        buffer = self._buffers.get(name)
+        start = None if buffer is None else buffer.start_of(rows, length)
+        if buffer is None or start is None:
+            buffer = self._buffers[name] = _Buffer(rows, length)
+            start = 0
+        return buffer.view(start, length)
+
+    def _appended(self, name: str, rows: Tensor, new: Tensor) -> Tensor:
+        if rows.ndim < new.ndim or not rows.shape[-2]:
+            rows = new[..., :0, :]
+        shape, new_shape = rows.shape, new.shape
+        if (
+            shape[:-2] != new_shape[:-2]
+            or shape[-1] != new_shape[-1]
+            or rows.dtype != new.dtype
+            or type(new) is not Tensor
+        ):
+            # This promotes or refuses, where a copy would round or broadcast.
+            return torch.cat([rows, new], -2)
+        rows = self._extended(name, rows, shape[-2] + new_shape[-2])
+        rows.narrow(-2, shape[-2], new_shape[-2]).copy_(new)
+        return rows
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not may_write_in_place():
+            return self._stock_update(key_states, value_states, *args, **kwargs)
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        self._keys = self._appended("keys", self._keys, key_states)
+        self._values = self._appended("values", self._values, value_states)
+        return self._keys, self._values
+
+    def get_seq_length(self) -> int:
+        return self._keys.shape[-2] if self.is_initialized and self._keys.numel() else 0
+
+
+class GrowingWindowLayer(GrowingLayer, DynamicSlidingWindowLayer):
+    """The window slides along its buffer, and moves to a new one at the end."""
+
+    stock_class = DynamicSlidingWindowLayer
+    get_seq_length = DynamicSlidingWindowLayer.get_seq_length
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.record_past or key_states.shape[-2] > _FEWEST_SPARE_ROWS or not may_write_in_place():
+            return self._stock_update(key_states, value_states, *args, **kwargs)
+        keys, values = super().update(key_states, value_states)
+        self.cumulative_length += key_states.shape[-2]
+        self._keys, self._values = (
+            keys[:, :, 1 - self.sliding_window :],
+            values[:, :, 1 - self.sliding_window :],
+        )
+        return keys, values
+
+
+class GrowingCompressedLayer(GrowingLayer, DynamicCompressedLayer):
+    stock_class = DynamicCompressedLayer
+    tensors = ("keys", "values", "compressed_states")
+    compressed_states = _contiguous("compressed_states")
+    _compressed_states: dict[str, Tensor]
+    _stock_update_compressed = _without_copies("update_compressed_states")
+
+    def update_compressed_states(
+        self,
+        states: Tensor,
+        attention_mask: Tensor,
+        query_length: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        stored = self._compressed_states.get(name)
+        groups = -(-(attention_mask.shape[-1] - 1) // group_size)
+        if stored is not None and groups > stored.shape[1] and may_write_in_place():
+            self._compressed_states[name] = self._extended(name, stored, groups)
+        return self._stock_update_compressed(
+            states, attention_mask, query_length, group_size, name, *args, **kwargs
+        )
+
+
+class ChannelsLastLayer(_InPlace, LinearAttentionLayer):
+    """Keeps the convolution's inputs [B,C,W] with channels side by side, as the CPU kernel reads them."""
+
+    stock_class = LinearAttentionLayer
+    tensors = ("conv_states",)
+    conv_states = _contiguous("conv_states")
+    _conv_states: dict[int, Tensor]
+
+    def inputs(self) -> Tensor:
+        """[B,W,C], which may be written."""
+        stored = self._conv_states[0]
+        if stored.stride(1) != 1 and may_write_in_place():
+            with torch.inference_mode(stored.is_inference()):
+                stored = self._conv_states[0] = stored.mT.contiguous().mT
+        return stored.mT
+
+
+_IN_PLACE = {
+    x.stock_class: x for x in (GrowingLayer, GrowingWindowLayer, GrowingCompressedLayer, ChannelsLastLayer)
+}
+_COUNTED = (*_IN_PLACE, *_IN_PLACE.values(), DynamicSlidingWindowCompressedLayer)
+
+
+def may_write_in_place() -> bool:
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+
+
+def let_grow(cache: Any, index: int) -> None:
+    """Makes a stock layer of `cache` be written in place from now on. Other layers stay as they are."""
+    layers = getattr(cache, "layers", ())
+    if index < len(layers) and may_write_in_place():
+        layer = layers[index]
+        in_place = _IN_PLACE.get(type(layer))
+        if in_place is not None and not cache.offloading:
+            vars(layer).update({f"_{name}": vars(layer).pop(name) for name in in_place.tensors}, _buffers={})
+            layer.__class__ = in_place
+
+
+def cached_tokens(cache: Any) -> int | None:
+    """None for a static cache, which counts on the device, and for a cache of an unknown kind."""
+    if type(cache) is not DynamicCache or not all(type(layer) in _COUNTED for layer in cache.layers):
+        return None
+    for layer in cache.layers:
+        if isinstance(layer, DynamicLayer):
+            return layer.get_seq_length()
+    return None if cache.layers else 0

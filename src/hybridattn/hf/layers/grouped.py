@@ -1,0 +1,62 @@
+"""Grouped-query and multi-head attention layers, with windows and sinks."""
+
+from typing import Any
+
+from torch import Tensor
+
+from hybridattn.hf.batch.masks import Visibility
+from hybridattn.hf.layers.softmax import SoftmaxLayer
+from hybridattn.hf.source import names_in, parameters_of
+from hybridattn.hf.states import StoredRows
+from hybridattn.mixers import grouped_mixer
+
+_ON_GPU = "on a GPU, grouped-query layers keep transformers' attention"
+
+
+class GroupedAttention(SoftmaxLayer):
+    serves_gpus = False
+
+    @staticmethod
+    def kind_of(module: Any) -> str | None:
+        settings = vars(module)
+        grouped = "num_key_value_groups" in settings and settings.get("is_causal") is True
+        own = settings.get("layer_idx") is not None and getattr(module, "indexer", None) is None
+        return "grouped-query" if grouped and own and not hasattr(module, "kv_b_proj") else None
+
+    @staticmethod
+    def unrecognised(module: Any) -> str | None:
+        forward = type(module).forward
+        if "hidden_states" not in parameters_of(forward)[:1] or any("flash" in x for x in names_in(forward)):
+            return "it is an unknown variant of the attention layer"
+        return SoftmaxLayer.unrecognised(module)
+
+    def status(self, module: Any) -> str | None:
+        return super().status(module) or (_ON_GPU if any(x.is_cuda for x in module.parameters()) else None)
+
+    def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs.get("hidden_states")
+        if getattr(hidden, "is_cuda", False):
+            self.tell(_ON_GPU)
+            return self.stock(module, *args, **kwargs)
+        return super().forward(module, *args, **kwargs)
+
+    def input_obstacle(
+        self, query: Tensor, keys: Tensor, values: Tensor, keywords: dict[str, Any]
+    ) -> str | None:
+        if keywords.get("indices") is not None:
+            return "it attends to a selection of keys"
+        return super().input_obstacle(query, keys, values, keywords)
+
+    def attend(
+        self,
+        module: Any,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        seen: Visibility,
+        keywords: dict[str, Any],
+    ) -> Tensor:
+        scale, sinks = keywords.get("scaling"), keywords.get("s_aux")
+        return grouped_mixer(
+            query, keys, values, StoredRows(seen), scale=scale, window=seen.window, sinks=sinks
+        )

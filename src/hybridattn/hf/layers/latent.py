@@ -1,0 +1,109 @@
+"""MLA and DSA layers. Their stand-in's `expand_kv` hands on the cached latents, unexpanded."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hybridattn.hf.allowed import PLAIN_TENSORS
+from hybridattn.hf.batch import masks
+from hybridattn.hf.batch.masks import Visibility
+from hybridattn.hf.layers.softmax import SoftmaxLayer
+from hybridattn.hf.patches import is_bypassable
+from hybridattn.hf.source import family_of, names_in, parameters_of
+from hybridattn.hf.states import StoredRows
+from hybridattn.mixers import Selection, latent_mixer
+from hybridattn.mixers.derived import DerivedMatrix
+from hybridattn.ops.latent_attention.cost import choose_form
+
+_EXPANSION_ATTRIBUTES = {"kv_b_proj", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"}
+_FOREIGN_EXPANSION = "its forward or expand_kv is not transformers' own"
+
+
+class LatentAttention(SoftmaxLayer):
+    @staticmethod
+    def kind_of(module: Any) -> str | None:
+        if not hasattr(module, "kv_b_proj"):
+            return None
+        shares = "prev_topk_indices" in parameters_of(type(module).forward)
+        return "DSA" if shares or getattr(module, "indexer", None) is not None else "MLA"
+
+    @staticmethod
+    def unrecognised(module: Any) -> str | None:
+        forward, expand = type(module).forward, getattr(type(module), "expand_kv", None)
+        if expand is None or "expand_kv" in vars(module) or None in (family_of(forward), family_of(expand)):
+            return _FOREIGN_EXPANSION
+        read = {name for name in names_in(expand) if hasattr(module, name)}
+        if not read <= _EXPANSION_ATTRIBUTES or "expand_kv" not in names_in(forward):
+            return "it expands its latents in an unknown way"
+        return SoftmaxLayer.unrecognised(module)
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.stock_expansion = type(module).expand_kv
+        self.derived = DerivedMatrix()
+
+    def obstacle(self, module: Any) -> str | None:
+        if type(module).expand_kv is not self.stock_expansion or "expand_kv" in module.__dict__:
+            return _FOREIGN_EXPANSION
+        return super().obstacle(module)
+
+    def expand(self, module: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return module.expand_kv(keys, values)
+
+    def attend(
+        self,
+        module: Any,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        seen: Visibility,
+        keywords: dict[str, Any],
+    ) -> Tensor:
+        if seen.listed is not None:
+            seen = masks.as_selection(seen.listed)
+        nope_dim, width = module.qk_nope_head_dim, query.shape[3]
+        q_nope, q_rope = query.split_with_sizes([nope_dim, width - nope_dim], 3)
+        latent, projection = keys.squeeze(2), module._modules["kv_b_proj"]
+        weight, expand = _plain_weight(projection, latent), None
+        if weight is None:
+            # Stock gives the module latents with an axis for their one head, which a hook may rely on.
+            def expand(rows: Tensor) -> Tensor:
+                return projection(rows[:, None])[:, 0]
+
+            if _may_absorb(module, query.shape[1], latent, seen):
+                weight = self.derived.of(projection, latent)
+        return latent_mixer(
+            q_nope,
+            q_rope if width > nope_dim else None,
+            latent,
+            values.squeeze(2),
+            StoredRows(seen),
+            scale=keywords["scaling"],
+            up_weight=weight,
+            expand=expand,
+            selection=None if seen.indices is None else Selection(seen.indices, 1, seen.dense_below),
+            window=seen.window,
+            sinks=keywords.get("s_aux"),
+        )
+
+
+def _plain_weight(projection: Any, latent: Tensor) -> Tensor | None:
+    """The weight, if calling `projection` would only multiply by it."""
+    if type(projection) is not nn.Linear or not is_bypassable(projection):
+        return None
+    weight = getattr(projection, "weight", None)
+    if type(weight) not in PLAIN_TENSORS or projection.bias is not None:
+        return None
+    assert weight is not None
+    usable = weight.dtype is latent.dtype or torch.is_autocast_enabled(latent.device.type)
+    return weight if usable and weight.device == latent.device and weight.layout is torch.strided else None
+
+
+def _may_absorb(module: Any, queries: int, latent: Tensor, seen: Visibility) -> bool:
+    """Whether a matrix could be of use, which spares a prompt the cost of deriving one."""
+    _, keys, latent_dim = latent.shape
+    if seen.indices is not None:
+        return keys > seen.dense_below
+    sizes = {"latent_dim": latent_dim, "nope_dim": module.qk_nope_head_dim, "value_dim": module.v_head_dim}
+    return choose_form(queries, keys, window=seen.window, **sizes) == "absorbed"

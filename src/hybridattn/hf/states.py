@@ -1,0 +1,97 @@
+"""transformers' cache as the mixers' state. No patched layer reaches into the cache itself."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hybridattn.hf.batch.masks import Visibility
+from hybridattn.hf.growing import ChannelsLastLayer, let_grow
+from hybridattn.mixers import CarriedState, RowState, StatePools
+
+
+def delta_state(
+    cache: Any, index: int, inputs: Tensor, taps: int, cu_seqlens: Tensor | None
+) -> StatePools | CarriedState:
+    """The state of the delta layer with this index, whose convolution will be given `inputs` [B,T,...]."""
+    if cache is None:
+        return CarriedState(cu_seqlens=cu_seqlens)
+    state = cache.get_recurrent_state(index)
+    if state is None:
+        return _CachedDeltaState(cache, index, taps, None, inputs.dtype)
+    batch, tokens, _ = inputs.shape
+    if state.shape[0] != batch:
+        raise ValueError(f"the cache holds {len(state)} sequences, but the batch has {batch}")
+    if tokens == 1 and not torch.is_grad_enabled() and not cache.is_recording_past(index):
+        if inputs.is_cpu:
+            let_grow(cache, index)
+        stored = cache.layers[index]
+        history = stored.inputs() if type(stored) is ChannelsLastLayer else stored.conv_states[0].mT
+        # Autocast may have been on for the prompt and be off now.
+        if history.dtype in (inputs.dtype, torch.float32) and state.dtype is torch.float32:
+            stored.increase_count(0)
+            # transformers keeps one input more than the convolution reads.
+            return StatePools(
+                history[:, history.shape[1] + 1 - taps :], state, torch.arange(batch, device=state.device)
+            )
+    return _CachedDeltaState(cache, index, taps, state, inputs.dtype)
+
+
+class _CachedDeltaState(CarriedState):
+    def __init__(self, cache: Any, index: int, taps: int, state: Tensor | None, dtype: torch.dtype) -> None:
+        history = cache.get_conv_state(index)
+        if history is not None:
+            # While it records, the cache may hold more inputs than the filter has taps, or fewer.
+            history = F.pad(history[..., -taps:].mT, (0, 0, taps, 0)).to(dtype)
+            history = history[:, history.shape[1] + 1 - taps :]
+        if state is not None and torch.is_grad_enabled():
+            state = state.clone()  # The cache's own tensor is overwritten before the backward pass.
+        # A cache that may be cropped wants the state after each of the last tokens.
+        super().__init__(history=history, state=state, stepped=cache.get_recurrent_states_to_keep(index))
+        self.cache, self.index, self.taps = cache, index, taps
+
+    def keep_inputs(self, streams: list[Tensor]) -> None:
+        tokens = streams[0].shape[1]
+        kept = tokens if self.cache.is_recording_past(self.index) else min(tokens, self.taps)
+        last = torch.cat([x[:, -kept:] for x in streams], 2).mT
+        self.cache.update_conv_state(last, self.index, conv_kernel_size=self.taps)
+        self.cache.layers[self.index].cumulative_length_linear.add_(tokens - kept)
+
+    def keep_states(self, states: list[Tensor]) -> None:
+        self.cache.update_recurrent_state(states if self.stepped else states[-1], self.index)
+
+
+class StoredRows(RowState):
+    """An attention layer's rows. The stock forward has appended the new ones, and hands over all of them."""
+
+    def __init__(self, seen: Visibility) -> None:
+        super().__init__(seen.layout, seen.max_seq_len)
+        self.order = seen.order
+
+    def append_latents(self, latent: Tensor, k_rope: Tensor) -> tuple[Tensor, Tensor]:
+        return self._ordered(latent), self._ordered(k_rope)
+
+    def append_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self._ordered(k), self._ordered(v)
+
+    def _ordered(self, rows: Tensor) -> Tensor:
+        if self.order is None:
+            return rows
+        return rows[torch.arange(len(rows), device=rows.device)[:, None], self.order]
+
+
+class IndexKeys:
+    """An indexer's keys, which transformers stores without the padding, and may pool in groups."""
+
+    def __init__(self, cache: Any, index: int, counts: Tensor) -> None:
+        self.cache, self.index, self.counts = cache, index, counts
+
+    def tail(self) -> Tensor | None:
+        """The members of the group that is not yet complete."""
+        return None if self.cache is None else self.cache.get_compression_tail(self.index)
+
+    def append(self, keys: Tensor, tokens: int, **pooling: Any) -> Tensor:
+        if self.cache is None:
+            return keys
+        return self.cache.update_compressed_states(keys, self.index, self.counts, tokens, **pooling)
