@@ -4,8 +4,9 @@ A field is a `Tensor`, a `Tensor | None`, an `int`, a `float`, a `bool`, another
 The fields that are not records are its *leaves*.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 
@@ -70,6 +71,36 @@ def flatten(fields: tuple[Field, ...], record: Any) -> list[Any]:
         else:
             values.append(field.kind() if record is None and field.kind in (int, float, bool) else value)
     return values
+
+
+def leaf_reader(record: type) -> Callable[[Any], tuple[Any, ...]]:
+    """Makes a function that lists a record's leaves far faster than `flatten`, for the path of every call.
+
+    Leaves of a `record | None` come last, and are left out where it is None.
+    """
+    paths, optional = [], []
+
+    def visit(fields: tuple[Field, ...], prefix: str) -> None:
+        for field in fields:
+            if field.members is None:
+                paths.append(prefix + field.name)
+            elif field.optional:
+                optional.append((attrgetter(prefix + field.name), leaf_reader(field.kind)))
+            else:
+                visit(field.members, f"{prefix}{field.name}.")
+
+    visit(fields_of(record), "")
+    # Given one path, `attrgetter` returns no tuple.
+    read_required = attrgetter(*paths) if len(paths) > 1 else lambda x: tuple(attrgetter(p)(x) for p in paths)
+
+    def read(instance: Any) -> tuple[Any, ...]:
+        leaves = read_required(instance)
+        for find, read_inner in optional:
+            if (inner := find(instance)) is not None:
+                leaves += read_inner(inner)
+        return leaves
+
+    return read if optional else read_required
 
 
 def rebuild(record: type, values: Iterator[Any]) -> Any:

@@ -11,6 +11,7 @@ from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
 from hybridattn.ops.common.overlap import refuse_self_overlap
 from hybridattn.ops.rows.fp8 import LOST_GRADIENTS, infer_latent_dim
 
+_CACHE_DTYPES = (*checks.FLOATS, torch.uint8)
 _FEW_SLOTS = 256
 
 
@@ -22,21 +23,22 @@ def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | 
         rows: [T,D], or a (latent, rope) pair.
         slots: [T], each `page * page_size + offset`. Slot -1 is padding and writes nothing.
     """
-    shape = checks.leading("cache", cache, "pages,page_size,D", (*checks.FLOATS, torch.uint8))
+    shape = checks.leading("cache", cache, "pages,page_size,D", _CACHE_DTYPES)
+    device = cache.device
     rows, rope = halves("rows", rows)
     tokens, width = checks.leading("rows", rows, "T,D")
-    checks.expect("rows", rows, (tokens, width), checks.FLOATS, cache.device)
+    checks.expect("rows", rows, (tokens, width), checks.FLOATS, device)
     if rope is not None:
         rope_dim = checks.leading("rows' rope half", rope, "T,P")[1]
-        checks.expect("rows' rope half", rope, (tokens, rope_dim), (rows.dtype,), cache.device)
+        checks.expect("rows' rope half", rope, (tokens, rope_dim), (rows.dtype,), device)
         width += rope_dim
-    checks.expect("slots", slots, (tokens,), checks.INDICES, cache.device)
+    checks.expect("slots", slots, (tokens,), checks.INDICES, device)
     checks.countable("rows", width)
     refuse_self_overlap("cache", cache)
     if cache.dtype is torch.uint8:
         latent_dim = infer_latent_dim("cache", cache, width)
         if rope is None and latent_dim < width:
-            rows, rope = rows[:, :latent_dim], rows[:, latent_dim:]
+            rows, rope = rows.split_with_sizes((latent_dim, width - latent_dim), 1)
         if rows.shape[1] != latent_dim:
             raise ValueError(f"rows has a latent {rows.shape[1]} wide, but the cache's is {latent_dim} wide")
         wants_gradients = rows.requires_grad or (rope is not None and rope.requires_grad)

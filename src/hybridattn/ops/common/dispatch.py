@@ -4,18 +4,18 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, wraps
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, Generic, Literal, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C import _has_storage
 
 from hybridattn.backends import records
 from hybridattn.backends.cpu.pages import prefer_huge_pages
 from hybridattn.backends.interrupts import uninterrupted
 from hybridattn.backends.triton.support import require_support
 from hybridattn.ops.common.modes import in_forward_mode, is_watched
-from hybridattn.ops.common.overlap import apart_from_written, copy_inputs
+from hybridattn.ops.common.overlap import copy_inputs, copy_overlapping_inputs, may_share_memory
 
 Backend = Literal["cpu", "triton", "reference"]
 
@@ -25,6 +25,7 @@ Planner = TypeVar("Planner", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("hybridattn", "DEF")
 _NOT_TENSORS = frozenset([type(None), int, float, bool])
+_PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
 _PLANS_KEPT = 256
 
 
@@ -78,18 +79,13 @@ def _launcher(module: str, name: str) -> Callable[..., Any]:
     return getattr(uninterrupted(import_module, f"hybridattn.ops.{module}"), name)
 
 
-def _is_plain(record: tuple[Any, ...], with_gradients: bool) -> bool:
-    """Whether the dispatcher and autograd would do nothing but pass these tensors on."""
-    for value in record:
-        kind = type(value)
-        if kind is Tensor or kind is torch.nn.Parameter:
-            if (with_gradients and value.requires_grad) or value.is_meta or value.is_neg():
-                return False
-            if not _has_storage(value):  # as in a batch of gradients
-                return False
-        elif kind not in _NOT_TENSORS and not (isinstance(value, tuple) and _is_plain(value, with_gradients)):
-            return False
-    return True
+def _are_plain(tensors: list[Any]) -> bool:
+    """Whether the dispatcher and autograd would do nothing but pass these on. They share one device."""
+    return _PLAIN_TENSORS.issuperset(map(type, tensors)) and not (
+        tensors[0].is_meta
+        or any(map(Tensor.is_neg, tensors))
+        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
+    )
 
 
 class Operator(Generic[Call, Results]):
@@ -132,6 +128,9 @@ class Operator(Generic[Call, Results]):
         self._fields, self._leaves = records.fields_of(call), list(records.leaves_of(call))
         self._positions = records.by_name(self._leaves)
         self._written = None if writes is None else self._leaves[self._positions[writes]]
+        self._read_leaves = records.leaf_reader(call)
+        if self._written is not None:
+            self._read_written = attrgetter(".".join(self._written.path))
         self._register()
 
     def _register(self) -> None:
@@ -152,8 +151,10 @@ class Operator(Generic[Call, Results]):
     def __call__(self, backend: Backend, call: Call) -> Results:
         if backend == "reference":
             return self._run_reference(call)
-        if not is_watched() and _is_plain(call, torch.is_grad_enabled()):
-            return self._run(backend, call)  # The dispatcher would cost more than a small decode step.
+        if not is_watched():
+            tensors = [x for x in self._read_leaves(call) if type(x) not in _NOT_TENSORS]
+            if _are_plain(tensors):  # The dispatcher would cost more than a small decode step.
+                return self._run(backend, call, tensors)
         args = *records.flatten(self._fields, call), backend
         if self._written is not None:
             return self._as_results(self._write(call, args))
@@ -163,22 +164,24 @@ class Operator(Generic[Call, Results]):
             return self._as_results(_Transformed.apply(self, *args))
         return self._as_results(self._op(*args))
 
-    def _run(self, backend: str, call: Call) -> Results:
-        self._check(call)
+    def _run(self, backend: str, call: Call, tensors: list[Tensor]) -> Results:
+        self._check(call, tensors)
         if self._written is not None:
-            call = apart_from_written(call, self._written)
+            written = self._read_written(call)
+            if may_share_memory(written, tensors):
+                call = copy_overlapping_inputs(call, self._written)
         results = self._allocate(call)
         if backend == "cpu":
             prefer_huge_pages(results)
         if backend not in self._launchers:
             self._launchers[backend] = _launcher(self._module.format(backend), self.name)
         if self._written is not None:  # First, so that an interrupt cannot hide a write.
-            torch._C._increment_version((self._written.of(call),))
+            torch._C._increment_version((written,))
         self._launchers[backend](call, results)
         return results
 
     def _run_reference(self, call: Call) -> Results:
-        self._check(call)
+        self._check(call, [x for x in records.flatten(self._fields, call) if isinstance(x, Tensor)])
         if self._written is not None:
             call = copy_inputs(call, self._written)
         references = import_module(f"hybridattn.ops.{self._module.split('.')[0]}.reference")
@@ -186,8 +189,8 @@ class Operator(Generic[Call, Results]):
             raise RuntimeError(f"{self.name} has no forward-mode derivative")
         return self._as_results(getattr(references, self.name)(call))
 
-    def _check(self, call: Call) -> None:
-        if self._check_values is not None and _first_tensor(call).is_cpu:
+    def _check(self, call: Call, tensors: list[Tensor]) -> None:
+        if self._check_values is not None and tensors[0].is_cpu:
             self._check_values(call)
 
     def _write(self, call: Call, args: tuple[Any, ...]) -> Any:
@@ -211,7 +214,8 @@ class Operator(Generic[Call, Results]):
     # PyTorch calls the rest with the leaves in order, followed by the back end.
 
     def _run_dispatched(self, *args: Any) -> Any:
-        return _as_returned(self._run(args[-1], records.rebuild(self._call_type, iter(args))))
+        call = records.rebuild(self._call_type, iter(args))
+        return _as_returned(self._run(args[-1], call, [x for x in args if isinstance(x, Tensor)]))
 
     def _run_fake(self, *args: Any) -> Any:
         return _as_returned(self._allocate(records.rebuild(self._call_type, iter(args))))
@@ -247,14 +251,6 @@ class Operator(Generic[Call, Results]):
             if needed[self._positions[name]]:
                 gradients[self._positions[name]] = gradient
         return tuple(gradients)
-
-
-def _first_tensor(record: tuple[Any, ...]) -> Any:
-    for value in record:
-        found = _first_tensor(value) if isinstance(value, tuple) else value
-        if isinstance(found, Tensor):
-            return found
-    return None
 
 
 def _as_returned(results: tuple[Any, ...]) -> Any:

@@ -4,6 +4,7 @@ An input that the writes could reach is copied first, so the result is always th
 A written tensor whose own elements may share memory has no right result, and is refused.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,16 +35,20 @@ def refuse_self_overlap(name: str, written: Tensor) -> None:
             )
 
 
-def apart_from_written(call: Call, written: records.Leaf) -> Call:
-    """The call, with a copy of each input whose range of addresses meets that of the written tensor."""
-    tensor = written.of(call)
-    storage = tensor.untyped_storage()
+def may_share_memory(written: Tensor, tensors: list[Tensor]) -> bool:
+    """A quick test that errs towards yes. `written` is one of `tensors`."""
+    storage = written.untyped_storage()
     start = storage.data_ptr()
     # Whatever overlaps an allocation of PyTorch's own starts inside it. Borrowed memory, such as a NumPy
     # array's, may be the middle of a larger block.
-    if _count_starting_in(call, start if storage.resizable() else 0, start + storage.nbytes()) <= 1:
-        return call
-    first, end = _addresses(tensor)
+    lowest = start if storage.resizable() else 0
+    starts = sorted(map(Tensor.data_ptr, tensors))
+    return bisect_left(starts, start + storage.nbytes()) - bisect_left(starts, lowest) > 1
+
+
+def copy_overlapping_inputs(call: Call, written: records.Leaf) -> Call:
+    """The call with a copy of each input whose range of addresses meets that of the written tensor."""
+    first, end = _addresses(written.of(call))
 
     def is_reached(other: Tensor) -> bool:
         other_first, other_end = _addresses(other)
@@ -60,16 +65,6 @@ def copy_inputs(call: Call, written: records.Leaf, chosen: Callable[[Tensor], bo
         x.clone() if leaf != written and isinstance(x, Tensor) and chosen(x) else x for leaf, x in values
     ]
     return records.rebuild(kind, iter(copied))
-
-
-def _count_starting_in(record: tuple[Any, ...], first: int, end: int) -> int:
-    count = 0
-    for value in record:
-        if isinstance(value, tuple):
-            count += _count_starting_in(value, first, end)
-        elif value is not None and isinstance(value, Tensor) and first <= value.data_ptr() < end:
-            count += 1
-    return count
 
 
 def _addresses(tensor: Tensor) -> tuple[int, int]:
