@@ -1,13 +1,16 @@
 """In 16 bits, `hybridattn compare` passes a right model however deep, and fails a wrong one."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from command_support import measure_here
 
+import hybridattn
 from hybridattn.cli import comparison, loading, measurement
 from hybridattn.cli.job import Job
-from hybridattn.cli.judgement import TOLERANCES, judge
+from hybridattn.cli.judgement import TOLERANCES, Exact, judge
 from hybridattn.cli.presets import PRESETS
 
 NARROW = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 256, "head_dim": 32}
@@ -52,21 +55,46 @@ def test_the_reference_is_the_same_weights_in_float32_and_leaves_the_model_as_it
     model = loading.load_model(JOB.model, torch.bfloat16, torch.device("cpu"))
     ids = torch.randint(256, (2, 10))
     before = model(ids).logits
-    found = measurement._float32_logits(model, measurement.Tokens(ids[:, :7], ids[:, 7:]))
+    found = measurement.run_in_float32(model, measurement.Tokens(ids[:, :7], ids[:, 7:])).logits
     assert torch.equal(model(ids).logits, before)
     expected = model.float()(ids).logits.numpy()
     np.testing.assert_allclose(found["prefill"], expected[:, :7], atol=1e-5)
     np.testing.assert_allclose(found["decode"], expected[:, 7:], atol=1e-5)
 
 
+def test_a_model_with_experts_agrees_across_near_ties_and_disagrees_when_broken(monkeypatch):
+    preset = PRESETS["kimi-linear-moe"]
+    narrow = {"hidden_size": 256, "moe_intermediate_size": 256, "vocab_size": 256, "linear_num_heads": 1}
+    narrow |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    model = loading.build_preset(preset._replace(config=preset.config | narrow), torch.bfloat16).eval()
+    patched = hybridattn.patch(copy.deepcopy(model))
+
+    @torch.no_grad()
+    def verdict():
+        tokens = measurement.Tokens(*torch.randint(256, (4, 40)).split(32, 1))
+        runs = (measurement.logits_of(each, tokens) for each in (patched, model))
+        return judge(*runs, measurement.run_in_float32(model, tokens), TOLERANCES["bfloat16"])["agree"]
+
+    assert all(verdict() for _ in range(3))
+    patched.model.layers[0].mlp.experts.down_proj.data.neg_()
+    assert not verdict()
+
+
 @pytest.mark.parametrize(
-    ("one_token", "stock_error", "agree"),
-    [(1.1, 0.01, True), (2.0, 0.01, False), (np.nan, 0.01, False), (1.0, np.nan, True), (2.0, np.nan, False)],
+    ("one_token", "makes_choices", "stock_error", "agree"),
+    [
+        (1.35, True, 0.01, True),
+        (1.35, False, 0.01, False),
+        (3.0, True, 0.01, False),
+        (np.nan, True, 0.01, False),
+        (1.0, False, np.nan, True),
+        (2.0, False, np.nan, False),
+    ],
 )
-def test_one_token_may_be_rerouted_but_not_ruined(one_token, stock_error, agree):
+def test_one_token_may_be_rerouted_but_not_ruined(one_token, makes_choices, stock_error, agree):
     exact = np.random.default_rng(0).standard_normal((1, 16, 50))
     exact[..., 0] = -np.inf
-    patched = exact * 1.01
+    patched, stock = exact * 1.01, exact * (1 + stock_error)
     patched[0, 3] *= one_token
-    runs = ({"decode": logits} for logits in (patched, exact * (1 + stock_error), exact))
-    assert judge(*runs, TOLERANCES["bfloat16"])["agree"] is agree
+    verdict = judge({"decode": patched}, {"decode": stock}, Exact({"decode": exact}, makes_choices), 5e-2)
+    assert verdict["agree"] is agree

@@ -73,7 +73,7 @@ def test_one_token_has_no_perplexity_and_text_prints_as_text(folder, capsys):
 
 @pytest.mark.parametrize(
     ("tokens", "used", "why"),
-    [(10, 10, "--tokens sets how many"), (1024, CONTEXT - 4, f"fills the model's context of {CONTEXT}")],
+    [(10, 10, "--tokens sets how many"), (1024, CONTEXT - 8, f"fills the model's context of {CONTEXT}")],
 )
 def test_a_long_text_is_cut_and_says_why(folder, capsys, tokens, used, why):
     result = result_of(folder, "words " * 100, tokens=tokens)

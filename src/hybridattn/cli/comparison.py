@@ -38,9 +38,9 @@ def compare(job: Job, *, work: Work = measure) -> dict[str, Any]:
 def summarise(job: Job, stock: dict[str, Any], patched: dict[str, Any]) -> dict[str, Any]:
     """The result as `--json` prints it. Without a stock run, `agree`, `logits` and `gain` are None."""
     tolerance = TOLERANCES[patched["setup"]["dtype"]] if job.tolerance is None else job.tolerance
-    verdict, gain = dict.fromkeys(("logits", "judged_against", "agree")), None
+    verdict, gain = dict.fromkeys(("logits", "judged_against", "limits", "agree")), None
     if "logits" in stock:
-        verdict = judge(patched["logits"], stock["logits"], stock.get("exact_logits"), tolerance)
+        verdict = judge(patched["logits"], stock["logits"], stock.get("exact"), tolerance)
         gain = {name: stock[figure] / patched[figure] for name, figure in _FIGURES.items()}
     return {
         "model": job.model,
@@ -56,4 +56,4 @@ def summarise(job: Job, stock: dict[str, Any], patched: dict[str, Any]) -> dict[
 
 
 def _figures(run: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in run.items() if name not in ("logits", "exact_logits", "setup")}
+    return {name: value for name, value in run.items() if name not in ("logits", "exact", "setup")}

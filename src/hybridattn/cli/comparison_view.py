@@ -7,7 +7,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hybridattn.cli.judgement import TIMES_STOCK_ERROR
 from hybridattn.cli.output import console, format_error
 from hybridattn.cli.presets import PRESETS
 
@@ -89,11 +88,14 @@ def _show_verdict(out: Console, result: dict[str, Any]) -> None:
             f"same top token {found['same_top_token']:.0%}"
         )
         if result["judged_against"] == "float32":
-            rule = f"patched may have {TIMES_STOCK_ERROR:g}x stock's error against float32"
+            limits = (f"{format_error(limit)} {kind}" for kind, limit in result["limits"].items())
+            rule = f"stock's own error allows {', '.join(limits)}"
             stock, patched = (
-                f"{format_error(errors['overall'])} (median token {format_error(errors['median'])})"
+                f"{format_error(errors['overall'])} overall, {format_error(errors['median'])} median"
                 for errors in (found["stock_error"], found["patched_error"])
             )
-            out.print(f"  against float32: stock {stock}, patched {patched}", soft_wrap=True)
+            out.print(f"  against float32: stock {stock}; patched {patched}", soft_wrap=True)
     verdict, style = ("agree", "bold green") if result["agree"] else ("DISAGREE", "bold red")
     out.print(f"Stock and patched {verdict} ({rule}).", style=style)
+    if not result["agree"] and result["dtype"] != "float32":
+        out.print("--dtype float32 tells a fault from a near tie, such as one between two experts.")

@@ -27,6 +27,13 @@ def memory_bytes(process: int | str, field: str) -> int:
     return _read_kilobytes(f"/proc/{process}/status", field)
 
 
+def keep_freed_memory() -> None:
+    """The fair allocator: glibc returns nothing to the system, so reused memory takes no page faults."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
+
+
 def run_isolated(work: Work, job: Job, patched: bool, progress: Progress) -> dict[str, Any]:
     """The last result of `work(job, patched, progress)`, even if memory runs out after it.
 
@@ -78,9 +85,8 @@ def _messages(work: Work, job: Job, patched: bool) -> Iterator[str | dict[str, A
 
 
 def _serve(pipe: Connection, parent: int, work: Work, job: Job, patched: bool) -> None:
-    libc = ctypes.CDLL(None)
     # However the command ends, even by SIGKILL, the system ends this process too.
-    libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:  # It has ended already.
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles it, and ends this process.
@@ -88,8 +94,7 @@ def _serve(pipe: Connection, parent: int, work: Work, job: Job, patched: bool) -
     with suppress(OSError):  # If memory runs out, the system should pick this process.
         Path("/proc/self/oom_score_adj").write_text("1000")
     if job.allocator == "fair":
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        keep_freed_memory()
     try:
         for result in work(job, patched, pipe.send):
             pipe.send(result)

@@ -29,6 +29,11 @@ class Job:
     chat: bool = False
     new_tokens: int = 32
 
+    @property
+    def fed_tokens(self) -> int:
+        """The decode steps whose logits are compared. With very few, one near tie would decide."""
+        return max(self.steps, 8)
+
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]

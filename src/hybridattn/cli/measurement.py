@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 
 from hybridattn.cli.isolation import memory_bytes
 from hybridattn.cli.job import CommandError, Job, Progress
-from hybridattn.cli.judgement import Logits
+from hybridattn.cli.judgement import Exact, Logits
 from hybridattn.cli.loading import choose_device, choose_dtype, load_model
 from hybridattn.cli.output import finite
 from hybridattn.cli.text import Text
@@ -45,7 +45,7 @@ def measure(job: Job, patched: bool, progress: Progress) -> Iterator[dict[str, A
         _patch(model)
     text = None if job.text is None else Text(job, model)
     tokens = _choose_tokens(job, model, text)
-    result = _time(model, tokens, progress)
+    result = _time(model, tokens, job.steps, progress)
     on_gpu = device.type == "cuda"
     result["peak_bytes"] = (
         torch.cuda.max_memory_allocated(device) if on_gpu else memory_bytes("self", "VmHWM")
@@ -71,13 +71,13 @@ def measure(job: Job, patched: bool, progress: Progress) -> Iterator[dict[str, A
     # Each of these can need more memory than the run so far, so each comes after a result that can stand.
     if dtype is not torch.float32 and job.tolerance is None:
         progress("computing the logits in float32")
-        result = result | {"exact_logits": _float32_logits(model, tokens)}
+        result = result | {"exact": run_in_float32(model, tokens)}
         yield result
     if model.config.get_text_config()._attn_implementation == "sdpa":
         model.set_attn_implementation("eager")
         paths = {
             "sdpa": result,
-            "eager": _time(model, tokens, lambda step: progress(f"eager attention: {step}")),
+            "eager": _time(model, tokens, job.steps, lambda step: progress(f"eager attention: {step}")),
         }
         faster = {phase: min(paths, key=lambda name: paths[name][f"{phase}_s"]) for phase in result["logits"]}
         yield (
@@ -90,13 +90,13 @@ def measure(job: Job, patched: bool, progress: Progress) -> Iterator[dict[str, A
 def _choose_tokens(job: Job, model: Any, text: Text | None) -> Tokens:
     if text is None:
         vocabulary, generator = model.get_input_embeddings().num_embeddings, torch.Generator().manual_seed(0)
-        ids = torch.randint(vocabulary, (job.batch, job.tokens + job.steps), generator=generator)
+        ids = torch.randint(vocabulary, (job.batch, job.tokens + job.fed_tokens), generator=generator)
     else:  # The text starts again after its end.
-        ids = text.ids[torch.arange(len(text.ids) + job.steps) % len(text.ids)].repeat(job.batch, 1)
-    return Tokens(*ids.to(model.device).tensor_split([-job.steps], 1))
+        ids = text.ids[torch.arange(len(text.ids) + job.fed_tokens) % len(text.ids)].repeat(job.batch, 1)
+    return Tokens(*ids.to(model.device).tensor_split([-job.fed_tokens], 1))
 
 
-def _time(model: Any, tokens: Tokens, progress: Progress) -> dict[str, Any]:
+def _time(model: Any, tokens: Tokens, steps: int, progress: Progress) -> dict[str, Any]:
     seconds: dict[str, list[float]] = {"prefill": [], "decode": []}
 
     def timed(phase: str, ids: Tensor, cache: Any) -> Any:
@@ -106,31 +106,38 @@ def _time(model: Any, tokens: Tokens, progress: Progress) -> dict[str, Any]:
         return output
 
     progress("warming up on {} x {:,} tokens".format(*tokens.prompt.shape))
-    output = model(tokens.prompt, use_cache=True, logits_to_keep=_COMPARED_TOKENS)
-    prefill_logits, decode_logits = output.logits, []
-    model(tokens.fed[:, :1], cache=output.cache, use_cache=True)
+    logits, output = logits_of(model, tokens), None
     progress("timing prefill")
     while sum(seconds["prefill"]) < _ENOUGH_SECONDS and len(seconds["prefill"]) < _MOST_PREFILLS:
         del output  # Two caches at once would count towards the peak.
         output = timed("prefill", tokens.prompt, None)
-    progress(f"timing {tokens.fed.shape[1]} decode steps")
-    for token in tokens.fed.split(1, 1):
+    progress(f"timing {steps} decode steps")
+    for token in tokens.fed[:, :steps].split(1, 1):
         output = timed("decode", token, output.cache)
-        decode_logits.append(output.logits)
     medians = {f"{phase}_s": statistics.median(times) for phase, times in seconds.items()}
-    return {**medians, "logits": _by_phase(prefill_logits, torch.cat(decode_logits, 1))}
+    return {**medians, "logits": logits}
+
+
+def logits_of(model: Any, tokens: Tokens) -> Logits:
+    output = model(tokens.prompt, use_cache=True, logits_to_keep=_COMPARED_TOKENS)
+    prefill, steps = output.logits, []
+    for token in tokens.fed.split(1, 1):
+        output = model(token, cache=output.cache, use_cache=True)
+        steps.append(output.logits)
+    return _by_phase(prefill, torch.cat(steps, 1))
 
 
 def _by_phase(prefill: Tensor, decode: Tensor) -> Logits:
     return {"prefill": prefill.float().cpu().numpy(), "decode": decode.float().cpu().numpy()}
 
 
-def _float32_logits(model: Any, tokens: Tokens) -> Logits:
+def run_in_float32(model: Any, tokens: Tokens) -> Exact:
     """What the same 16-bit weights give when nothing else is rounded to 16 bits."""
     steps = tokens.fed.shape[1]
     with _weights_read_as_float32(model):
         logits = model(torch.cat(tokens, 1), use_cache=False, logits_to_keep=_COMPARED_TOKENS + steps).logits
-    return _by_phase(logits[:, :-steps], logits[:, -steps:])
+    makes_choices = any("expert" in name or "indexer" in name for name, _ in model.named_modules())
+    return Exact(_by_phase(logits[:, :-steps], logits[:, -steps:]), makes_choices)
 
 
 class _Widen(nn.Module):

@@ -22,7 +22,7 @@ class Text:
         assert job.text is not None
         self._tokenizer, self._new_tokens = _load_tokenizer(job.model), job.new_tokens
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        added = max(job.steps, job.new_tokens)
+        added = max(job.fed_tokens, job.new_tokens)
         room = job.tokens if context is None else context - added
         if room < 1:
             raise CommandError(
