@@ -67,7 +67,7 @@ def main():
 
     whole_out, whole_gradients = output_and_gradients(block, hybridattn, x, cu_seqlens)
     out_error = relative_error(out, distributed.shard(whole_out))
-    gradient_error = torch.stack(list(map(relative_error, gradients, whole_gradients))).max()
+    gradient_error = torch.tensor(list(map(relative_error, gradients, whole_gradients))).max()
     matches = bool(out_error <= TOLERANCE and gradient_error <= TOLERANCE)
     print(
         f"rank {dist.get_rank()}: {out.shape[1]} tokens, output error {out_error:.1e}, "
