@@ -1,6 +1,8 @@
 """What surrounds the kernels: start-up, the cost of a call, the layers' glue, and work items for 64 cores.
 
-Prints one JSON object.
+    python benchmarks/interfaces.py [start_up] [calls] [layers] [items]
+
+Prints one JSON object, and saves the parts that it ran.
 """
 
 import heapq
@@ -12,6 +14,7 @@ import tempfile
 from typing import NamedTuple
 
 import cases
+import report
 import torch
 from limits import median_seconds
 
@@ -183,4 +186,8 @@ def work_items():
 
 if __name__ == "__main__":
     parts = {"start_up": start_up, "calls": call_costs, "layers": layer_costs, "items": work_items}
-    print(json.dumps({name: parts[name]() for name in sys.argv[1:] or parts}, indent=1))
+    found = {name: parts[name]() for name in sys.argv[1:] or parts}
+    print(json.dumps(found, indent=1))
+    saved = report.load("interfaces.json") | found
+    (report.RESULTS / "interfaces.json").write_text(json.dumps(saved, indent=1) + "\n")
+    report.rewrite_pages()

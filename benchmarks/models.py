@@ -1,22 +1,17 @@
-"""Stock against patched transformers models, and where the patched model's time goes.
+"""Stock against patched transformers models: `hybridattn compare` over many presets and sizes.
 
     python benchmarks/models.py                          # every preset at its own prompt length
     python benchmarks/models.py kda-mla:2048 dsa:4096    # PRESET:TOKENS or PRESET:TOKENSxBATCH
     python benchmarks/models.py mla dsa --tokens 64 2048 --batch 1 8
     python benchmarks/models.py dsa:32768 --no-stock
 
-Each run has a process of its own. "Linear" counts `nn.Linear` and MLA's up-projections, "kernels" the other
-calls of `torch.ops.hybridattn`, and "glue" all else: Python, copies, and stock norms, RoPE and activations.
+Each run has a process of its own.
 """
 
 import argparse
 import json
 import sys
-from collections import Counter, defaultdict
-from contextlib import ExitStack, contextmanager
-from functools import wraps
 from pathlib import Path
-from unittest import mock
 
 from rich import box
 from rich.console import Console
@@ -25,90 +20,23 @@ from rich.table import Table
 from hybridattn.cli import comparison
 from hybridattn.cli.isolation import run_isolated
 from hybridattn.cli.job import CommandError, Job, OutOfMemory
+from hybridattn.cli.judgement import TOLERANCES
 from hybridattn.cli.output import format_error
 from hybridattn.cli.presets import PRESETS
 
 RESULTS = Path(__file__).parent / "results" / "models.json"
-SCOPES = ("layers", "model")
 CASE_FIELDS = ("model", "tokens", "batch", "dtype", "device", "allocator", "threads")
 
 
-class Breakdown:
-    """Stopwatches around calls. A profiler would add more to a decode step than the glue that it measures."""
-
-    def __init__(self):
-        self.seconds = defaultdict(Counter)  # phase -> (scope, part) -> seconds
-        self.calls = Counter()
-        self._running = set()
-
-    @contextmanager
-    def __call__(self, model, phase):
-        import torch
-
-        from hybridattn.cli.measurement import synchronised_clock
-        from hybridattn.hf.kinds import LAYERS
-        from hybridattn.ops.common.dispatch import Operator
-
-        device, seconds, running = model.device, self.seconds[phase], self._running
-
-        def timed(function, usual_part):
-            leaf = usual_part in ("linear", "kernels")
-
-            @wraps(function)
-            def wrapper(*args, **kwargs):
-                part = "linear" if usual_part == "kernels" and args[0].name == "linear" else usual_part
-                if part in running or (leaf and running & {"linear", "kernels"}):
-                    return function(*args, **kwargs)
-                running.add(part)
-                start = synchronised_clock(device)
-                result = function(*args, **kwargs)
-                elapsed = synchronised_clock(device) - start
-                running.remove(part)
-                for scope in running & set(SCOPES) if leaf else [part]:
-                    seconds[scope, part if leaf else "total"] += elapsed
-                return result
-
-            return wrapper
-
-        watched = [(torch.nn.functional, "linear", "linear"), (torch, "bmm", "linear")]
-        watched += [(Operator, "__call__", "kernels"), (type(model), "forward", "model")]
-        watched += [(layer_class, "forward", "layers") for layer_class in LAYERS]
-        with ExitStack() as stack:
-            for owner, name, part in watched:
-                stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), part)))
-            yield
-        self.calls[phase] += 1
-
-    def summary(self, phase, scope):
-        """Mean seconds of one call."""
-        total, linear, kernels = (
-            self.seconds[phase][scope, part] / self.calls[phase] for part in ("total", "linear", "kernels")
-        )
-        glue = total - linear - kernels
-        parts = {"total_s": total, "linear_s": linear, "kernels_s": kernels, "glue_s": glue}
-        return {**parts, "glue_share": glue / total, "over_linear_and_kernels": total / (linear + kernels)}
-
-
-def measure(job, patched, progress):
-    from hybridattn.cli import measurement
-
-    if not patched:
-        return measurement.measure(job, patched, progress)
-    breakdown = Breakdown()
-    result = measurement.measure(job, patched, progress, observer=breakdown)
-    parts = {phase: {scope: breakdown.summary(phase, scope) for scope in SCOPES} for phase in breakdown.calls}
-    return {**result, "breakdown": parts}
-
-
 def run_case(job, with_stock):
-    patched = run_isolated(measure, job, True, lambda _: None)
+    patched = run_isolated(comparison.measure, job, True, lambda _: None)
     stock = {"skipped": True}
     if with_stock:
         try:
-            stock = run_isolated(measure, job, False, lambda _: None)
+            stock = run_isolated(comparison.measure, job, False, lambda _: None)
         except OutOfMemory as error:
             stock = {"out_of_memory": str(error)}
-    return comparison.summarise(job, stock, patched, None)
+    return comparison.summarise(job, stock, patched)
 
 
 def jobs_of(options):
@@ -134,10 +62,6 @@ def save(result, path):
 def show(results):
     speed = Table("Case", "Prefill s", "Decode ms", "Peak GB", "Logit error", box=box.SIMPLE_HEAD)
     speed.title = "Stock / patched"
-    parts = Table(
-        "Case", "Phase", "Scope", "Linear", "Kernels", "Glue", "Glue share", "Total / (linear + kernels)"
-    )
-    parts.title, parts.box = "The patched model, in ms", box.SIMPLE_HEAD
     for result in results:
         case = f"{result['model']} {result['batch']} x {result['tokens']} {result['dtype']}"
         stock, patched = result["stock"], result["patched"]
@@ -149,12 +73,7 @@ def show(results):
         ]
         errors = [format_error(phase["relative_error"]) for phase in (result["logits"] or {}).values()]
         speed.add_row(case, *cells, " / ".join(errors) + " DISAGREE" * (result["agree"] is False))
-        for phase, scopes in patched["breakdown"].items():
-            for scope, found in scopes.items():
-                times = (f"{1e3 * found[name]:.2f}" for name in ("linear_s", "kernels_s", "glue_s"))
-                ratios = f"{found['glue_share']:.1%}", f"{found['over_linear_and_kernels']:.2f}x"
-                parts.add_row(case, phase, scope, *times, *ratios)
-    Console(width=140).print(speed, parts)
+    Console(width=140).print(speed)
 
 
 def main():
@@ -165,7 +84,7 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", help="for cases that name no length")
     parser.add_argument("--batch", type=int, nargs="+", default=[1], help="for cases that name no batch")
     parser.add_argument("--steps", type=int, default=Job.steps, help="decode steps")
-    parser.add_argument("--dtype", choices=comparison.TOLERANCES, help="default: bfloat16 where it is fast")
+    parser.add_argument("--dtype", choices=TOLERANCES, help="default: bfloat16 where it is fast")
     parser.add_argument("--device", default=Job.device)
     parser.add_argument("--allocator", choices=["fair", "default"], default=Job.allocator)
     parser.add_argument("--max-memory", type=float, metavar="GB", help="default: what is free")

@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/benchmarks.md and docs/gpu.md, and the README's chart, from `results/`."""
+"""Rewrites the tables in the README and the docs, and the README's chart, from `results/`."""
 
 import json
 import re
@@ -184,19 +184,95 @@ def models():
     return table("Preset, batch x tokens | Prefill s | Decode step ms | Peak GB", rows)
 
 
-def glue():
-    rows = []
-    for row in _models():
-        prefill, decode = (row["patched"]["breakdown"][phase] for phase in ("prefill", "decode"))
-        ratios = (
-            f"{part['over_linear_and_kernels']:.2f}x"
-            for part in (decode["layers"], prefill["model"], decode["model"])
-        )
-        rows.append([_model_case(row), f"{prefill['layers']['glue_share']:.1%}", *ratios])
-    return table(
-        "Case | Glue in the layers' prefill | Layers' decode | Model's prefill | Model's decode",
-        rows,
+def whole_models(rows=None):
+    rows = rows or list(load("whole_models.json").values())
+    who = {
+        "stock": "Stock",
+        "patched": "Patched",
+        "BF16": "llama.cpp",
+        "Q8_0": "Its Q8_0",
+        "Q4_0": "Its Q4_0",
+    }
+    lines = []
+    for row in rows:
+        for phase in ("prompt", "decode"):
+            rate = {name: found[phase] for name, found in row["rates"].items() if found}
+            cells = [figure(rate[name]) if name in rate else "not run" for name in who]
+            ours = rate.get("patched")
+            lead = f"**{ours / rate['BF16']:.2f}x**" if ours and "BF16" in rate else ""
+            reached = f"{ours / rate['limit']:.0%} of " if ours else ""
+            title = row["title"] if phase == "prompt" else ""
+            lines.append([title, phase, *cells, lead, reached + figure(rate["limit"])])
+    flops, bandwidth = (statistics.median(row[limit] for row in rows) for limit in ("flops", "bandwidth"))
+    header = " | ".join(["Model", "Tokens a second", *who.values(), "Over llama.cpp", "Share of the limit"])
+    return (
+        f"{table(header, lines)}\n\n{_machine_of(rows[0])}: {flops / 1e9:,.0f} GFLOP/s in bfloat16, "
+        f"and {bandwidth / 1e9:.0f} GB/s from memory."
     )
+
+
+def _machine_of(found):
+    return f"{found['machine']}, {found['threads']} threads"
+
+
+def model_shapes(found=None, worst=10):
+    found = found or load("model_shapes.json")
+    timed = [row | {"gain": row["stock_s"] / row["patched_s"]} for row in found["rows"] if "patched_s" in row]
+    timed.sort(key=lambda row: row["gain"])
+    groups = {}
+    for row in timed:
+        groups.setdefault((row["model"], row["precision"]), []).append(row["gain"])
+
+    def name(row):
+        return f"`{row['model']}` {row['precision']}, {row['shape']}"
+
+    untimed = [row for row in found["rows"] if "patched_s" not in row]
+    wrong = [f"**WRONG**: {name(row)}, error {row['error']:.2g}." for row in untimed if "error" in row]
+    slowest = [[name(row), ms(row["stock_s"]), ms(row["patched_s"]), f"{row['gain']:.2f}x"] for row in timed]
+    spread = [
+        [
+            f"`{model}` {precision}",
+            len(gains),
+            *(f"{pick(gains):.2f}x" for pick in (min, statistics.median, max)),
+        ]
+        for (model, precision), gains in sorted(groups.items())
+    ]
+    return "\n\n".join(
+        [
+            *wrong,
+            table("Worst cases | Stock ms | Patched ms | Speed-up", slowest[:worst]),
+            table("Model | Cases | Worst | Median | Best", spread),
+            f"{_machine_of(found)}. {sum(row['gain'] < 1 for row in timed)} of {len(timed)} cases are slower "
+            f"than stock. {len(untimed) - len(wrong)} larger ones were left out as too slow for stock.",
+        ]
+    )
+
+
+def model_adapters(found=None):
+    found = found or load("model_adapters.json")
+    rows = [
+        [
+            row["case"],
+            ms(row["patched_s"]),
+            row["against"],
+            ms(row["other_s"]),
+            f"{row['other_s'] / row['patched_s']:.2f}x",
+        ]
+        for row in found["rows"]
+    ]
+    header = "Case | Patched with LoRA, ms | Against | Its ms | Speed-up"
+    return f"{table(header, rows)}\n\n{_machine_of(found)}."
+
+
+def model_calls(found=None):
+    rows = [
+        [
+            f"`{row['model']}`",
+            *("{from_python:,} ({with_nested:,})".format(**row[side]) for side in ("stock", "patched")),
+        ]
+        for row in (found or load("model_calls.json"))["rows"]
+    ]
+    return table("Calls from Python (with those that they make) | Stock | Patched", rows)
 
 
 def layers():
@@ -271,7 +347,7 @@ def draw_chart():
         for ours, _, peer in headline_cases()
         if ours["shape"]["dtype"] == "f32" and "gate" not in ours["shape"]
     ]
-    chart = Figure(figsize=(9, 4.2), layout="constrained")
+    chart = Figure(figsize=(9, 1 + 0.4 * len(cases)), layout="constrained")
     axes, places = chart.subplots(), range(len(cases))
     bars = axes.barh(
         [at - 0.2 for at in places],
@@ -318,12 +394,22 @@ def gpu():
     return "\n\n".join(parts)
 
 
-def main():
+def _rewritten(block):
+    try:
+        return f"{block[1]}{globals()[block[2]]()}\n{block[3]}"
+    except FileNotFoundError:  # That benchmark has not been run yet.
+        return block[0]
+
+
+def rewrite_pages():
+    """A block between `<!-- name -->` and `<!-- end -->` gets the text of the function of that name."""
     block = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    for page in ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "gpu.md":
-        page.write_text(
-            block.sub(lambda found: f"{found[1]}{globals()[found[2]]()}\n{found[3]}", page.read_text())
-        )
+    for page in ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "gpu.md":
+        page.write_text(block.sub(_rewritten, page.read_text()))
+
+
+def main():
+    rewrite_pages()
     draw_chart()
 
 

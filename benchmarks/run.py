@@ -27,6 +27,8 @@ ENVIRONMENT = {
 }
 # The other scripts of this folder, and their arguments.
 SCRIPTS = {
+    "whole_models": "",
+    "model_sweep": "",
     "interfaces": "",
     "serving": "--json --repeats 1",
     "context_parallel": "--json",
@@ -165,7 +167,7 @@ def run_script(name):
         command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True, check=True
     ).stdout
     print(printed)
-    if name != "models":  # It saves its own.
+    if "--json" in SCRIPTS[name]:  # The others save their own.
         (RESULTS / f"{name}.json").write_text(printed)
 
 
