@@ -1,18 +1,18 @@
 """Kernels that list the work items which the real ones would make for a team of any size."""
 
 from hybridattn.backends.cpu.language import Record, record
-from hybridattn.backends.cpu.team import Worker, has_memory, kernel, new_record
+from hybridattn.backends.cpu.team import Worker, has_memory, kernel
 from hybridattn.backends.cpu.tensors import Tensor
 from hybridattn.backends.cpu.vectors import ceil_div, floats_at
-from hybridattn.ops.attention.cpu.forward import full_tile_rows, plan_tiles
+from hybridattn.ops.attention.cpu.job import AttentionJob, full_tile_rows, plan_tiles
 from hybridattn.ops.indexer.cpu.forward import TILE_ROWS, plan_scoring
 from hybridattn.ops.kda.cpu.forward import columns_per_item
-from hybridattn.ops.rows.cpu.keys import KeyedJob, Sequence
-from hybridattn.ops.rows.cpu.schedule import list_items, list_tiles, segments_of, tile_of
+from hybridattn.ops.rows.cpu.schedule import list_items, list_tiles, splits_of, tile_of
 
 
 @record
-class KeyedItems(KeyedJob):
+class KeyedItems(AttentionJob):
+    indexes: bool
     workers: int
     costs: Tensor
 
@@ -28,15 +28,16 @@ class DeltaItems(Record):
 @kernel
 def keyed(job: KeyedItems, worker: Worker) -> None:
     worker.size = job.workers
-    plan = plan_tiles(job, worker, full_tile_rows(job)) if job.value_dim else plan_scoring(job, worker)
+    rows = TILE_ROWS if job.indexes else full_tile_rows(job)
+    plan = plan_scoring(job, worker) if job.indexes else plan_tiles(job, worker, rows, True)
     if not has_memory(worker):
         return
-    list_tiles(job, plan, Sequence(new_record(worker)), full_tile_rows(job) if job.value_dim else TILE_ROWS)
+    list_tiles(job, plan, job.workers, rows, not job.indexes)
     list_items(plan, job.workers)
     for item in range(min(plan.items, job.costs.width)):
         tile = tile_of(plan, item)
-        first, end = segments_of(tile, item)
-        floats_at(job.costs.address)[item] = tile.cost * (end - first) / tile.segments
+        first, end = splits_of(tile, item)
+        floats_at(job.costs.address)[item] = tile.cost * (end - first) / tile.splits
 
 
 @kernel

@@ -144,6 +144,19 @@ def _balance(costs):
     return {"items": len(costs), "busy": sum(costs) / CORES / max(finished)}
 
 
+class KeyedItems(NamedTuple):
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor | None
+    indices: torch.Tensor | None
+    value_dim: int
+    indexes: bool
+    workers: int
+    costs: torch.Tensor
+    causal: bool = True
+    block_size: int = 1
+
+
 class DeltaItems(NamedTuple):
     v: torch.Tensor
     workers: int
@@ -154,11 +167,12 @@ def work_items():
     def shaped(*shape):
         return torch.zeros(()).expand(shape)
 
-    def keyed(q, k, v=None, indices=None, value_dim=512):
+    def keyed(q, k, v=None, indices=None, value_dim=512, indexes=False):
         costs = torch.zeros(1 << 16)
-        Kernel("cpu_items:keyed")(
-            q, None, k, None, v, indices, *[None] * 6, 1.0, value_dim, 1, 0, True, CORES, costs, size=0
-        )
+        layout = ["page_table", "seq_lens", "cu_seqlens", "cu_seqlens_k", "positions", "seq_starts", "window"]
+        absent = [*layout, "q_rope", "k_rope", "mask", "sinks", "scale", "lse"]
+        items = KeyedItems(q, k, v, indices, value_dim, indexes, CORES, costs)
+        Kernel("cpu_items:keyed", KeyedItems, absent=absent)(items, size=0)
         return _balance(costs)
 
     def delta(tokens, heads):
@@ -166,7 +180,7 @@ def work_items():
         Kernel("cpu_items:delta", DeltaItems, absent=["cu_seqlens"])(DeltaItems(x, CORES, costs), size=0)
         return _balance(costs)
 
-    cache, expanded = shaped(1, 8192, 576), shaped(1, 4096, 16, 192)
+    cache, expanded = shaped(1, 8192, 1, 576), shaped(1, 4096, 16, 192)
     return {
         "KDA prefill, T=2048, H=32": delta(2048, 32),
         "KDA decode, H=32": delta(1, 32),
@@ -178,9 +192,9 @@ def work_items():
         ),
         "Sparse decode, H=128": keyed(shaped(1, 1, 128, 576), cache, None, shaped(1, 1, 2048)),
         "Indexer prefill, 128 x 16384, H=64": keyed(
-            shaped(1, 128, 64, 128), shaped(1, 16384, 128), value_dim=0
+            shaped(1, 128, 64, 128), shaped(1, 16384, 1, 128), indexes=True
         ),
-        "Indexer decode, S=16384, H=64": keyed(shaped(1, 1, 64, 128), shaped(1, 16384, 128), value_dim=0),
+        "Indexer decode, S=16384, H=64": keyed(shaped(1, 1, 64, 128), shaped(1, 16384, 1, 128), indexes=True),
     }
 
 

@@ -24,7 +24,10 @@ from support import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hybridattn
+from hybridattn.backends.records import fields_of, flatten
 from hybridattn.ops.indexer_loss import tiles as training_tiles
+from hybridattn.ops.indexer_loss.records import Scoring
+from hybridattn.ops.rows.records import Keys, Layout, Queries, Selection, Visibility
 
 CPU = Ops("cpu")
 LAYOUTS = {
@@ -188,7 +191,9 @@ def test_a_second_derivative_raises():
 def test_opcheck_and_one_compiled_graph():
     q, k, weights = differentiable((torch.randn(1, 4, 2, 8), torch.randn(1, 9, 8), torch.randn(1, 4, 2)))
     indices = torch.randint(6, (1, 4, 3))
-    arguments = (q, k, weights, indices, *[None] * 5, 1, True, "cpu")
+    rows = Keys(k.detach()[:, :, None].requires_grad_())
+    call = Scoring(Queries(q), rows, Layout(), Visibility(), Selection(indices), weights)
+    arguments = (*flatten(fields_of(Scoring), call), "cpu")
     torch.library.opcheck(torch.ops.hybridattn.index_scores.default, arguments)
     scores_of, loss_of = hybridattn.index_scores, hybridattn.indexer_kl_loss
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from hybridattn.cache.batch import LayerCache
 from hybridattn.cache.storage import DeltaStore
 from hybridattn.mixers.state import RowState, StatePools
-from hybridattn.ops.attention.api import Rows
 from hybridattn.ops.cache_write.api import write_cache
 from hybridattn.ops.common.checks import accumulator_dtype
+from hybridattn.ops.rows.operands import Rows
 
 
 def state_pools(cache: LayerCache, x: Tensor) -> StatePools:

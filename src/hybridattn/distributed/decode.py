@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from hybridattn.distributed.exchange import Call, Group
-from hybridattn.ops.attention.api import Rows, mla, sparse_mla
+from hybridattn.ops.attention.api import mla, sparse_mla
 from hybridattn.ops.common.dispatch import Backend
 from hybridattn.ops.indexer.api import index_topk
 from hybridattn.ops.indexer_loss.api import index_scores
 from hybridattn.ops.merge.api import merge_attention
+from hybridattn.ops.rows.operands import Rows
 
 
 def mla_decode(

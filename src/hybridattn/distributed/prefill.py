@@ -9,11 +9,11 @@ from torch import Tensor
 from hybridattn.distributed.exchange import Call, Group, depend_on
 from hybridattn.distributed.shards import Shard
 from hybridattn.ops.attention import api as attention_ops
-from hybridattn.ops.attention.api import Rows
 from hybridattn.ops.common.dispatch import Backend
 from hybridattn.ops.indexer import api as indexer_ops
 from hybridattn.ops.latent_attention import api as latent_ops
 from hybridattn.ops.latent_attention.cost import Form
+from hybridattn.ops.rows.operands import Rows, halves
 from hybridattn.ops.rows.packed import packed_as_pages
 
 
@@ -172,7 +172,7 @@ def _gather(
         call.sharded(**tokens)
         call.replicated(cu_seqlens=cu_seqlens, **options)
         rows = tokens[name]
-        attention_ops.halves(name, rows)
+        halves(name, rows)
         joined = rows if isinstance(rows, Tensor) else torch.cat(list(rows), -1)
     shard = Shard.of(call, joined, cu_seqlens)
     gathered = call.concatenate(joined, call.token_counts, 1)

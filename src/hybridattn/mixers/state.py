@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hybridattn.ops.attention.api import Rows
+from hybridattn.ops.rows.operands import Rows
 from hybridattn.ops.rows.packed import longest_packed
 
 

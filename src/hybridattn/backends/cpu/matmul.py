@@ -33,7 +33,7 @@ from hybridattn.backends.cpu.language import (
     step,
     write,
 )
-from hybridattn.backends.cpu.prefetch import FRACTION_BITS, STEPS_PER_FETCH
+from hybridattn.backends.cpu.prefetch import ENTRY_BYTES, FRACTION_BITS, STEPS_PER_FETCH
 from hybridattn.backends.cpu.target import LANES, PANEL, PANEL_VECTORS
 from hybridattn.backends.cpu.team import QUEUE_CAPACITY, Worker
 from hybridattn.backends.cpu.vectors import (
@@ -171,9 +171,9 @@ class _Product:
     """Emits the loops of one matrix product."""
 
     def __init__(
-        self, builder: ir.IRBuilder, worker: ir.Value, operands: list[_Operand], paired: bool
+        self, builder: ir.IRBuilder, worker: ir.Value, operands: list[_Operand], paired: bool, streamed: bool
     ) -> None:
-        self.builder, self.paired = builder, paired
+        self.builder, self.paired, self.streamed = builder, paired, streamed
         self.out, self.left, self.right = operands
         self.cursor_field = field_pointer(builder, Worker, worker, "cursor")
         self.cursor = cgutils.alloca_once_value(builder, read(builder, self.cursor_field, I64, "field"))
@@ -233,12 +233,22 @@ class _Product:
         # The cursor is held back once a tile, not at each fetch, so it may pass the queue's last entry.
         builder.store(call(builder, "llvm.smin.i64", I64, builder.load(self.cursor), self.last), self.cursor)
         next_step = cgutils.alloca_once_value(builder, I64(0))
+        fetches = self._fetches(len(sums), len(sums[0]))
         for unrolled in (STEPS_PER_FETCH, 1):
             with _while_fits(builder, next_step, unrolled, depth) as first:
-                if unrolled > 1:
-                    self._prefetch()
                 for i in range(unrolled):
+                    for _ in range(i, fetches if unrolled > 1 else 0, unrolled):
+                        self._prefetch()
                     self._accumulate(sums, left_rows, column, builder.add(first, I64(i)))
+
+    def _fetches(self, rows: int, vectors: int) -> int:
+        """Queue entries for STEPS_PER_FETCH steps of a tile: one, or as much as it reads of the cache."""
+        if not self.streamed:
+            return 1
+        cached, numbers = (
+            (self.left, 4 * rows) if self.left.layout == "quads" else (self.right, vectors * LANES)
+        )
+        return -(-STEPS_PER_FETCH * numbers * (2 if cached.narrow else 4) // ENTRY_BYTES)
 
     def _accumulate(
         self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, index: ir.Value
@@ -264,7 +274,14 @@ class _Product:
         builder.store(builder.add(cursor, self.pace), self.cursor)
 
 
-def _define(left_layout: Layout, right_layout: Layout, paired: bool = False, *, narrow: bool = False) -> Any:
+def _define(
+    left_layout: Layout,
+    right_layout: Layout,
+    paired: bool = False,
+    *,
+    narrow: bool = False,
+    streamed: bool = False,
+) -> Any:
     @primitive
     def emit(
         builder: ir.IRBuilder,
@@ -283,7 +300,7 @@ def _define(left_layout: Layout, right_layout: Layout, paired: bool = False, *, 
             _Operand(builder, right, right_layout, narrow),
         ]
         rows, columns, depth = (builder.extract_value(shape, i) for i in range(3))
-        _Product(builder, worker, operands, paired).emit(rows, columns, depth, mode, factors)
+        _Product(builder, worker, operands, paired, streamed).emit(rows, columns, depth, mode, factors)
 
     @step
     def product(
@@ -317,6 +334,13 @@ paired_matmul = _define("rows", "rows", True) if target.BF16_DOT else matmul
 paired_matmul_t = _define("transposed", "rows", True) if target.BF16_DOT else matmul_t
 paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul
 paired_quad_matmul = _define("quads", "rows", True) if target.BF16_DOT else quad_matmul
+# For gathered rows that meet so few others that memory sets the pace. These prefetch as much as they read.
+streamed_quad_matmul = _define("quads", "rows", streamed=True)
+streamed_bfloat16_quad_matmul = _define(
+    "quads", "rows", target.BF16_DOT, narrow=not target.BF16_DOT, streamed=True
+)
+streamed_matmul_t = _define("transposed", "gathered", streamed=True)
+streamed_bfloat16_matmul_t = _define("transposed", "gathered", narrow=True, streamed=True)
 
 
 @primitive

@@ -70,7 +70,12 @@ def finish_prefetch(worker: Worker) -> None:
 @inline
 def start_prefetch(worker: Worker, multiply_adds: int) -> None:
     """Spreads what was queued over that much matmul work, and starts a new queue."""
-    fetches = multiply_adds // (6 * PANEL * STEPS_PER_FETCH) + 1
-    worker.pace = min((worker.queued << FRACTION_BITS) // fetches + 1, 1 << FRACTION_BITS)
+    spread_prefetch(worker, multiply_adds // (6 * PANEL * STEPS_PER_FETCH) + 1)
+
+
+@inline
+def spread_prefetch(worker: Worker, fetches: int) -> None:
+    """Spreads what was queued over that many fetches, and starts a new queue."""
+    worker.pace = min((worker.queued << FRACTION_BITS) // max(fetches, 1) + 1, 1 << FRACTION_BITS)
     worker.cursor, worker.last = 0, max(worker.queued - 1, 0) << FRACTION_BITS
     worker.queued = 0

@@ -97,6 +97,12 @@ def _change_float_mode(builder: ir.IRBuilder, keep: int, add: int) -> int:
 
 
 @inline
+def flush_denormals(on: bool) -> None:
+    """Kernels start with it on. Off, numbers below 1e-38 keep their last digits, at a price on some CPUs."""
+    _change_float_mode(~_FLUSH_DENORMALS, _FLUSH_DENORMALS if on else 0)
+
+
+@inline
 def region(header: int, rank: int) -> int:
     """The address of a worker's private bytes, the first of which are its counter of claimed items."""
     return header + HEADER_BYTES + rank * Header(header).private_bytes

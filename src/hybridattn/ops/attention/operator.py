@@ -1,104 +1,74 @@
-"""The one op behind `attention`, `mla` and `sparse_mla`, and its gradient.
-
-    q [B,T,H,K], q_rope [B,T,H,P] or None
-    k [pages,page_size,K] shared by all heads, with v None and values k[..., :value_dim];
-      or [N,S,H,K] with v [N,S,H,value_dim]; or uint8 FP8 rows, which hold the rope half too
-    k_rope [pages,page_size,P] exactly where there is a q_rope and k is not FP8
-    window 0 for none; indices None for dense attention
-    with v, indices can only be a `selection_mask`, for which there is no Triton kernel and no gradient
-
-Without a page table or `cu_seqlens_k`, sequence `n` has page `n` to itself.
-"""
-
-from collections.abc import Callable
-from typing import Any
+"""The one op behind `attention`, `mla` and `sparse_mla`, and its gradient."""
 
 import torch
 from torch import Tensor
 
-from hybridattn.ops.common.dispatch import Operator
+from hybridattn.ops.attention.records import Attended, Attention, AttentionBackward, AttentionGradients
+from hybridattn.ops.common.dispatch import Backend, Operator
 from hybridattn.ops.rows.fp8 import LOST_GRADIENTS
-from hybridattn.ops.rows.layout import check_layout_values
-
-_TENSORS = (
-    "Tensor q, Tensor? q_rope, Tensor k, Tensor? k_rope, Tensor? v, Tensor? indices, Tensor? page_table, "
-    "Tensor? seq_lens, Tensor? seq_starts, Tensor? cu_seqlens, Tensor? cu_seqlens_k, Tensor? positions"
-)
-_CACHE_LINE = 64
-_OPTIONS = "float scale, int value_dim, int block_size, int window, bool causal"
+from hybridattn.ops.rows.layout import check_call_values
 
 
-def selection_mask(indices: Tensor, block_size: int, keys: int, unmasked: int) -> Tensor:
-    """Whether each query has chosen each key, as bool [B,T,keys]. The first `unmasked` queries choose all.
-
-    The CPU kernel reads a whole vector of queries at once, so they lie side by side, with room behind them.
-    """
-    (batch, tokens, _), units = indices.shape, -(-keys // block_size)
-    # The first and the last row take the units that do not exist.
-    flags = indices.new_zeros(batch, units + 2, tokens + _CACHE_LINE, dtype=torch.bool)
-    flags[..., :unmasked] = True
-    flags[..., unmasked:tokens].mT.scatter_(2, indices[:, unmasked:].clamp(-1, units).add_(1).long(), True)
-    flags = flags[:, 1:-1] if block_size == 1 else flags[:, torch.arange(keys) // block_size + 1]
-    return flags[..., :tokens].mT
-
-
-def _allocate(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _allocate(call: Attention) -> Attended:
+    q = call.queries.main
     batch, tokens, heads, _ = q.shape
-    value_dim = rest[-4]
-    return q.new_empty(batch, tokens, heads, value_dim), q.new_empty(
-        batch, tokens, heads, dtype=torch.float32
-    )
+    lse = q.new_empty(batch, tokens, heads, dtype=torch.float32)
+    return Attended((lse if call.float32_out else q).new_empty(batch, tokens, heads, call.value_dim), lse)
 
 
-def _check_values(
-    q: Tensor, _q_rope: Any, k: Tensor, _k_rope: Any, _v: Any, _indices: Any, *rest: Any
-) -> None:
-    layout, causal = rest[:6], rest[-1]
-    check_layout_values(q, k, *layout, causal)  # type: ignore[call-arg]
-
-
-def _allocate_gradients(_grad_out: Tensor, _delta: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _allocate_gradients(call: AttentionBackward) -> AttentionGradients:
     """Queries' gradients are written. Those of keys and values are added to, so they are float32 zeros."""
-    queries, keys = rest[:2], rest[2:5]
-    return (
+    lse, queries, keys = call.lse, call.forward.queries, call.forward.keys
+    return AttentionGradients(
         *(lse.new_empty(0) if x is None else x.new_empty(*x.shape) for x in queries),
         *(lse.new_zeros(0 if x is None or x.dtype is torch.uint8 else x.shape) for x in keys),
     )
 
 
 def _gradient(
-    run: Callable[..., Any], args: list[Any], results: list[Tensor], grad_out: Tensor, grad_lse: Tensor
-) -> list[Tensor | None]:
-    """Reduces sinks and the LSE to two terms, so that kernels see `dS = P * (grad_out . v - delta)`."""
-    tensors, sinks, options = args[:12], args[12], args[13:]
-    if tensors[2].dtype is torch.uint8 and LOST_GRADIENTS and tensors[2].untyped_storage() in LOST_GRADIENTS:
+    backend: Backend, call: Attention, results: Attended, grads: Attended
+) -> dict[str, Tensor | None]:
+    """Takes the sinks out of the problem, so that kernels see a softmax over the keys alone."""
+    rows, dtype = call.keys.main, call.queries.main.dtype
+    if rows.dtype is torch.uint8 and LOST_GRADIENTS and rows.untyped_storage() in LOST_GRADIENTS:
         raise RuntimeError(
             "rows written to an FP8 cache get no gradient; detach them, or train without a cache"
         )
-    out, lse = results
-    delta, grad_sinks = (grad_out.float() * out).sum(-1), None
-    if sinks is not None:
-        kept = torch.sigmoid(lse - sinks).nan_to_num(0.0)  # The share of the softmax that real keys hold.
-        grad_sinks = (delta * (kept - 1)).sum((0, 1))
-        grad_out, delta = (grad_out * kept[..., None]).to(out.dtype), delta * kept
-    gradients = run(_BACKWARD, grad_out, delta - grad_lse, lse, *tensors, *options)
-    return [*gradients, *[None] * 7, grad_sinks]
+    if call.selection.mask is not None:
+        raise RuntimeError("attention under a selection mask has no gradient")
+    (out, lse), grad_out, grad_sinks = results, grads.out, None
+    if call.sinks is not None:
+        lead = (lse - call.sinks).nan_to_num(-torch.inf, torch.inf, -torch.inf)  # of the keys over the sink
+        grad_sinks = -((grad_out.float() * out).sum(-1) * torch.sigmoid(-lead)).sum((0, 1))
+        grad_out = grad_out * torch.sigmoid(lead)[..., None]
+    # Kernels subtract delta from products with the rounded gradient, so it is taken from the rounded one too.
+    grad_out = grad_out.to(dtype)
+    delta = (grad_out * out.float()).sum(-1)
+    found = _BACKWARD(backend, AttentionBackward(call, lse, grad_out, delta, grads.lse))
+    return {
+        "queries_main": found.grad_q,
+        "queries_rope": found.grad_q_rope,
+        "keys_main": found.grad_k,
+        "keys_rope": found.grad_k_rope,
+        "keys_values": found.grad_v,
+        "sinks": grad_sinks,
+    }
 
 
 ATTEND = Operator(
     "attend",
-    f"{_TENSORS}, Tensor? sinks, {_OPTIONS}",
-    results=2,
+    Attention,
+    Attended,
     module="attention.{}",
     allocate=_allocate,
-    check_values=_check_values,
+    check_values=check_call_values,
     gradient=_gradient,
     keeps_results=True,
 )
 _BACKWARD = Operator(
     "attend_backward",
-    f"Tensor grad_out, Tensor delta, Tensor lse, {_TENSORS}, {_OPTIONS}",
-    results=5,
+    AttentionBackward,
+    AttentionGradients,
     module="attention.{}",
     allocate=_allocate_gradients,
 )

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybridattn.ops.attention.api import Rows, halves
 from hybridattn.ops.cache_write.call import Call, Results
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
 from hybridattn.ops.common.overlap import refuse_self_overlap
 from hybridattn.ops.rows.fp8 import LOST_GRADIENTS, infer_latent_dim
+from hybridattn.ops.rows.operands import Rows, halves
 
 _CACHE_DTYPES = (*checks.FLOATS, torch.uint8)
 _FEW_SLOTS = 256

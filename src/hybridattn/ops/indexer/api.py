@@ -1,13 +1,14 @@
 """`index_topk`: scoring and selection for sparse attention."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
-from hybridattn.ops.rows.layout import check_layout_values, expect_layout
+from hybridattn.ops.indexer.records import Indexed, Indexing
+from hybridattn.ops.rows.layout import check_call_values, expect_layout
+from hybridattn.ops.rows.operands import indexer_operands
+from hybridattn.ops.rows.records import MOST_KEYS, Layout, Visibility
 
 
 def index_topk(
@@ -41,40 +42,24 @@ def index_topk(
     Returns:
         int32 [B,T,topk]: units in ascending order, then -1.
     """
-    weights = check_operands(q, k, weights)
-    checks.positive("topk", topk)
+    queries, keys, weights = indexer_operands(q, k, weights)
+    checks.positive("topk", topk, MOST_KEYS)
     checks.positive("block_size", block_size, checks.LARGEST_BLOCK)
-    expect_layout(q, "k", k, page_table, seq_lens, seq_starts, cu_seqlens, None, positions)
-    layout = (page_table, seq_lens, seq_starts, cu_seqlens, positions)
-    with torch.no_grad():
-        return _INDEX(choose_backend(backend, q), q, k, weights, *layout, topk, block_size, causal)
+    layout, visibility = (
+        Layout(page_table, seq_lens, cu_seqlens),
+        Visibility(causal, 0, positions, seq_starts),
+    )
+    expect_layout(q, "k", k, layout, visibility)
+    call = Indexing(queries, keys, layout, visibility, weights, topk, block_size)
+    return _INDEX(choose_backend(backend, q), call).indices
 
 
-def check_operands(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
-    """Checks the indexer's three inputs, and returns the weights as kernels take them."""
-    shape = checks.leading("q", q, "B,T,H,K")
-    checks.has_channels("q", shape)
-    pages, page_size, _ = checks.leading("k", k, "N,S,K")
-    checks.expect("k", k, (pages, page_size, shape[3]), (q.dtype,), q.device)
-    return checks.side_input("weights", weights, shape[:3], q)
-
-
-def _check_values(q: Tensor, k: Tensor, _weights: Tensor, *rest: Any) -> None:
-    page_table, seq_lens, seq_starts, cu_seqlens, positions, _topk, _block_size, causal = rest
-    check_layout_values(q, k, page_table, seq_lens, seq_starts, cu_seqlens, None, positions, causal)
-
-
-def _allocate(q: Tensor, *rest: Any) -> tuple[Tensor]:
-    topk = rest[-3]
-    return (q.new_empty(*q.shape[:2], topk, dtype=torch.int32),)
+def _allocate(call: Indexing) -> Indexed:
+    q = call.queries.main
+    batch, tokens, _, _ = q.shape
+    return Indexed(q.new_empty(batch, tokens, call.topk, dtype=torch.int32))
 
 
 _INDEX = Operator(
-    "index_topk",
-    "Tensor q, Tensor k, Tensor weights, Tensor? page_table, Tensor? seq_lens, Tensor? seq_starts, "
-    "Tensor? cu_seqlens, Tensor? positions, SymInt topk, int block_size, bool causal",
-    results=1,
-    module="indexer.{}",
-    allocate=_allocate,
-    check_values=_check_values,
+    "index_topk", Indexing, Indexed, module="indexer.{}", allocate=_allocate, check_values=check_call_values
 )

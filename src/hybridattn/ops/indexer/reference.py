@@ -5,26 +5,22 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hybridattn.ops.common.checks import sequence_spans
-from hybridattn.ops.rows.layout import sequence_keys, visible_keys
+from hybridattn.ops.indexer.records import Indexing
+from hybridattn.ops.rows.layout import sequence_places
+from hybridattn.ops.rows.visibility import visible_keys
 
 
-def index_topk(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    page_table: Tensor | None,
-    seq_lens: Tensor | None,
-    seq_starts: Tensor | None,
-    cu_seqlens: Tensor | None,
-    positions: Tensor | None,
-    topk: int,
-    block_size: int,
-    causal: bool,
-) -> Tensor:
+def index_topk(call: Indexing) -> Tensor:
+    q, weights, topk, block_size = (
+        call.queries.main.detach(),
+        call.weights.detach(),
+        call.topk,
+        call.block_size,
+    )
     out = q.new_full((*q.shape[:2], topk), -1, dtype=torch.int32)
-    for n, span in enumerate(sequence_spans(q, cu_seqlens)):
-        keys = k[sequence_keys(n, k, page_table, seq_lens, None)].double()
-        visible = visible_keys(n, span, keys, seq_starts, positions, 0, causal)
+    for n, span in enumerate(sequence_spans(q, call.layout.cu_seqlens)):
+        keys = call.keys.main.detach()[sequence_places(call, n)][:, 0].double()
+        visible = visible_keys(call.visibility, n, span, keys)
         for query, weight, seen, row in zip(q[span], weights[span], visible, out[span]):
             units = _by_unit(seen, block_size, False).any(1).nonzero()[:, 0]
             if len(units) > topk:

@@ -1,16 +1,24 @@
 """Training the indexer: `index_scores` and `indexer_kl_loss`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from hybridattn.ops.attention.api import Rows, latent_operands
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
-from hybridattn.ops.indexer.api import check_operands
-from hybridattn.ops.indexer_loss import reference
-from hybridattn.ops.rows.layout import check_layout_values, expect_layout
+from hybridattn.ops.indexer_loss.records import (
+    PerUnit,
+    Scoring,
+    ScoringBackward,
+    ScoringGradients,
+    Targeting,
+    selected_units,
+)
+from hybridattn.ops.rows.layout import check_call_values, expect_layout
+from hybridattn.ops.rows.operands import Rows, indexer_operands, latent_operands
+from hybridattn.ops.rows.records import Layout, Visibility
+from hybridattn.ops.rows.visibility import checked_selection, checked_window
 
 
 def index_scores(
@@ -38,10 +46,14 @@ def index_scores(
     Returns:
         float32 [B,T,topk]: the best score among each unit's visible tokens, or `-inf` if it has none.
     """
-    weights = check_operands(q, k, weights)
-    layout = (page_table, seq_lens, seq_starts, cu_seqlens, positions)
-    selection = _check_selection(q, "k", k, indices, layout, block_size, causal)
-    return _run(_SCORES, backend, q, k, weights, *selection)
+    queries, keys, weights = indexer_operands(q, k, weights)
+    layout, visibility = (
+        Layout(page_table, seq_lens, cu_seqlens),
+        Visibility(causal, 0, positions, seq_starts),
+    )
+    expect_layout(q, "k", k, layout, visibility)
+    call = Scoring(queries, keys, layout, visibility, checked_selection(q, indices, block_size), weights)
+    return _SCORES(choose_backend(backend, q), call).out
 
 
 def indexer_kl_loss(
@@ -75,19 +87,19 @@ def indexer_kl_loss(
 
     The other arguments are those of `sparse_mla`.
     """
-    (q, q_rope, kv, kv_rope), _ = latent_operands(q, kv, value_dim=1)  # No value is read.
-    layout = (page_table, seq_lens, seq_starts, cu_seqlens, positions)
-    selection = _check_selection(q, "kv", kv, indices, layout, block_size, causal)
+    queries, keys, _ = latent_operands(q, kv, value_dim=1)  # No value is read.
+    q, layout = queries.main, Layout(page_table, seq_lens, cu_seqlens)
+    visibility = Visibility(causal, checked_window(window), positions, seq_starts)
+    expect_layout(q, "kv", keys.main, layout, visibility)
+    selection = checked_selection(q, indices, block_size)
     checks.expect("scores", scores, indices.shape, checks.FLOATS, q.device)
     if sinks is not None:
         sinks = checks.side_input("sinks", sinks, q.shape[2:3], q)
-    if window is not None:
-        checks.positive("window", window)
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    options = (checks.finite("scale", scale), min(window or 0, torch.iinfo(torch.int32).max))
+    call = Targeting(queries, keys, layout, visibility, selection, sinks, checks.finite("scale", scale))
     with torch.no_grad():
-        target = _run(_TARGET, backend, q, kv, q_rope, kv_rope, sinks, *options, *selection)
+        target = _TARGET(choose_backend(backend, q), call).out.detach()  # from tangents too
     ignored = target == 0
     no_key = ignored.all(-1, keepdim=True)
     predicted = scores.to(target.dtype).masked_fill(no_key, 0).log_softmax(-1).masked_fill(ignored, 0)
@@ -97,75 +109,41 @@ def indexer_kl_loss(
     return losses.sum() if reduction == "sum" else losses.sum() / (~no_key).sum().clamp(min=1)
 
 
-def _check_selection(
-    q: Tensor,
-    name: str,
-    keys: Tensor,
-    indices: Tensor,
-    layout: tuple[Any, ...],
-    block_size: int,
-    causal: bool,
-) -> tuple[Any, ...]:
-    """Returns the arguments with which every op of this file ends."""
-    page_table, seq_lens, seq_starts, cu_seqlens, positions = layout
-    expect_layout(q, name, keys, page_table, seq_lens, seq_starts, cu_seqlens, None, positions)
-    topk = checks.leading("indices", indices, "B,T,topk", checks.INDICES)[2]
-    checks.expect("indices", indices, (*q.shape[:2], topk), checks.INDICES, q.device)
-    checks.positive("block_size", block_size, checks.LARGEST_BLOCK)
-    return indices, *layout, block_size, causal
+def _allocate_per_unit(call: Scoring | Targeting) -> PerUnit:
+    return PerUnit(call.queries.main.new_empty(selected_units(call).shape, dtype=torch.float32))
 
 
-def _run(op: Operator, backend: Backend | None, *args: Any) -> Tensor:
-    backend = choose_backend(backend, args[0])
-    if backend != "reference":
-        return op(backend, *args)
-    if args[0].is_cpu:
-        _check_values(*args)
-    return getattr(reference, op.name)(*args)
+def _allocate_gradients(call: ScoringBackward) -> ScoringGradients:
+    q, k, weights = call.forward.queries.main, call.forward.keys.main, call.forward.weights
+    return ScoringGradients(
+        q.new_zeros(q.shape), call.grad_out.new_zeros(k.shape), weights.new_zeros(weights.shape)
+    )
 
 
-def _check_values(q: Tensor, keys: Tensor, *rest: Any) -> None:
-    page_table, seq_lens, seq_starts, cu_seqlens, positions, _block_size, causal = rest[-7:]
-    check_layout_values(q, keys, page_table, seq_lens, seq_starts, cu_seqlens, None, positions, causal)
+def _gradient(backend: Backend, call: Scoring, _: None, grads: PerUnit) -> dict[str, Tensor]:
+    found = _BACKWARD(backend, ScoringBackward(call, grads.out))
+    return {"queries_main": found.grad_q, "keys_main": found.grad_k, "weights": found.grad_weights}
 
 
-def _allocate_per_unit(q: Tensor, *rest: Any) -> tuple[Tensor]:
-    indices = rest[-8]
-    return (q.new_empty(indices.shape, dtype=torch.float32),)
-
-
-def _allocate_gradients(grad: Tensor, q: Tensor, k: Tensor, weights: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return q.new_zeros(q.shape), grad.new_zeros(k.shape), weights.new_zeros(weights.shape)
-
-
-_SELECTION = (
-    "Tensor indices, Tensor? page_table, Tensor? seq_lens, Tensor? seq_starts, Tensor? cu_seqlens, "
-    "Tensor? positions, int block_size, bool causal"
-)
 # The work is batched matmuls, so one module serves CPUs and GPUs.
 _TILED = "indexer_loss.tiles"
 _SCORES = Operator(
     "index_scores",
-    f"Tensor q, Tensor k, Tensor weights, {_SELECTION}",
-    results=1,
+    Scoring,
+    PerUnit,
     module=_TILED,
     allocate=_allocate_per_unit,
-    check_values=_check_values,
-    gradient=lambda run, args, _, grad: run(_BACKWARD, grad, *args),
+    check_values=check_call_values,
+    gradient=_gradient,
 )
-_BACKWARD: Operator = Operator(
-    "index_scores_backward",
-    f"Tensor grad, Tensor q, Tensor k, Tensor weights, {_SELECTION}",
-    results=3,
-    module=_TILED,
-    allocate=_allocate_gradients,
+_BACKWARD = Operator(
+    "index_scores_backward", ScoringBackward, ScoringGradients, module=_TILED, allocate=_allocate_gradients
 )
 _TARGET = Operator(
     "indexer_target",
-    "Tensor q, Tensor kv, Tensor? q_rope, Tensor? kv_rope, Tensor? sinks, float scale, int window, "
-    f"{_SELECTION}",
-    results=1,
+    Targeting,
+    PerUnit,
     module=_TILED,
     allocate=_allocate_per_unit,
-    check_values=_check_values,
+    check_values=check_call_values,
 )

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybridattn.ops.attention.api import Rows, halves, split_queries
-from hybridattn.ops.attention.operator import selection_mask
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend
 from hybridattn.ops.latent_attention import cost
@@ -18,7 +16,10 @@ from hybridattn.ops.latent_attention.expanded import expanded_tiles, masked_tile
 from hybridattn.ops.latent_attention.projection import Expand, read_projection
 from hybridattn.ops.rows.fp8 import SCALE_GROUP, fp8_row_bytes
 from hybridattn.ops.rows.layout import check_layout_values, expect_layout
+from hybridattn.ops.rows.operands import Rows, halves, split_queries
 from hybridattn.ops.rows.packed import longest_packed
+from hybridattn.ops.rows.records import Layout, Visibility
+from hybridattn.ops.rows.visibility import selection_mask
 
 
 def latent_attention(
@@ -208,11 +209,11 @@ def _check_layout(call: Call, rows: Tensor) -> None:
         raise ValueError("cu_seqlens_k describes packed rows, so it cannot go with a page_table")
     if keywords["window"] is not None:
         checks.positive("window", keywords["window"])
-    names = ("page_table", "seq_lens", "seq_starts", "cu_seqlens")
-    layout = (*(keywords[name] for name in names), call.cu_seqlens_k, keywords["positions"])
-    expect_layout(q, "kv", rows, *layout)
+    layout = Layout(keywords["page_table"], keywords["seq_lens"], keywords["cu_seqlens"], call.cu_seqlens_k)
+    visibility = Visibility(keywords["causal"], 0, keywords["positions"], keywords["seq_starts"])
+    expect_layout(q, "kv", rows, layout, visibility)
     if q.is_cpu and not torch.compiler.is_compiling():
-        check_layout_values(q, rows, *layout, keywords["causal"])
+        check_layout_values(q, rows, layout, visibility)
 
 
 def _longest(call: Call, max_seq_len: int | None) -> int:

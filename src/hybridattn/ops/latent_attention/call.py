@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybridattn.ops.attention.api import Rows, halves
 from hybridattn.ops.latent_attention.projection import UpProjection
+from hybridattn.ops.rows.operands import Rows, halves
 from hybridattn.ops.rows.packed import packed_as_pages
 
 

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybridattn.ops.attention.api import attention, halves, masked_attention, sparse_mla
-from hybridattn.ops.attention.operator import selection_mask
+from hybridattn.ops.attention.api import attention, masked_attention, sparse_mla
 from hybridattn.ops.latent_attention import cost
 from hybridattn.ops.latent_attention.call import Call, Tile
 from hybridattn.ops.rows.fp8 import decode_rows
+from hybridattn.ops.rows.operands import halves
+from hybridattn.ops.rows.visibility import selection_mask
 
 
 def expanded_tiles(

@@ -1,13 +1,13 @@
 """`merge_attention`: attention over several sets of keys from attention over each."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.merge.records import Merge, MergeBackward, Merged, MergeGradients
 
 
 def merge_attention(
@@ -35,7 +35,7 @@ def merge_attention(
         sinks = checks.side_input("sinks", sinks, (heads,), outputs)
     rows = (shape[0], shape[1:-2].numel(), heads)
     backend = choose_backend(backend, outputs)
-    out, lse = _MERGE(backend, outputs.reshape(*rows, shape[-1]), lses.reshape(rows), sinks)
+    out, lse = _MERGE(backend, Merge(outputs.reshape(*rows, shape[-1]), lses.reshape(rows), sinks))
     return out.view(shape[1:]), lse.view(shape[1:-1])
 
 
@@ -53,30 +53,22 @@ def _stack(name: str, parts: Sequence[Tensor] | Tensor) -> Tensor:
     return torch.stack(list(parts))
 
 
-def _allocate(outputs: Tensor, lses: Tensor, _sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    return outputs.new_empty(outputs.shape[1:]), lses.new_empty(lses.shape[1:], dtype=torch.float32)
+def _allocate(call: Merge) -> Merged:
+    outputs, lses = call.outputs, call.lses
+    return Merged(outputs.new_empty(outputs.shape[1:]), lses.new_empty(lses.shape[1:], dtype=torch.float32))
 
 
-def _allocate_gradients(_grad_out: Tensor, grad_lse: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    outputs, lses, _sinks = args
-    # The sinks' gradient comes for each row, still to be summed.
-    return outputs.new_empty(*outputs.shape), lses.new_empty(lses.shape), grad_lse.new_empty(grad_lse.shape)
+def _allocate_gradients(call: MergeBackward) -> MergeGradients:
+    like = call.forward.outputs, call.forward.lses, call.grad_lse
+    return MergeGradients(*(x.new_empty(x.shape) for x in like))
 
 
-def _gradient(run: Callable[..., Any], args: list[Any], _: Any, *result_gradients: Tensor) -> list[Tensor]:
-    grad_outputs, grad_lses, grad_sinks = run(_BACKWARD, *result_gradients, *args)
-    return [grad_outputs, grad_lses, grad_sinks.sum(0)]
+def _gradient(backend: Backend, call: Merge, _: None, grads: Merged) -> dict[str, Tensor]:
+    found = _BACKWARD(backend, MergeBackward(call, grads.out, grads.lse))
+    return {"outputs": found.grad_outputs, "lses": found.grad_lses, "sinks": found.grad_sinks.sum(0)}
 
 
-# Launchers see outputs [parts,rows,H,V] and lses [parts,rows,H].
-_ARGUMENTS = "Tensor outputs, Tensor lses, Tensor? sinks"
-_MERGE = Operator(
-    "merge_attention", _ARGUMENTS, results=2, module="merge.{}", allocate=_allocate, gradient=_gradient
-)
+_MERGE = Operator("merge_attention", Merge, Merged, module="merge.{}", allocate=_allocate, gradient=_gradient)
 _BACKWARD = Operator(
-    "merge_attention_backward",
-    f"Tensor grad_out, Tensor grad_lse, {_ARGUMENTS}",
-    results=3,
-    module="merge.{}",
-    allocate=_allocate_gradients,
+    "merge_attention_backward", MergeBackward, MergeGradients, module="merge.{}", allocate=_allocate_gradients
 )

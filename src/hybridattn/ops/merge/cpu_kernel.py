@@ -5,7 +5,7 @@ import math
 from hybridattn.backends.cpu.language import Floats, Record, record, step
 from hybridattn.backends.cpu.passes import prefetch_two, whole_row
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
+from hybridattn.backends.cpu.team import Worker, claim, flush_denormals, has_memory, kernel, new_floats
 from hybridattn.backends.cpu.tensors import (
     FETCH_DISTANCE,
     Tensor,
@@ -19,7 +19,7 @@ from hybridattn.backends.cpu.tensors import (
     write_row,
 )
 from hybridattn.backends.cpu.vectors import PAIR, ceil_div, dot, fill, fma, load, scale_row, splat, store
-from hybridattn.ops.merge.cpu_sinks import share_of_keys
+from hybridattn.ops.rows.cpu.sinks import share_of_keys
 
 _ITEM_ROWS = 32
 
@@ -47,20 +47,20 @@ class BackwardJob(Job):
 
 
 @step
-def _weigh_parts(job: Job, weights: Floats, row: int, head: int) -> float:
-    """Fills in the softmax of the parts' LSEs, and returns the merged LSE."""
+def _weigh_parts(job: Job, weights: Floats, row: int, head: int) -> tuple[float, float]:
+    """Fills in the softmax of the parts' LSEs. Returns the merged LSE, and the share that the sink leaves."""
     parts, highest, total = job.lses.size0, -math.inf, 0.0
     for part in range(parts):
         weights[part] = float_at(job.lses, part, row, head)
         highest = highest if weights[part] <= highest else weights[part]
     if highest == -math.inf:
         fill(weights, 0.0, parts)
-        return highest
+        return highest, 1.0
     for part in range(parts):
         weights[part] = math.exp(weights[part] - highest)
         total += weights[part]
     scale_row(weights, weights, 1 / total, parts)
-    return highest + math.log(total)
+    return highest + math.log(total), share_of_keys(job.sinks, head, highest, math.log(total))
 
 
 @for_each_dtype
@@ -78,12 +78,12 @@ def forward(job: ForwardJob, worker: Worker) -> None:
     weights, spare, merged = new_floats(worker, parts), new_floats(worker, width), new_floats(worker, width)
     if not has_memory(worker):
         return
+    flush_denormals(False)  # as attention does, for very small values
     count = job.outputs.size1 * heads
     for item in claim(worker, ceil_div(count, _ITEM_ROWS)):
         for index in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, count)):
             row, head = index // heads, index % heads
-            lse = _weigh_parts(job, weights, row, head)
-            share = share_of_keys(job.sinks, head, lse)
+            lse, share = _weigh_parts(job, weights, row, head)
             fill(merged, 0.0, width)
             for part in range(parts):
                 if weights[part] != 0:
@@ -101,11 +101,12 @@ def backward(job: BackwardJob, worker: Worker) -> None:
     spare, spare_grad = new_floats(worker, width), new_floats(worker, width)
     if not has_memory(worker):
         return
+    flush_denormals(False)  # as attention does, for very small values
     count = job.outputs.size1 * heads
     for item in claim(worker, ceil_div(count, _ITEM_ROWS)):
         for index in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, count)):
             row, head = index // heads, index % heads
-            share = share_of_keys(job.sinks, head, _weigh_parts(job, weights, row, head))
+            share = _weigh_parts(job, weights, row, head)[1]
             grad = view_row(spare_grad, row_of(job.grad_out, row, head), width)
             delta = 0.0  # grad . merged output
             for part in range(parts):

@@ -8,26 +8,19 @@ from torch import Tensor
 
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
 from hybridattn.backends.triton.views import View, at, only_if, view
+from hybridattn.ops.merge.records import Merge, MergeBackward, Merged, MergeGradients
 from hybridattn.ops.rows.triton.tiles import Place, Rows, load_tile, rows_of, store_tile
 
 _NUMBERS_IN_TILE = 2048
 _PARTS_AT_ONCE = tl.constexpr(4)
 
 
-def merge_attention(outputs: Tensor, lses: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor) -> None:
-    _launch(_merge, outputs, lses, sinks, [out[:, None]], [lse])
+def merge_attention(call: Merge, results: Merged) -> None:
+    _launch(_merge, *call, [results.out[:, None]], [results.lse])
 
 
-def merge_attention_backward(
-    grad_out: Tensor,
-    grad_lse: Tensor,
-    outputs: Tensor,
-    lses: Tensor,
-    sinks: Tensor | None,
-    grad_outputs: Tensor,
-    grad_lses: Tensor,
-    grad_sinks: Tensor,
-) -> None:
+def merge_attention_backward(call: MergeBackward, gradients: MergeGradients) -> None:
+    ((outputs, lses, sinks), grad_out, grad_lse), (grad_outputs, grad_lses, grad_sinks) = call, gradients
     vectors = [grad_out[:, None], grad_outputs.transpose(0, 1)]
     _launch(_merge_backward, outputs, lses, sinks, vectors, [grad_lse, grad_lses.transpose(0, 1), grad_sinks])
 

@@ -28,12 +28,19 @@ def scale_count(latent_dim: int) -> int:
 
 
 def infer_latent_dim(name: str, cache: Tensor, width: int) -> int:
-    """The R of a uint8 cache whose rows hold `width` numbers."""
-    row_bytes = cache.shape[-1]
+    """Checks a uint8 cache whose rows hold `width` numbers, and returns its R."""
+    expect_aligned(name, cache)
+    return latent_dim_of(name, cache.shape[-1], width)
+
+
+def expect_aligned(name: str, cache: Tensor) -> None:
     page_stride, row_stride, byte_stride = cache.stride()
     start = 0 if torch.compiler.is_compiling() else cache.storage_offset()  # The compiler cannot trace it.
     if byte_stride != 1 or row_stride % 4 or page_stride % 4 or start % 4:
         raise ValueError(f"{name} holds FP8 rows, which must be contiguous and start at multiples of 4 bytes")
+
+
+def latent_dim_of(name: str, row_bytes: int, width: int) -> int:
     for scales in range(1, scale_count(width) + 1):
         latent_dim = 2 * width + 4 * scales - row_bytes
         if latent_dim <= width and latent_dim % LATENT_MULTIPLE == 0 and scale_count(latent_dim) == scales:

@@ -1,63 +1,85 @@
-"""Where each sequence's keys lie and which of them a query sees: checks for attention and the indexer."""
+"""Where each sequence's rows lie, on the host: a `Layout`'s checks, and the way from a key to its row."""
 
 from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hybridattn.ops.common.checks import INDICES, count_sequences, expect, leading, range_lengths
+from hybridattn.ops.rows.records import MOST_KEYS, Keys, Layout, Queries, Visibility
 
-_FEW_PAGES = 256  # Python checks so many in the time that NumPy takes to start.
+_FEW_PAGES = 64  # Python checks so many in the time that NumPy takes to start.
 
 
-def expect_layout(
-    q: Tensor,
-    keys_name: str,
-    keys: Tensor,
-    page_table: Tensor | None,
-    seq_lens: Tensor | None,
-    seq_starts: Tensor | None,
-    cu_seqlens: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    positions: Tensor | None,
-) -> None:
-    device = q.device
-    sequences = count_sequences(q.shape[0], cu_seqlens, device)
+class KeyedCall(Protocol):
+    """The call of any op over cached keys."""
+
+    @property
+    def queries(self) -> Queries: ...
+    @property
+    def keys(self) -> Keys: ...
+    @property
+    def layout(self) -> Layout: ...
+    @property
+    def visibility(self) -> Visibility: ...
+
+
+class Places(NamedTuple):
+    """Indexes the first two axes of a cache."""
+
+    pages: Tensor
+    rows: Tensor
+
+
+def expect_layout(q: Tensor, keys_name: str, keys: Tensor, layout: Layout, visibility: Visibility) -> None:
+    """Checks the shapes of the index tensors, and that kernels can count what those shapes allow."""
+    page_table, seq_lens, cu_seqlens, cu_seqlens_k = layout
+    device, q_shape, keys_shape = q.device, q.shape, keys.shape
+    sequences = q_shape[0] if cu_seqlens is None else count_sequences(q_shape[0], cu_seqlens, device)
+    room = keys_shape[1]
     if page_table is not None:
         max_pages = leading("page_table", page_table, "N,max_pages", INDICES)[1]
         expect("page_table", page_table, (sequences, max_pages), INDICES, device)
         if seq_lens is None:
             raise ValueError("seq_lens is required with a page_table: a last page also holds stale rows")
-        if keys.shape[1] == 0:
+        if cu_seqlens_k is not None:
+            raise ValueError("cu_seqlens_k describes packed keys, so it cannot be given with a page_table")
+        if room == 0:
             raise ValueError(f"{keys_name} must have a page size of at least 1")
+        room *= max_pages
     elif cu_seqlens_k is not None:
         expect("cu_seqlens_k", cu_seqlens_k, (sequences + 1,), INDICES, device)
-        if keys.shape[0] != 1:
-            raise ValueError(f"cu_seqlens_k needs {keys_name} packed in a batch of 1, not {keys.shape[0]}")
-    elif keys.shape[0] != sequences:
-        raise ValueError(f"{keys_name} holds {keys.shape[0]} sequences, but q has {sequences}")
+        if keys_shape[0] != 1:
+            raise ValueError(f"cu_seqlens_k needs {keys_name} packed in a batch of 1, not {keys_shape[0]}")
+    elif keys_shape[0] != sequences:
+        raise ValueError(f"{keys_name} holds {keys_shape[0]} sequences, but q has {sequences}")
     if seq_lens is not None:
         expect("seq_lens", seq_lens, (sequences,), INDICES, device)
-    if seq_starts is not None:
-        expect("seq_starts", seq_starts, (sequences,), INDICES, device)
-    if positions is not None:
-        expect("positions", positions, q.shape[:2], INDICES, device)
+    if visibility.seq_starts is not None:
+        expect("seq_starts", visibility.seq_starts, (sequences,), INDICES, device)
+    if visibility.positions is not None:
+        expect("positions", visibility.positions, q_shape[:2], INDICES, device)
+    if q_shape[1] > MOST_KEYS:
+        raise ValueError(f"q has {q_shape[1]} tokens, but kernels count at most {MOST_KEYS}")
+    # Lengths that are given on a CPU are checked themselves.
+    if room > MOST_KEYS and not (q.is_cpu and (seq_lens is not None or cu_seqlens_k is not None)):
+        raise ValueError(
+            f"{keys_name} has room for {room} keys a sequence, but kernels count at most {MOST_KEYS}"
+        )
 
 
-def check_layout_values(
-    q: Tensor,
-    keys: Tensor,
-    page_table: Tensor | None,
-    seq_lens: Tensor | None,
-    seq_starts: Tensor | None,
-    cu_seqlens: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    positions: Tensor | None,
-    causal: bool,
-) -> None:
-    (batch, tokens, *_), (pages, page_size, *_) = q.shape, keys.shape
-    queries = [tokens] * batch if cu_seqlens is None else range_lengths("cu_seqlens", cu_seqlens, tokens)
+def check_call_values(call: KeyedCall) -> None:
+    check_layout_values(call.queries.main, call.keys.main, call.layout, call.visibility)
+
+
+def check_layout_values(q: Tensor, keys: Tensor, layout: Layout, visibility: Visibility) -> None:
+    """Looks inside the index tensors, which must be on the CPU."""
+    (page_table, seq_lens, cu_seqlens, cu_seqlens_k), (causal, _, positions, seq_starts) = layout, visibility
+    q_shape, keys_shape = q.shape, keys.shape
+    tokens, page_size = q_shape[1], keys_shape[1]
+    queries = [tokens] * q_shape[0] if cu_seqlens is None else range_lengths("cu_seqlens", cu_seqlens, tokens)
     if cu_seqlens_k is not None:
         room = range_lengths("cu_seqlens_k", cu_seqlens_k, page_size)
     else:
@@ -67,6 +89,11 @@ def check_layout_values(
     for n, length in enumerate(lengths):
         if not 0 <= length <= room[n]:
             raise ValueError(f"seq_lens[{n}] is {length}, but the cache has room for 0 to {room[n]} tokens")
+        if length > MOST_KEYS:
+            name = "cu_seqlens_k" if seq_lens is None else "seq_lens"
+            raise ValueError(
+                f"{name} gives sequence {n} {length} keys, but kernels count at most {MOST_KEYS}"
+            )
         if last_tokens_are_causal and 0 < length < queries[n]:
             raise ValueError(
                 f"sequence {n} has {queries[n]} queries but {length} keys; seq_lens counts the new tokens too"
@@ -78,7 +105,7 @@ def check_layout_values(
     if positions is not None:
         _check_positions(positions.tolist(), queries, lengths)
     if page_table is not None:
-        _check_pages(page_table, lengths, pages, page_size)
+        _check_pages(page_table, lengths, keys_shape[0], page_size)
 
 
 def _check_positions(rows: list[list[int]], queries: list[int], lengths: list[int]) -> None:
@@ -107,33 +134,19 @@ def _check_pages(page_table: Tensor, lengths: list[int], pages: int, page_size: 
         raise ValueError(f"page_table[{n}, {page}] is {table[n, page]}, but the cache has {pages} pages")
 
 
-def sequence_keys(
-    n: int, keys: Tensor, page_table: Tensor | None, seq_lens: Tensor | None, cu_seqlens_k: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The page and row of each of sequence `n`'s keys, for code that walks sequences on the host."""
-    page_size = keys.shape[1]
-    first, end = (0, page_size) if cu_seqlens_k is None else cu_seqlens_k[n : n + 2].tolist()
-    rows = torch.arange(end - first if seq_lens is None else int(seq_lens[n]), device=keys.device)
-    if page_table is not None:
-        return page_table[n, rows // page_size].long(), rows % page_size
-    return torch.full_like(rows, n if cu_seqlens_k is None else 0), rows + first
+def places_of(layout: Layout, page_size: int, sequence: Any, key: Tensor) -> Places:
+    """Where the rows of `key` lie. `sequence` is a number, or a tensor that broadcasts with `key`."""
+    if layout.page_table is not None:
+        return Places(layout.page_table[sequence, key // page_size].long(), key % page_size)
+    if layout.cu_seqlens_k is not None:
+        return Places(torch.zeros_like(key), key + layout.cu_seqlens_k[sequence])
+    return Places(torch.zeros_like(key) + sequence, key)
 
 
-def visible_keys(
-    n: int,
-    span: tuple[int, slice],
-    keys: Tensor,
-    seq_starts: Tensor | None,
-    positions: Tensor | None,
-    window: int,
-    causal: bool,
-) -> Tensor:
-    """A [queries, keys] mask of what sequence `n` sees, given a tensor with one entry for each key."""
-    length, queries = len(keys), span[1].stop - span[1].start
-    key = torch.arange(length, device=keys.device)
-    position = torch.arange(length - queries, length).to(key) if positions is None else positions[span]
-    distance = position[:, None] - key
-    visible = (key >= (0 if seq_starts is None else seq_starts[n])).expand(queries, length)
-    if causal:
-        visible = visible & (distance >= 0)
-    return visible & (distance < window) if window else visible
+def sequence_places(call: KeyedCall, n: int) -> Places:
+    """The places of all of sequence `n`'s keys, for code that walks sequences on the host."""
+    layout, rows, lengths = call.layout, call.keys.main, call.layout.seq_lens
+    if lengths is None and layout.cu_seqlens_k is not None:
+        lengths = layout.cu_seqlens_k.diff()
+    key = torch.arange(rows.shape[1] if lengths is None else int(lengths[n]), device=rows.device)
+    return places_of(layout, rows.shape[1], n, key)

@@ -1,43 +1,64 @@
-"""Launches the CPU's attention kernel."""
+"""Launches the CPU's attention kernels."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel, thread_count
+from hybridattn.ops.attention.records import Attended, Attention, AttentionBackward, AttentionGradients
+from hybridattn.ops.rows.cpu import operand_fields
 
-_BACKWARD = Kernel("hybridattn.ops.attention.cpu.backward:backward")
 _STRIPE_BYTES = 1 << 30
-_FORWARD = Kernel("hybridattn.ops.attention.cpu.forward:forward")
 
 
-def attend(*args: Any) -> None:
-    operands, indices, layout, sinks, rest = args[:5], args[5], args[6:12], args[12], args[13:]
-    units, chosen = (indices, None) if operands[4] is None else (None, indices)
-    _FORWARD(*operands, units, *layout, *rest, sinks, chosen)
+class _Striped(NamedTuple):
+    """Where the kernel sums gradients, with None for those that are not wanted."""
+
+    grad_q: Tensor
+    grad_q_rope: Tensor
+    grad_k: Tensor | None
+    grad_k_rope: Tensor | None
+    grad_v: Tensor | None
+    stripes: int
 
 
-def attend_backward(grad_out: Tensor, delta: Tensor, lse: Tensor, *rest: Any) -> None:
-    """Workers never add to the same row. Each *stripe* of tiles has its own copy of the keys' gradients."""
-    *arguments, grad_q, grad_q_rope, grad_k, grad_k_rope, grad_v = rest
-    q, v = arguments[0], arguments[4]
-    heads = 1 if v is None else q.shape[2]  # Heads with keys of their own need no stripes.
-    affordable = _STRIPE_BYTES // (grad_k.nbytes + grad_k_rope.nbytes + grad_v.nbytes + 1)
-    stripes = max(1, min(-(-thread_count() // heads), affordable, q.shape[0] * q.shape[1]))
+_FORWARD = Kernel(
+    "hybridattn.ops.attention.cpu.forward:forward",
+    Attention,
+    Attended,
+    unused=["float32_out"],  # `out` says so itself.
+    renamed=operand_fields(),
+)
+_BACKWARD = Kernel(
+    "hybridattn.ops.attention.cpu.backward:backward",
+    AttentionBackward,
+    _Striped,
+    unused=["float32_out"],
+    renamed=operand_fields("forward_"),
+)
 
-    def striped(total: Tensor, copies: int = 1) -> Tensor | None:
+
+def attend(call: Attention, results: Attended) -> None:
+
+    _FORWARD(call, results)
+
+
+def attend_backward(call: AttentionBackward, gradients: AttentionGradients) -> None:
+    """Workers never add to the same row. Each takes a *stripe* of one key head's tiles, with its own sums."""
+    q, key_heads = call.forward.queries.main, call.forward.keys.main.shape[2]
+    totals = (gradients.grad_k, gradients.grad_k_rope, gradients.grad_v)
+    affordable = _STRIPE_BYTES // (sum(total.nbytes for total in totals) + 1)
+    stripes = max(1, min(-(-thread_count() // key_heads), affordable, q.shape[0] * q.shape[1]))
+
+    def striped(total: Tensor, copies: int) -> Tensor | None:
         if not total.numel():
             return None
-        return (
-            total
-            if stripes * copies == 1
-            else total.new_zeros(stripes * copies * len(total), *total.shape[1:])
-        )
+        return total if copies == 1 else total.new_zeros(copies * len(total), *total.shape[1:])
 
-    totals = (grad_k, grad_k_rope, grad_v)
-    parts = (striped(grad_k), striped(grad_k_rope, heads), striped(grad_v))
-    _BACKWARD(*arguments, grad_out, delta, lse, grad_q, grad_q_rope, *parts, stripes)
+    # All key heads add to the same rope rows.
+    k, k_rope, v = parts = [striped(x, stripes * n) for x, n in zip(totals, (1, key_heads, 1))]
+    _BACKWARD(call, _Striped(gradients.grad_q, gradients.grad_q_rope, k, k_rope, v, stripes))
     for total, part in zip(totals, parts):
         if part is not None and part is not total:
             torch.sum(part.view(-1, *total.shape), 0, out=total)

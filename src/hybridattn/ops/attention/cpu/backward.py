@@ -1,65 +1,76 @@
 """Attention's gradient on the CPU. It walks the forward kernel's tiles, and recomputes the weights.
 
 With P the weights and dS = scale P (grad_out . v - delta):  dq = dS k,  dk = dS^T q,  dv = P^T grad_out.
+
+P follows from the saved LSE, and delta from the saved output. Where logits are large, both are too coarse:
+the LSE has lost digits, and large queries magnify what is left of a difference that should cancel. Such rows
+are *remeasured* in a first walk, with the very arithmetic that the second walk uses.
 """
 
 import math
 
-from hybridattn.backends.cpu.language import Floats, Matrix, record, step
+from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
 from hybridattn.backends.cpu.maths import LOG2_E, exp2
 from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, matmul, matmul_t_gathered
 from hybridattn.backends.cpu.prefetch import queue_row, start_prefetch
-from hybridattn.backends.cpu.target import LANES, PANEL
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix, new_record
-from hybridattn.backends.cpu.tensors import Row, Tensor, float_at, read_row, row_of, write_row
+from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
+from hybridattn.backends.cpu.team import (
+    Worker,
+    claim,
+    flush_denormals,
+    has_memory,
+    kernel,
+    new_floats,
+    new_matrix,
+    new_record,
+)
+from hybridattn.backends.cpu.tensors import (
+    BFLOAT16,
+    UINT8,
+    Row,
+    Tensor,
+    float_at,
+    read_row,
+    row_of,
+    write_row,
+)
 from hybridattn.backends.cpu.vectors import (
     add_scaled,
     corner,
     fill,
     floats_at,
+    fma,
+    if_less,
     load,
+    splat,
     store,
     whole_vectors,
 )
-from hybridattn.ops.attention.cpu.forward import full_tile_rows, plan_tiles
-from hybridattn.ops.attention.cpu.online import scale_and_mask
-from hybridattn.ops.rows.cpu.keys import (
-    KEY_BLOCK,
-    KeyedJob,
-    blocks_of,
-    list_keys,
-    page_and_row,
-    place_of,
-    queue_keys,
-    seen_by_rows,
-    select_group,
-    select_sequence,
-)
-from hybridattn.ops.rows.cpu.schedule import list_tiles
-from hybridattn.ops.rows.cpu.scores import (
-    STRIP,
-    Walk,
-    multiply_keys,
-    pack_queries,
-    pack_rows,
-    panel_of,
-    score_keys,
-    set_up_walk,
-    stage_keys,
-    value_rows,
-)
+from hybridattn.ops.attention.cpu.job import AttentionJob, full_tile_rows, plan_tiles
+from hybridattn.ops.attention.cpu.online import NO_SCORE, base_2_rate, mask_unseen, raise_maxima
+from hybridattn.ops.rows.cpu.job import key_head_count
+from hybridattn.ops.rows.cpu.keys import page_and_row, queue_keys, seen_by_rows
+from hybridattn.ops.rows.cpu.schedule import Plan, Tile, list_tiles
+from hybridattn.ops.rows.cpu.scores import multiply_rows, score_keys
+from hybridattn.ops.rows.cpu.sinks import share_of_keys
+from hybridattn.ops.rows.cpu.staging import pack_queries, pack_rows, panel_of, stage_keys, stage_values
+from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of
+from hybridattn.ops.rows.cpu.walk import Walk, enter_tile, next_block, next_cohort, set_up_walk, start_walk
 
 _MOST_ROWS = 256  # of a tile, all of whose weights for a block of keys are held at once
+_LARGE_LSE = 32.0  # Up to here, a float32 LSE moves a weight by 2e-6 at most.
+# Weights below 2 to this power count as 0. Their products would be denormal, which some CPUs are slow on.
+_FAINTEST = -80.0
 
 
 @record
-class Job(KeyedJob):
+class Job(AttentionJob):
     grad_out: Tensor
     delta: Tensor
-    lse: Tensor
+    grad_lse: Tensor
     grad_q: Tensor
     grad_q_rope: Tensor
-    # The first axis holds a copy for every stripe, and in the rope's for every head with its own keys too.
+    # The first axis holds a copy for every stripe, and in the rope's for every key head too.
     grad_k: Tensor
     grad_k_rope: Tensor
     grad_v: Tensor
@@ -70,13 +81,14 @@ class Job(KeyedJob):
 class Work(Walk):
     stripe: int
     rope_column: int  # where the rope half starts in rows that hold both halves
-    # For each of the group's rows.
+    # For each of the cohort's rows.
     queries: Matrix
     grad_queries: Matrix
     grad_out: Matrix
     packed_grad_out: Floats
-    lse: Floats
-    delta: Floats
+    maxima: Floats  # A weight is exp2((score - maximum) * rate + offset).
+    offsets: Floats
+    deltas: Floats
     # For each of the block's keys.
     weights: Matrix
     grad_scores: Matrix
@@ -85,85 +97,145 @@ class Work(Walk):
 
 
 @step
-def _new_work(job: Job, worker: Worker, rows: int) -> Work:
-    work = Work(new_record(worker))
-    set_up_walk(job, worker, work, rows, False)
+def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
+    work, rows = Work(new_record(worker)), plan.most_rows
+    set_up_walk(job, worker, work, plan, rows, False)
     work.rope_column = whole_vectors(job.q.width)
     width = work.rope_column + job.q_rope.width
     work.queries, work.grad_queries = new_matrix(worker, rows, width), new_matrix(worker, rows, width)
     work.grad_out = new_matrix(worker, rows, job.value_dim)
     work.packed_grad_out = new_floats(worker, whole_vectors(rows) * whole_vectors(job.value_dim))
-    work.lse, work.delta = new_floats(worker, rows), new_floats(worker, rows)
+    work.maxima, work.offsets = new_floats(worker, rows), new_floats(worker, rows)
+    work.deltas = new_floats(worker, rows)
     work.weights, work.grad_scores = new_matrix(worker, KEY_BLOCK, rows), new_matrix(worker, KEY_BLOCK, rows)
     work.grad_keys = new_matrix(worker, KEY_BLOCK, width)
     work.grad_values = new_matrix(worker, KEY_BLOCK, job.value_dim) if job.v.present else work.grad_keys
     return work
 
 
+@inline
+def _needs_remeasuring(job: Job, lse: float) -> bool:
+    # Dot products took FP8 values rounded to bfloat16, so the output is not quite that of the rows.
+    rounded_values = BF16_DOT and job.k.dtype == UINT8 and job.q.dtype == BFLOAT16
+    return lse != -math.inf and (abs(lse) > _LARGE_LSE or rounded_values)
+
+
 @step
-def _read_group(job: Job, work: Work) -> None:
-    group = work.group
-    pack_queries(job, work.operands, work.sequence, group)
-    for row in range(0, group.rows, LANES):
-        panel = panel_of(work.packed_grad_out, whole_vectors(job.value_dim), group.rows, row)
-        pack_rows(work.operands, panel, job.grad_out, work.sequence, group, row)
-    for row in range(group.rows):
-        b, token, head = place_of(work.sequence, group, row)
+def _read_cohort(job: Job, work: Work) -> bool:
+    """Returns whether any row needs remeasuring."""
+    cohort, coarse = work.cohort, False
+    pack_queries(job, work.operands, work.sequence, cohort)
+    for row in range(0, cohort.rows, LANES):
+        panel = panel_of(work.packed_grad_out, whole_vectors(job.value_dim), cohort.rows, row)
+        pack_rows(work.operands, panel, job.grad_out, work.sequence, cohort, row)
+    for row in range(cohort.rows):
+        b, token, head = place_of(work.sequence, cohort, row)
         read_row(work.queries[row], row_of(job.q, b, token, head), job.q.width)
         read_row(work.queries[row] + work.rope_column, row_of(job.q_rope, b, token, head), job.q_rope.width)
         read_row(work.grad_out[row], row_of(job.grad_out, b, token, head), job.value_dim)
         fill(work.grad_queries[row], 0.0, work.rope_column + job.q_rope.width)
-        lse = float_at(job.lse, b, token, head)
-        work.lse[row] = 0.0 if lse == -math.inf else lse * LOG2_E
-        work.delta[row] = float_at(job.delta, b, token, head)
+        coarse = coarse or _needs_remeasuring(job, float_at(job.lse, b, token, head))
+    return coarse
+
+
+@step
+def _multiply_strip(job: Job, worker: Worker, work: Work, first_row: int, rows: int) -> int:
+    """Puts a strip's masked scores in `weights`, and `grad_out . v` in `grad_scores`. Returns their keys."""
+    cohort, operands = work.cohort, work.operands
+    keys, masked = seen_by_rows(cohort, work.block, first_row, rows)
+    score_keys(worker, operands, cohort, corner(work.weights, 0, first_row), keys, first_row, rows)
+    for row in range(first_row, first_row + rows, PANEL):
+        panel = panel_of(work.packed_grad_out, whole_vectors(job.value_dim), cohort.rows, row)
+        shape = (keys, min(PANEL, first_row + rows - row), job.value_dim)
+        multiply_rows(
+            worker, operands, corner(work.grad_scores, 0, row), operands.values, panel, shape, STORE
+        )
+    for row in range(first_row, first_row + rows, LANES):
+        mask_unseen(corner(work.weights, 0, row), cohort, work.block, keys, row, job.scale, masked)
+    return keys
+
+
+@step
+def _remeasure_strip(job: Job, worker: Worker, work: Work, first_row: int) -> None:
+    """An online softmax. `offsets` holds its totals, and `deltas` its weighted sums of `grad_out . v`."""
+    rows, rate = min(STRIP, work.cohort.rows - first_row), base_2_rate(job.scale)
+    keys = _multiply_strip(job, worker, work, first_row, rows)
+    for row in range(first_row, first_row + rows, LANES):
+        scores, grads = corner(work.weights, 0, row), corner(work.grad_scores, 0, row)
+        earlier = load(work.maxima + row)
+        maxima, totals, sums = raise_maxima(scores, keys, earlier), splat(0.0), splat(0.0)
+        for at in range(keys):
+            weight = exp2((load(scores[at]) - maxima) * rate)
+            totals, sums = totals + weight, fma(weight, load(grads[at]), sums)
+        factors = exp2((earlier - maxima) * rate)
+        store(work.offsets + row, fma(load(work.offsets + row), factors, totals))
+        store(work.deltas + row, fma(load(work.deltas + row), factors, sums))
+        store(work.maxima + row, maxima)
+
+
+@inline
+def _stage_block(job: Job, work: Work) -> None:
+    stage_keys(job, work.operands, work.cohort, work.block)
+    stage_values(job, work.operands, work.cohort, work.block)
+
+
+@step
+def _find_softmax(job: Job, worker: Worker, work: Work, tile: Tile, coarse: bool) -> None:
+    """Sets each row's maximum, offset and delta."""
+    cohort = work.cohort
+    fill(work.maxima, NO_SCORE if coarse else 0.0, cohort.rows)
+    fill(work.offsets, 0.0, cohort.rows)
+    fill(work.deltas, 0.0, cohort.rows)
+    if coarse:
+        start_walk(job, work, tile, 0, tile.splits)
+        while next_block(job, work):
+            queue_keys(job, worker, cohort, work.upcoming)
+            start_prefetch(worker, work.block.count * cohort.rows * (job.q.width + job.value_dim))
+            _stage_block(job, work)
+            for first_row in range(0, cohort.rows, STRIP):
+                _remeasure_strip(job, worker, work, first_row)
+    for row in range(cohort.rows):
+        b, token, head = place_of(work.sequence, cohort, row)
+        lse, delta = float_at(job.lse, b, token, head), float_at(job.delta, b, token, head)
+        if _needs_remeasuring(job, lse):
+            delta = work.deltas[row] / work.offsets[row] * share_of_keys(job.sinks, head, lse, 0.0)
+            work.offsets[row] = -math.log(work.offsets[row]) * LOG2_E
+        else:
+            work.maxima[row], work.offsets[row] = 0.0, 0.0 if lse == -math.inf else -lse * LOG2_E
+        work.deltas[row] = delta - float_at(job.grad_lse, b, token, head)
 
 
 @step
 def _differentiate_strip(job: Job, worker: Worker, work: Work, first_row: int) -> None:
-    group, block = work.group, work.block
-    rows = min(STRIP, group.rows - first_row)
-    keys, masked = seen_by_rows(group, block, first_row, rows)
-    score_keys(worker, work.operands, group, block, corner(work.weights, 0, first_row), keys, first_row, rows)
-    for row in range(first_row, first_row + rows, PANEL):
-        panel = panel_of(work.packed_grad_out, whole_vectors(job.value_dim), group.rows, row)
-        shape = (keys, min(PANEL, first_row + rows - row), job.value_dim)
-        multiply_keys(
-            worker,
-            work.operands,
-            corner(work.grad_scores, 0, row),
-            value_rows(job, block),
-            panel,
-            shape,
-            STORE,
-        )
+    operands, rows, rate = work.operands, min(STRIP, work.cohort.rows - first_row), base_2_rate(job.scale)
+    keys = _multiply_strip(job, worker, work, first_row, rows)
     for row in range(first_row, first_row + rows, LANES):
         weights, grads = corner(work.weights, 0, row), corner(work.grad_scores, 0, row)
-        scale_and_mask(weights, group, block, keys, row, job.scale * LOG2_E, masked)
-        lse, delta = load(work.lse + row), load(work.delta + row)
-        for key in range(keys):
-            weight = exp2(load(weights[key]) - lse)
-            store(weights[key], weight)
-            store(grads[key], weight * job.scale * (load(grads[key]) - delta))
-        for key in range(keys, block.count):
-            fill(weights[key], 0.0, LANES)
-            fill(grads[key], 0.0, LANES)
+        maxima, offsets, deltas = load(work.maxima + row), load(work.offsets + row), load(work.deltas + row)
+        for at in range(keys):
+            power = fma(load(weights[at]) - maxima, splat(rate), offsets)
+            weight = if_less(power, splat(_FAINTEST), splat(0.0), exp2(power))
+            store(weights[at], weight)
+            store(grads[at], weight * job.scale * (load(grads[at]) - deltas))
+        for at in range(keys, work.block.count):
+            fill(weights[at], 0.0, LANES)
+            fill(grads[at], 0.0, LANES)
     grads, out = corner(work.grad_scores, 0, first_row), corner(work.grad_queries, first_row)
-    matmul_t_gathered(worker, out, grads, gathered(block.mains), (rows, job.q.width, keys), ADD, work.lse)
-    out = corner(out, 0, work.rope_column)
-    matmul_t_gathered(
-        worker, out, grads, gathered(block.ropes), (rows, job.q_rope.width, keys), ADD, work.lse
-    )
+    matmul_t_gathered(worker, out, grads, gathered(operands.mains), (rows, job.q.width, keys), ADD, out[0])
+    out, shape = corner(out, 0, work.rope_column), (rows, job.q_rope.width, keys)
+    matmul_t_gathered(worker, out, grads, gathered(operands.ropes), shape, ADD, out[0])
 
 
 @step
-def _gradient_rows(job: Job, work: Work, key: int) -> tuple[Row, Row, Row]:
-    page, row = page_and_row(job, work.sequence, work.block.positions[key])
-    head, heads = (work.group.first_head, job.q.size2) if job.v.present else (0, 1)
-    own_page, rope_page = page + work.stripe * job.k.size0, page + (work.stripe * heads + head) * job.k.size0
+def _gradient_rows(job: Job, work: Work, at: int) -> tuple[Row, Row, Row]:
+    page, row = page_and_row(job, work.sequence, work.block.keys[at])
+    key_head, pages = work.cohort.first_key_head, job.k.size0
+    own_page = page + work.stripe * pages
+    rope_page = page + (work.stripe * key_head_count(job) + key_head) * pages
     return (
-        row_of(job.grad_k, own_page, row, head),
+        row_of(job.grad_k, own_page, row, key_head),
         row_of(job.grad_k_rope, rope_page, row),
-        row_of(job.grad_v, own_page, row, head),
+        row_of(job.grad_v, own_page, row, key_head),
     )
 
 
@@ -177,70 +249,56 @@ def _add_to(row: Row, source: Floats, count: int) -> None:
 
 @step
 def _differentiate_block(job: Job, worker: Worker, work: Work) -> None:
-    group, keys, width = work.group, work.block.count, work.rope_column + job.q_rope.width
-    for key in range(keys if job.grad_k.present else 0):
-        main, rope, value = _gradient_rows(job, work, key)
+    rows, keys, width = work.cohort.rows, work.block.count, work.rope_column + job.q_rope.width
+    queue_keys(job, worker, work.cohort, work.upcoming)
+    for at in range(keys if job.grad_k.present else 0):
+        main, rope, value = _gradient_rows(job, work, at)
         queue_row(worker, main, job.grad_k.width)
         queue_row(worker, rope, job.grad_k_rope.width)
         queue_row(worker, value, job.grad_v.width)
-    start_prefetch(worker, keys * group.rows * (3 * width + job.value_dim))
-    stage_keys(job, work.operands, group, work.block)
-    for first_row in range(0, group.rows, STRIP):
+    start_prefetch(worker, keys * rows * (3 * width + job.value_dim))
+    _stage_block(job, work)
+    for first_row in range(0, rows, STRIP):
         _differentiate_strip(job, worker, work, first_row)
     if not job.grad_k.present:
         return
-    matmul(worker, work.grad_keys, work.grad_scores, work.queries, (keys, width, group.rows), STORE, work.lse)
-    shape, mode = (keys, job.value_dim, group.rows), STORE if job.v.present else ADD
-    matmul(worker, work.grad_values, work.weights, work.grad_out, shape, mode, work.lse)
-    for key in range(keys):
-        main, rope, value = _gradient_rows(job, work, key)
-        _add_to(main, work.grad_keys[key], job.grad_k.width)
-        _add_to(rope, work.grad_keys[key] + work.rope_column, job.grad_k_rope.width)
-        _add_to(value, work.grad_values[key], job.grad_v.width)
+    matmul(worker, work.grad_keys, work.grad_scores, work.queries, (keys, width, rows), STORE, work.deltas)
+    shape, mode = (keys, job.value_dim, rows), STORE if job.v.present else ADD
+    matmul(worker, work.grad_values, work.weights, work.grad_out, shape, mode, work.deltas)
+    for at in range(keys):
+        main, rope, value = _gradient_rows(job, work, at)
+        _add_to(main, work.grad_keys[at], job.grad_k.width)
+        _add_to(rope, work.grad_keys[at] + work.rope_column, job.grad_k_rope.width)
+        _add_to(value, work.grad_values[at], job.grad_v.width)
 
 
 @step
-def _differentiate_group(job: Job, worker: Worker, work: Work) -> None:
-    group = work.group
-    _read_group(job, work)
-    first, end = blocks_of(work.sequence, group)
-    list_keys(job, work.sequence, group, work.upcoming, first, False)
-    for index in range(first, end):
-        work.block, work.upcoming = work.upcoming, work.block
-        list_keys(job, work.sequence, group, work.upcoming, index + 1, False)
-        queue_keys(job, worker, work.upcoming)
+def _differentiate_cohort(job: Job, worker: Worker, work: Work, tile: Tile) -> None:
+    _find_softmax(job, worker, work, tile, _read_cohort(job, work))
+    start_walk(job, work, tile, 0, tile.splits)
+    while next_block(job, work):
         _differentiate_block(job, worker, work)
-    for row in range(group.rows):
-        b, token, head = place_of(work.sequence, group, row)
-        write_row(row_of(job.grad_q, b, token, head), work.grad_queries[row], job.q.width)
-        write_row(
-            row_of(job.grad_q_rope, b, token, head),
-            work.grad_queries[row] + work.rope_column,
-            job.q_rope.width,
-        )
+    for row in range(work.cohort.rows):
+        (b, token, head), grads = place_of(work.sequence, work.cohort, row), work.grad_queries[row]
+        write_row(row_of(job.grad_q, b, token, head), grads, job.q.width)
+        write_row(row_of(job.grad_q_rope, b, token, head), grads + work.rope_column, job.q_rope.width)
 
 
 @kernel
 def backward(job: Job, worker: Worker) -> None:
-    plan = plan_tiles(job, worker, min(full_tile_rows(job), _MOST_ROWS))
-    work = _new_work(job, worker, plan.tile_tokens * plan.tile_heads)
+    plan = plan_tiles(job, worker, min(full_tile_rows(job), _MOST_ROWS), False)
+    work = _new_work(job, worker, plan)
     if not has_memory(worker):
         return
-    list_tiles(job, plan, work.sequence, full_tile_rows(job))
-    for item in claim(worker, job.stripes * (job.q.size2 if job.v.present else 1)):
-        head, work.stripe = divmod(item, job.stripes)
+    list_tiles(job, plan, worker.size, full_tile_rows(job), True)
+    flush_denormals(False)
+    for item in claim(worker, job.stripes * key_head_count(job)):
+        key_head, work.stripe = divmod(item, job.stripes)
         turn = -1
         for index in range(plan.count):
             tile = plan.tiles[index]
-            if job.v.present and tile.first_head != head:
-                continue
-            turn += 1
-            if turn % job.stripes != work.stripe:
-                continue
-            select_sequence(job, work.sequence, tile.n)
-            work.group.first_head, work.group.heads = tile.first_head, tile.heads
-            token = tile.first_token
-            while token < tile.first_token + tile.tokens:
-                select_group(job, work.sequence, work.group, token, tile.first_token + tile.tokens)
-                _differentiate_group(job, worker, work)
-                token += work.group.tokens
+            turn += tile.first_key_head == key_head
+            if tile.first_key_head == key_head and turn % job.stripes == work.stripe:
+                enter_tile(job, work, tile)
+                while next_cohort(job, work, tile):
+                    _differentiate_cohort(job, worker, work, tile)

@@ -1,26 +1,17 @@
 """Launches the CPU's indexer kernel."""
 
-from torch import Tensor
-
 from hybridattn.backends.cpu.launch import Kernel
+from hybridattn.ops.indexer.records import Indexed, Indexing
+from hybridattn.ops.rows.cpu import operand_fields
 
-_SELECT = Kernel("hybridattn.ops.indexer.cpu.forward:select")
+_SELECT = Kernel(
+    "hybridattn.ops.indexer.cpu.forward:select",
+    Indexing,
+    Indexed,
+    absent=["indices"],  # It walks every key, and the selection is its result.
+    renamed=operand_fields() | {"out": "indices"},
+)
 
 
-def index_topk(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    page_table: Tensor | None,
-    seq_lens: Tensor | None,
-    seq_starts: Tensor | None,
-    cu_seqlens: Tensor | None,
-    positions: Tensor | None,
-    _topk: int,
-    block_size: int,
-    causal: bool,
-    out: Tensor,
-) -> None:
-    # The job is attention's, without the parts that an indexer lacks.
-    layout = (page_table, seq_lens, seq_starts, cu_seqlens, None, positions)
-    _SELECT(q, None, k, None, None, None, *layout, 1.0, 0, block_size, 0, causal, weights, out)
+def index_topk(call: Indexing, results: Indexed) -> None:
+    _SELECT(call, results)

@@ -2,7 +2,7 @@
 
 from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
 from hybridattn.backends.cpu.prefetch import start_prefetch
-from hybridattn.backends.cpu.target import BF16_DOT, LANES
+from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import (
     Worker,
     claim,
@@ -15,7 +15,7 @@ from hybridattn.backends.cpu.team import (
     private_bytes,
     shared_bytes,
 )
-from hybridattn.backends.cpu.tensors import BFLOAT16, Tensor, locate, put_int32, read_row, row_of
+from hybridattn.backends.cpu.tensors import Tensor, locate, put_int32, read_row, row_of
 from hybridattn.backends.cpu.vectors import (
     at_least,
     ceil_div,
@@ -31,36 +31,13 @@ from hybridattn.backends.cpu.vectors import (
     whole_vectors,
 )
 from hybridattn.ops.indexer.cpu.select import pool_units, select_best
-from hybridattn.ops.rows.cpu.keys import (
-    KEY_BLOCK,
-    KeyedJob,
-    Sequence,
-    blocks_of,
-    list_keys,
-    queue_keys,
-    select_group,
-    select_sequence,
-    visible_range,
-)
-from hybridattn.ops.rows.cpu.schedule import (
-    Plan,
-    Tile,
-    first_block_of,
-    list_items,
-    list_tiles,
-    new_plan,
-    segments_of,
-    tile_of,
-)
-from hybridattn.ops.rows.cpu.scores import (
-    STRIP,
-    Walk,
-    pack_queries,
-    score_keys,
-    set_up_walk,
-    stage_keys,
-    wants_quads,
-)
+from hybridattn.ops.rows.cpu.job import KeyedJob
+from hybridattn.ops.rows.cpu.keys import queue_keys
+from hybridattn.ops.rows.cpu.schedule import Plan, Tile, list_items, list_tiles, new_plan, splits_of, tile_of
+from hybridattn.ops.rows.cpu.scores import score_keys
+from hybridattn.ops.rows.cpu.staging import choose_format, pack_queries, stage_keys
+from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, Sequence, select_sequence, visible_range
+from hybridattn.ops.rows.cpu.walk import Walk, enter_tile, next_block, next_cohort, set_up_walk, start_walk
 
 TILE_ROWS = 256
 
@@ -68,6 +45,7 @@ TILE_ROWS = 256
 @record
 class Job(KeyedJob):
     weights: Tensor
+    topk: int
     out: Tensor
 
 
@@ -118,21 +96,21 @@ def _weigh_heads(work: Work, first_row: int, lane: int, heads: int, keys: int, c
 
 @step
 def _score_block(job: Job, worker: Worker, work: Work, scores: Matrix) -> None:
-    group, block = work.group, work.block
-    for first_row in range(0, group.rows, STRIP):
-        rows = min(STRIP, group.rows - first_row)
+    cohort, block = work.cohort, work.block
+    for first_row in range(0, cohort.rows, STRIP):
+        rows = min(STRIP, cohort.rows - first_row)
         if not work.operands.quads:
-            score_keys(worker, work.operands, group, block, work.products, block.count, first_row, rows)
+            score_keys(worker, work.operands, cohort, work.products, block.count, first_row, rows)
         lane = 0
         while lane < rows:
-            token, head = divmod(first_row + lane, group.heads)
-            heads = min(group.heads - head, rows - lane)
+            token, head = divmod(first_row + lane, cohort.heads)
+            heads = min(cohort.heads - head, rows - lane)
             real = min(heads, job.q.size2 - head)
             if work.operands.quads:  # A token at a time, to skip the rows that pad its heads.
                 products = corner(work.products, 0, lane)
-                score_keys(worker, work.operands, group, block, products, block.count, first_row + lane, real)
+                score_keys(worker, work.operands, cohort, products, block.count, first_row + lane, real)
             _weigh_heads(work, first_row, lane, real, block.count, head > 0)
-            if head + heads == group.heads:
+            if head + heads == cohort.heads:
                 _store_scores(work.lane_sums, scores[token] + block.lowest, block.count)
             lane += heads
 
@@ -151,38 +129,33 @@ def _store_scores(lane_sums: Floats, out: Floats, count: int) -> None:
 
 @step
 def _score_item(job: Job, worker: Worker, work: Work, tile: Tile, item: int, scores: Matrix) -> None:
-    sequence, group, needed = work.sequence, work.group, False
+    sequence, cohort, needed = work.sequence, work.cohort, False
     for token in range(tile.first_token, tile.first_token + tile.tokens):
         first_unit, end_unit = _visible_units(job, sequence, token)
-        needed = needed or end_unit - first_unit > job.out.width
+        needed = needed or end_unit - first_unit > job.topk
     if not needed:
         return
-    group.first_head, group.heads = 0, _padded_heads(job)
+    cohort.heads = _padded_heads(job)
     # Tokens that share a vector fill its lanes together.
-    work.operands.quads = wants_quads(
-        work.operands, job.q.size2 * min(sequence.tokens, max(LANES // group.heads, 1))
-    )
-    select_group(job, sequence, group, tile.first_token, tile.first_token + tile.tokens)
+    sharing = min(sequence.tokens, max(LANES // cohort.heads, 1))
+    choose_format(job, work.operands, sequence, sharing * job.q.size2)
+    next_cohort(job, work, tile)  # With no window and no selection, that is the whole tile.
     for token in range(tile.tokens):
         weights = row_of(job.weights, sequence.row, tile.first_token + token)
-        read_row(work.weights + token * group.heads, weights, job.q.size2)
-    pack_queries(job, work.operands, sequence, group)
-    first_segment, end_segment = segments_of(tile, item)
-    first, end = blocks_of(sequence, group)
-    first, end = max(first, first_block_of(tile, first_segment)), min(end, first_block_of(tile, end_segment))
-    list_keys(job, sequence, group, work.upcoming, first, False)
-    for index in range(first, end):
-        work.block, work.upcoming = work.upcoming, work.block
-        list_keys(job, sequence, group, work.upcoming, index + 1, False)
-        queue_keys(job, worker, work.upcoming)
-        start_prefetch(worker, work.block.count * group.rows * work.operands.main_depth)
-        stage_keys(job, work.operands, group, work.block)
+        read_row(work.weights + token * cohort.heads, weights, job.q.size2)
+    pack_queries(job, work.operands, sequence, cohort)
+    first_split, end_split = splits_of(tile, item)
+    start_walk(job, work, tile, first_split, end_split)
+    while next_block(job, work):
+        queue_keys(job, worker, cohort, work.upcoming)
+        start_prefetch(worker, work.block.count * cohort.rows * work.operands.main_depth)
+        stage_keys(job, work.operands, cohort, work.block)
         _score_block(job, worker, work, scores)
 
 
 @step
 def _write_selection(job: Job, sequence: Sequence, token: int, scores: Floats) -> None:
-    out, topk = locate(job.out, sequence.row, token), job.out.width
+    out, topk = locate(job.out, sequence.row, token), job.topk
     first_unit, end_unit = _visible_units(job, sequence, token)
     chosen = end_unit - first_unit
     if chosen <= topk:
@@ -198,30 +171,28 @@ def _write_selection(job: Job, sequence: Sequence, token: int, scores: Floats) -
 
 
 @step
-def _new_work(job: Job, worker: Worker, rows: int) -> Work:
-    work = Work(new_record(worker))
-    set_up_walk(job, worker, work, rows, BF16_DOT and job.q.dtype == BFLOAT16)
-    work.products, work.weights = (
-        new_matrix(worker, KEY_BLOCK, STRIP + LANES),
-        new_floats(worker, rows + LANES),
-    )
+def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
+    work, rows = Work(new_record(worker)), plan.tile_tokens * _padded_heads(job)
+    set_up_walk(job, worker, work, plan, rows, True)
+    work.products = new_matrix(worker, KEY_BLOCK, STRIP + LANES)
+    work.weights = new_floats(worker, rows + LANES)
     work.lane_sums = new_floats(worker, KEY_BLOCK * LANES)
     return work
 
 
 @step
 def plan_scoring(job: KeyedJob, worker: Worker) -> Plan:
-    return new_plan(job, worker, max(TILE_ROWS // whole_vectors(job.q.size2), 1), job.q.size2)
+    return new_plan(job, worker, max(TILE_ROWS // whole_vectors(job.q.size2), 1), job.q.size2, False)
 
 
 @kernel
 def select(job: Job, worker: Worker) -> None:
     plan = plan_scoring(job, worker)
-    work = _new_work(job, worker, plan.tile_tokens * _padded_heads(job))
+    work = _new_work(job, worker, plan)
     if not has_memory(worker):
         return
     sequence, own_floats = work.sequence, 0
-    list_tiles(job, plan, sequence, TILE_ROWS)
+    list_tiles(job, plan, worker.size, TILE_ROWS, False)
     list_items(plan, worker.size)
     for index in range(plan.count):
         tile = plan.tiles[index]
@@ -235,7 +206,7 @@ def select(job: Job, worker: Worker) -> None:
         return
     for item in claim(worker, plan.items):
         tile = tile_of(plan, item)
-        select_sequence(job, sequence, tile.n)
+        enter_tile(job, work, tile)
         scores = matrix(floats_at(tile.memory if tile.items > 1 else own_memory), _score_room(sequence))
         _score_item(job, worker, work, tile, item, scores)
         for token in range(tile.tokens if tile.items == 1 else 0):

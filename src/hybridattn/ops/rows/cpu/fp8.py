@@ -18,6 +18,7 @@ from hybridattn.backends.cpu.vectors import (
 from hybridattn.ops.rows.fp8 import SCALE_GROUP
 
 _LARGEST_E4M3_BITS = 0x43E00000  # 448 as a float32
+_FRACTION_BITS = 0x7FFFFF
 
 
 @inline
@@ -34,6 +35,15 @@ def dequantise(out: Floats, address: int, latent_dim: int) -> None:
             widen_e4m3(out + c, address + c, 256.0 if overflows else 256 * scale)
         if overflows:
             scale_row(out + first, out + first, scale, end - first)
+
+
+@inline
+def fits_bfloat16(address: int, latent_dim: int) -> bool:
+    """Whether every scale of a row is a power of two, which leaves the numbers their few digits."""
+    fractions = 0
+    for scale in range(ceil_div(latent_dim, SCALE_GROUP)):
+        fractions |= get_int32(address + latent_dim + 4 * scale) & _FRACTION_BITS
+    return fractions == 0
 
 
 @step

@@ -1,18 +1,19 @@
 """Cuts the CPU's attention and indexer into work items.
 
-A *tile* is some tokens and heads of one sequence. Its keys are cut into *segments* by that sequence's own
-sizes alone, and its result is always the same fold over them. Load decides only who computes them: a tile
-that would finish after the rest of the work is *spread*, with runs of its segments as separate items.
+A *tile* is some tokens and heads of one sequence. Its entries are cut into *splits* (as in split-KV) by that
+sequence's own sizes alone, and its result is always the same fold over them. Load decides only who computes
+them: a tile that would finish after the rest of the work is *spread*, with runs of its splits as items.
 """
 
 from hybridattn.backends.cpu.language import Record, inline, record, size_of, step
 from hybridattn.backends.cpu.team import Worker, new_record, private_bytes
 from hybridattn.backends.cpu.vectors import ceil_div
-from hybridattn.ops.common.cpu_tokens import sequence_count, span_of
-from hybridattn.ops.rows.cpu.keys import KeyedJob, Sequence, select_sequence, visible_range
+from hybridattn.ops.common.cpu_tokens import sequence_count
+from hybridattn.ops.rows.cpu.job import KeyedJob, group_size, key_head_count
+from hybridattn.ops.rows.cpu.visibility import Sequence, new_sequence, select_sequence, visible_range
 
 _ITEMS_PER_SEQUENCE = 128  # enough for a large machine to share one sequence
-_SHORTEST_SEGMENT = 192  # slots; twice that where there are enough rows to share out as well
+_SHORTEST_SPLIT = 192  # entries; twice that where there are enough rows to share out as well
 _MANY_ROWS = 64
 _RUNS_PER_WORKER = 4
 _ROWS_PER_READ = 8  # Reading a key takes about as long as scoring it against this many queries.
@@ -23,11 +24,14 @@ class Tile(Record):
     n: int
     first_token: int
     tokens: int
+    first_key_head: int
+    key_heads: int
     first_head: int
-    heads: int
+    heads: int  # for each key head
+    rows: int
     first_block: int
-    segment_blocks: int
-    segments: int
+    split_blocks: int
+    splits: int
     cost: int
     first_item: int
     items: int  # More than one spreads the tile.
@@ -39,60 +43,91 @@ _TILE_BYTES = size_of(Tile)
 
 @record
 class Plan(Record):
-    tile_tokens: int
+    sequence: Sequence  # the one in hand
+    tile_tokens: int  # unless the sequence is streamed
     tile_heads: int
-    heads_abreast: int  # whose tiles alternate. Few keep their keys in the L3 cache, and many balance a team.
+    most_rows: int  # of any tile
     tiles: Tile
     count: int
     items: int
 
 
+@inline
+def _tile_shape(job: KeyedJob, plan: Plan) -> tuple[int, int, int]:
+    """For the sequence in hand: a tile's tokens, its heads for each key head, and the tiles of one token."""
+    sequence, group = plan.sequence, group_size(job)
+    tokens, heads = (sequence.tokens, group) if sequence.streamed else (plan.tile_tokens, plan.tile_heads)
+    return tokens, heads, ceil_div(key_head_count(job), sequence.key_heads) * ceil_div(group, heads)
+
+
 @step
-def new_plan(job: KeyedJob, worker: Worker, tile_tokens: int, tile_heads: int) -> Plan:
+def new_plan(job: KeyedJob, worker: Worker, tile_tokens: int, tile_heads: int, may_stream: bool) -> Plan:
     """Every worker makes the same plan for itself, which is cheaper than waiting for one."""
     plan = Plan(new_record(worker))
-    plan.tile_tokens, plan.tile_heads, plan.count = tile_tokens, tile_heads, 0
-    plan.heads_abreast = tile_heads * ceil_div(worker.size, 2)
+    plan.sequence, plan.tile_tokens, plan.tile_heads = (
+        new_sequence(worker, may_stream),
+        tile_tokens,
+        tile_heads,
+    )
+    plan.count, plan.most_rows = 0, 1
     for n in range(sequence_count(job.q, job.cu_seqlens)):
-        span = span_of(job.q, job.cu_seqlens, n)
-        plan.count += ceil_div(span.end - span.first, tile_tokens) * ceil_div(job.q.size2, tile_heads)
+        select_sequence(job, plan.sequence, n)
+        tokens, heads, across = _tile_shape(job, plan)
+        plan.count += ceil_div(plan.sequence.tokens, tokens) * across
+        plan.most_rows = max(plan.most_rows, plan.sequence.key_heads * tokens * heads)
     plan.tiles = Tile(private_bytes(worker, plan.count * _TILE_BYTES))
     return plan
 
 
+@inline
+def _blocks_in_split(job: KeyedJob, sequence: Sequence, blocks: int, full_rows: int, folds: bool) -> int:
+    across = ceil_div(key_head_count(job), sequence.key_heads)
+    own_tiles = ceil_div(sequence.tokens * group_size(job), full_rows) * across
+    if own_tiles == 1 and not folds:
+        return 1
+    shortest = _SHORTEST_SPLIT * (2 if sequence.tokens * job.q.size2 >= _MANY_ROWS else 1)
+    splits = ceil_div(_ITEMS_PER_SEQUENCE, max(own_tiles, 1))
+    return max(ceil_div(blocks, splits), shortest // sequence.block)
+
+
+@inline
+def _place_tile(job: KeyedJob, plan: Plan, tile: Tile, run: int, across: int) -> None:
+    """Gives a tile the sequence's `run` of tokens, and the heads that are number `across` for those."""
+    sequence, group, (tokens, heads, _) = plan.sequence, group_size(job), _tile_shape(job, plan)
+    tile.n, tile.first_token = sequence.n, sequence.first_token + run * tokens
+    tile.tokens = min(tokens, sequence.tokens - run * tokens)
+    key_heads_before, heads_before = divmod(across, ceil_div(group, heads))
+    tile.first_key_head = key_heads_before * sequence.key_heads
+    tile.key_heads = min(sequence.key_heads, key_head_count(job) - tile.first_key_head)
+    tile.first_head = tile.first_key_head * group + heads_before * heads
+    tile.heads = min(heads, group - heads_before * heads)
+    tile.rows = tile.key_heads * tile.tokens * tile.heads
+
+
 @step
-def list_tiles(job: KeyedJob, plan: Plan, sequence: Sequence, full_rows: int) -> None:
-    """`full_rows` is the size of a tile under full load, which fixes the segments."""
-    index, heads = 0, job.q.size2
+def list_tiles(job: KeyedJob, plan: Plan, workers: int, full_rows: int, folds: bool) -> None:
+    """A tile's `full_rows` under full load fix the splits, which cost nothing unless the kernel `folds`."""
+    index, sequence = 0, plan.sequence
+    # The tiles of so many heads alternate. Few keep their keys in the L3 cache, and many balance a team.
+    most_abreast = ceil_div(workers, 2)
     for n in range(sequence_count(job.q, job.cu_seqlens)):
         select_sequence(job, sequence, n)
-        first_block = sequence.first_slot // sequence.block
-        blocks = max(ceil_div(sequence.end_slot, sequence.block) - first_block, 1)
-        if job.v.present:
-            own_tiles = ceil_div(sequence.tokens, full_rows) * heads
-        else:
-            own_tiles = ceil_div(sequence.tokens * heads, full_rows)
-        shortest = _SHORTEST_SEGMENT * (2 if sequence.tokens * heads >= _MANY_ROWS else 1)
-        segment_blocks = max(
-            ceil_div(blocks, ceil_div(_ITEMS_PER_SEQUENCE, max(own_tiles, 1))), shortest // sequence.block
-        )
-        if not job.value_dim and own_tiles == 1:  # The indexer folds nothing, so segments cost it nothing.
-            segment_blocks = 1
-        runs = ceil_div(sequence.tokens, plan.tile_tokens)
-        for first_head in range(0, heads, plan.heads_abreast):
-            abreast = ceil_div(min(plan.heads_abreast, heads - first_head), plan.tile_heads)
+        first_block = sequence.first_entry // sequence.block
+        blocks = max(ceil_div(sequence.end_entry, sequence.block) - first_block, 1)
+        split_blocks = _blocks_in_split(job, sequence, blocks, full_rows, folds)
+        tokens, _, across = _tile_shape(job, plan)
+        runs = ceil_div(sequence.tokens, tokens)
+        for first_across in range(0, across, most_abreast):
+            abreast = min(most_abreast, across - first_across)
             for place in range(runs * abreast):
+                tile = plan.tiles[index]
                 # Later tokens see more keys. Taking them first leaves short items for the end.
-                tile, token = plan.tiles[index], (runs - 1 - place // abreast) * plan.tile_tokens
-                tile.n, tile.first_token = n, sequence.first_token + token
-                tile.tokens = min(plan.tile_tokens, sequence.tokens - token)
-                tile.first_head = first_head + place % abreast * plan.tile_heads
-                tile.heads = min(plan.tile_heads, heads - tile.first_head)
-                tile.first_block, tile.segment_blocks = first_block, segment_blocks
-                tile.segments = ceil_div(blocks, segment_blocks)
+                _place_tile(job, plan, tile, runs - 1 - place // abreast, first_across + place % abreast)
+                tile.first_block, tile.split_blocks = first_block, split_blocks
+                tile.splits = ceil_div(blocks, split_blocks)
                 first, end = visible_range(job, sequence, tile.first_token + tile.tokens - 1)
                 keys = min(max(end - first, 0), blocks * sequence.block) + sequence.block
-                tile.cost = keys * (tile.tokens * tile.heads + _ROWS_PER_READ)
+                tile.cost = keys * (tile.rows + tile.key_heads * _ROWS_PER_READ)
                 index += 1
 
 
@@ -106,7 +141,7 @@ def list_items(plan: Plan, workers: int) -> None:
         tile = plan.tiles[index]
         tile.first_item, tile.items = plan.items, 1
         if tile.cost * workers > remaining:
-            tile.items = min(tile.segments, max(ceil_div(tile.cost, share), _RUNS_PER_WORKER))
+            tile.items = min(tile.splits, max(ceil_div(tile.cost, share), _RUNS_PER_WORKER))
         plan.items += tile.items
         remaining -= tile.cost
 
@@ -121,11 +156,11 @@ def tile_of(plan: Plan, item: int) -> Tile:
 
 
 @inline
-def segments_of(tile: Tile, item: int) -> tuple[int, int]:
+def splits_of(tile: Tile, item: int) -> tuple[int, int]:
     run = item - tile.first_item
-    return run * tile.segments // tile.items, (run + 1) * tile.segments // tile.items
+    return run * tile.splits // tile.items, (run + 1) * tile.splits // tile.items
 
 
 @inline
-def first_block_of(tile: Tile, segment: int) -> int:
-    return tile.first_block + segment * tile.segment_blocks
+def first_block_of(tile: Tile, split: int) -> int:
+    return tile.first_block + split * tile.split_blocks

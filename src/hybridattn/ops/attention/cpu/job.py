@@ -1,0 +1,42 @@
+"""What the two CPU kernels of attention share: their job's fields, and the size of their tiles."""
+
+from hybridattn.backends.cpu.language import inline, record, step
+from hybridattn.backends.cpu.target import SMALL_L2
+from hybridattn.backends.cpu.team import Worker
+from hybridattn.backends.cpu.tensors import Tensor
+from hybridattn.backends.cpu.vectors import ceil_div
+from hybridattn.ops.rows.cpu.job import KeyedJob, group_size
+from hybridattn.ops.rows.cpu.schedule import Plan, new_plan
+
+_TILE_NUMBERS = (60 if SMALL_L2 else 120) * 1024  # a tile's queries and outputs together
+_MOST_ROWS = 384
+# A tile copies the rows of its key head. No tile that repays that fits a small L2 cache, so more share it.
+_ROWS_PAST_L2 = 768
+
+
+@record
+class AttentionJob(KeyedJob):
+    mask: Tensor
+    sinks: Tensor
+    scale: float
+    value_dim: int
+    lse: Tensor
+
+
+@inline
+def full_tile_rows(job: AttentionJob) -> int:
+    if SMALL_L2 and job.v.present:
+        return _ROWS_PAST_L2
+    fitting = _TILE_NUMBERS // (job.q.width + job.q_rope.width + job.value_dim)
+    return min(ceil_div(fitting + 1, 64) * 64, _MOST_ROWS)
+
+
+@step
+def plan_tiles(job: AttentionJob, worker: Worker, rows: int, may_stream: bool) -> Plan:
+    """A tile holds a whole group of query heads if `rows` allows, so they share one pass over the keys."""
+    # A large machine has too few splits to share a decode step, so it cuts the group too.
+    while rows > 16 and 8 * ceil_div(job.q.size0 * job.q.size1 * job.q.size2, rows) < worker.size:
+        rows //= 2
+    group = group_size(job)
+    tokens = min(max(rows // group, 1), max(job.q.size1, 1))
+    return new_plan(job, worker, tokens, min(group, rows), may_stream)

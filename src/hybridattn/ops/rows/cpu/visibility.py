@@ -1,0 +1,180 @@
+"""Which keys a query sees, and which queries can therefore walk their keys together.
+
+A query walks a list of *entries*: every key of its sequence, or the keys of its selection in the order given.
+Blocks of entries start at fixed multiples, so a query's sums never depend on the queries beside it.
+"""
+
+from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
+from hybridattn.backends.cpu.target import SMALL_L2
+from hybridattn.backends.cpu.team import Worker, new_floats, new_record
+from hybridattn.backends.cpu.tensors import get_int32, integer_at, item_bytes, put_int32
+from hybridattn.backends.cpu.vectors import address_of, whole_vectors
+from hybridattn.ops.common.cpu_tokens import span_of
+from hybridattn.ops.rows.cpu.job import KeyedJob, group_size, key_head_count
+
+KEY_BLOCK = 96  # the most entries in a block: a multiple of every register tile's height and of every vector
+STRIP = 64  # query rows that are scored at once
+_WIDE_ROW, _WIDE_BLOCK = 320, 42  # Beside its queries, a small L2 cache holds two such blocks of wider rows.
+
+# With no more query rows for each key head, reading a key takes longer than multiplying with it.
+_STREAMED_ROWS = 8
+# A streamed block takes key heads until a token's rows fill this much, and tokens until they all fill that.
+_STREAMED_TOKEN_BYTES, _STREAMED_BLOCK_BYTES = 8 * 1024, 128 * 1024
+
+
+@record
+class Sequence(Record):
+    may_stream: bool  # The kernel's choice, which `select_sequence` keeps.
+    n: int
+    row: int  # of the batch
+    first_token: int
+    tokens: int
+    start: int  # the first key that is not padding
+    length: int
+    unit: int  # keys in a unit of the selection
+    first_entry: int  # No query of the sequence sees an entry outside of these.
+    end_entry: int
+    # These three fix the order of sums, so they follow from the sequence's own sizes alone.
+    streamed: bool  # Memory sets its pace, as in decoding with few query heads for each key head.
+    block: int  # entries in a block
+    key_heads: int  # whose rows are read in one walk
+    # The page last looked up holds keys `page_first` to `page_end`, the first of them in row `page_row`.
+    page: int
+    page_first: int
+    page_end: int
+    page_row: int
+
+
+@record
+class Cohort(Record):
+    """Queries that walk the same entries. Its *rows* are ordered by key head, then token, then query head."""
+
+    first_token: int
+    tokens: int
+    first_key_head: int
+    key_heads: int
+    first_head: int
+    heads: int  # for each key head. With several key heads, that is the whole group.
+    rows: int
+    first_key: int  # that any row sees
+    end_key: int
+    first_entry: int
+    end_entry: int
+    firsts: Floats  # Each row sees the keys from here...
+    ends: Floats  # ...to here. Both hold int32.
+
+
+@step
+def new_sequence(worker: Worker, may_stream: bool) -> Sequence:
+    sequence = Sequence(new_record(worker))
+    sequence.may_stream = may_stream
+    return sequence
+
+
+@step
+def new_cohort(worker: Worker, rows: int) -> Cohort:
+    cohort = Cohort(new_record(worker))
+    cohort.firsts, cohort.ends = new_floats(worker, rows), new_floats(worker, rows)
+    return cohort
+
+
+@inline
+def visible_range(job: KeyedJob, sequence: Sequence, token: int) -> tuple[int, int]:
+    """The first key that a token sees, and the end of them."""
+    if job.positions.present:
+        position = integer_at(job.positions, sequence.row, token)
+    else:
+        position = sequence.length - sequence.tokens + token - sequence.first_token
+    first = max(sequence.start, position - job.window + 1) if job.window else sequence.start
+    return first, min(position + 1, sequence.length) if job.causal else sequence.length
+
+
+@inline
+def _choose_blocks(job: KeyedJob, sequence: Sequence) -> None:
+    rows = sequence.tokens * group_size(job)
+    sequence.streamed, sequence.key_heads = sequence.may_stream and 0 < rows <= _STREAMED_ROWS, 1
+    sequence.block = _WIDE_BLOCK if SMALL_L2 and job.q.width > _WIDE_ROW else KEY_BLOCK
+    if sequence.streamed and job.v.present:
+        head_bytes = (job.k.width + job.v.width) * item_bytes(job.k.dtype)
+        # A token's key heads lie side by side, so reading them together reads memory in order.
+        # All tokens must then be one cohort, which a window or a selection could part.
+        if sequence.tokens == 1 or not (job.indices.present or job.window):
+            fitting = min(STRIP // rows, _STREAMED_TOKEN_BYTES // head_bytes)
+            sequence.key_heads = max(min(key_head_count(job), fitting), 1)
+        tokens = _STREAMED_BLOCK_BYTES // (sequence.key_heads * head_bytes)
+        sequence.block = min(max(tokens & -16, 16), KEY_BLOCK)
+
+
+@step
+def select_sequence(job: KeyedJob, sequence: Sequence, n: int) -> None:
+    span = span_of(job.q, job.cu_seqlens, n)
+    sequence.n, sequence.row = n, span.row
+    sequence.first_token, sequence.tokens = span.first, span.end - span.first
+    keys = span_of(job.k, job.cu_seqlens_k, n)
+    sequence.length = integer_at(job.seq_lens, n) if job.seq_lens.present else keys.end - keys.first
+    sequence.start = min(integer_at(job.seq_starts, n), sequence.length) if job.seq_starts.present else 0
+    sequence.unit = min(job.block_size, max(sequence.length, 1))
+    sequence.page, sequence.page_row, sequence.page_first = keys.row, keys.first, 0
+    sequence.page_end = 0 if job.page_table.present else sequence.length
+    sequence.first_entry, sequence.end_entry = sequence.start, sequence.length
+    if job.indices.present:
+        sequence.first_entry, sequence.end_entry = 0, job.indices.width * sequence.unit
+    elif not job.positions.present:
+        sequence.first_entry = visible_range(job, sequence, span.first)[0]
+    _choose_blocks(job, sequence)
+
+
+@step
+def _walks_same_keys(job: KeyedJob, sequence: Sequence, token: int) -> bool:
+    """Whether a token can join the one before it, without reading a row that neither of them counts."""
+    earlier_first, earlier_end = visible_range(job, sequence, token - 1)
+    first, end = visible_range(job, sequence, token)
+    if job.window and (first > earlier_end or earlier_first > end):
+        return False
+    for place in range(job.indices.width):
+        unit = integer_at(job.indices, sequence.row, token, place)
+        if unit != integer_at(job.indices, sequence.row, token - 1, place):
+            return False
+    return True
+
+
+@step
+def form_cohort(job: KeyedJob, sequence: Sequence, cohort: Cohort, first_token: int, end_token: int) -> None:
+    """Takes as many tokens as can share their keys. The cohort's heads must be set."""
+    tokens = 1
+    while first_token + tokens < end_token and _walks_same_keys(job, sequence, first_token + tokens):
+        tokens += 1
+    cohort.first_token, cohort.tokens = first_token, tokens
+    cohort.rows = cohort.key_heads * tokens * cohort.heads
+    cohort.first_key, cohort.end_key, row = sequence.length, 0, 0
+    for _ in range(cohort.key_heads):
+        for token in range(first_token, first_token + tokens):
+            first, end = visible_range(job, sequence, token)
+            if first < end:
+                cohort.first_key, cohort.end_key = min(cohort.first_key, first), max(cohort.end_key, end)
+            # Lanes past the last row repeat it.
+            end_row = row + cohort.heads if row + cohort.heads < cohort.rows else whole_vectors(cohort.rows)
+            for lane in range(row, end_row):
+                put_int32(address_of(cohort.firsts + lane), first)
+                put_int32(address_of(cohort.ends + lane), end)
+            row = end_row
+    cohort.first_entry, cohort.end_entry = cohort.first_key, cohort.end_key
+    if job.indices.present:
+        units = job.indices.width
+        while units > 0 and integer_at(job.indices, sequence.row, first_token, units - 1) < 0:
+            units -= 1
+        cohort.first_entry, cohort.end_entry = 0, units * sequence.unit
+
+
+@inline
+def range_of_row(cohort: Cohort, row: int) -> tuple[int, int]:
+    return get_int32(address_of(cohort.firsts + row)), get_int32(address_of(cohort.ends + row))
+
+
+@inline
+def place_of(sequence: Sequence, cohort: Cohort, row: int) -> tuple[int, int, int]:
+    """The batch row, token and query head of one of the cohort's rows."""
+    # The tests spare most callers a division.
+    key_head, row = divmod(row, cohort.tokens * cohort.heads) if cohort.key_heads > 1 else (0, row)
+    token, head = divmod(row, cohort.heads) if cohort.heads > 1 else (row, 0)
+    return sequence.row, cohort.first_token + token, cohort.first_head + key_head * cohort.heads + head
