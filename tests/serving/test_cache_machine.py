@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -15,9 +14,10 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from serving.books import expect_balanced, poison_what_is_free
 from serving.tiny_hybrid import TinyHybrid, tensors_of
 
-from hybridattn.cache import DeltaStore, OutOfPagesError, OutOfSlotsError
+from hybridattn.cache import OutOfPagesError, OutOfSlotsError
 
 PAGES, SEQUENCES, CHECKPOINTS, MAX_DRAFTS = 10, 3, 3, 3
 
@@ -27,13 +27,15 @@ alive = precondition(lambda self: self.tokens)
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, model, seen):
+    def __init__(self, model, seen, forgets):
         super().__init__()
-        self.model, self.seen = model, seen
+        self.model, self.seen, self.forgets = model, seen, forgets
         self.tokens, self.drafts, self.history = {}, {}, [[]]
 
-    @initialize(page_size=st.sampled_from([3, 2, 1]))
-    def start(self, page_size):
+    @initialize(rows=st.sampled_from([3, 2, 1]), borrowing=st.booleans())
+    def start(self, rows, borrowing):
+        page_size = rows * max(getattr(layer, "every", 1) for layer in self.model.layers)
+        step_tokens = 1 if borrowing else 7 * SEQUENCES
         self.cache = self.model.cache(
             pages=PAGES,
             page_size=page_size,
@@ -41,12 +43,20 @@ class Machine(RuleBasedStateMachine):
             checkpoints=CHECKPOINTS,
             checkpoint_interval=2 * page_size,
             max_drafts=MAX_DRAFTS,
+            step_tokens=step_tokens,
         )
-        self.buffers = self.cache.buffers(tokens=7 * SEQUENCES, sequences=SEQUENCES, max_length=100)
-        self.recurrent = any(isinstance(store, DeltaStore) for store in self.cache.layers)
+        self.buffers = None
+        if not borrowing:
+            self.buffers = self.cache.buffers(tokens=step_tokens, sequences=SEQUENCES, max_length=100)
 
     def pick(self, data):
         return data.draw(st.sampled_from(sorted(self.tokens)))
+
+    def draw_step(self, data):
+        new = data.draw(st.dictionaries(st.sampled_from(sorted(self.tokens)), runs, min_size=1))
+        return new, {
+            key: min(len(run), MAX_DRAFTS - data.draw(st.integers(0, MAX_DRAFTS))) for key, run in new.items()
+        }
 
     def snapshot(self):
         lengths = {sequence: self.cache.length(sequence) for sequence in self.tokens}
@@ -91,11 +101,7 @@ class Machine(RuleBasedStateMachine):
     @alive
     @rule(data=st.data(), fixed=st.booleans(), then=st.sampled_from(["fork", "roll back", "go on"]))
     def extend(self, data, fixed, then):
-        new = data.draw(st.dictionaries(st.sampled_from(sorted(self.tokens)), runs, min_size=1))
-        drafts = {
-            key: min(len(run), MAX_DRAFTS - data.draw(st.integers(0, MAX_DRAFTS))) for key, run in new.items()
-        }
-        self.run(new, drafts, self.buffers if fixed else None)
+        self.run(*self.draw_step(data), self.buffers if fixed else None)
         if then == "fork":
             self.fork(data)
         elif then == "roll back":
@@ -106,7 +112,7 @@ class Machine(RuleBasedStateMachine):
     def roll_back(self, data):
         rejected = {}
         for sequence, tokens in self.tokens.items():
-            limit = self.drafts[sequence] if self.recurrent else len(tokens)
+            limit = self.drafts[sequence] if self.forgets else len(tokens)
             rejected[sequence] = count = data.draw(st.integers(0, limit))
             self.seen["partial rollback"] += 0 < count < limit
             self.tokens[sequence], self.drafts[sequence] = tokens[: len(tokens) - count], 0
@@ -147,41 +153,20 @@ class Machine(RuleBasedStateMachine):
         self.expect_full(OutOfPagesError, lambda: self.model.feed(self.cache, {sequence: too_many}))
 
     @alive
-    @rule(data=st.data(), run=runs)
-    def abandon_a_step(self, data, run):
-        with pytest.raises((InterruptedError, OutOfPagesError)), self.cache.step({self.pick(data): run}):
+    @rule(data=st.data())
+    def abandon_a_step(self, data):
+        new, drafts = self.draw_step(data)
+        held = self.cache.usage.held_pages
+        with pytest.raises((InterruptedError, OutOfPagesError)), self.cache.step(new, drafts=drafts) as batch:
+            if not self.cache._sizes.recurrent:
+                self.model(batch.tokens, batch)  # Rows can be taken back even after they are written.
             raise InterruptedError
+        assert self.cache.usage.held_pages == held
 
     @invariant()
-    def nothing_leaks(self):
-        cache, pool = self.cache, self.cache._pool
-        assert {sequence: cache.length(sequence) for sequence in self.tokens} == {
-            sequence: len(tokens) for sequence, tokens in self.tokens.items()
-        }
-        held = [page for row in cache._sequences.rows.values() for page in cache._sequences.pages(row)]
-        assert pool.holders.tolist() == np.bincount(held, minlength=PAGES).tolist()
-        assert sorted([*set(held), *pool.idle, *pool.free]) == list(range(PAGES))
-        assert cache.usage.checkpoints + cache.usage.free_checkpoints == CHECKPOINTS * self.recurrent
-
-    @invariant()
-    def pages_are_labelled_with_their_tokens(self):
-        sequences = self.cache._sequences
-        for sequence, tokens in self.tokens.items():
-            labels = self.cache._pool.tokens[sequences.pages(sequences.rows[sequence])]
-            assert labels.ravel()[: len(tokens)].tolist() == tokens
-
-    @invariant()
-    def poison_what_is_free(self):
-        sequences = self.cache._sequences
-        rows = sequences.free_rows
-        slots = [*sequences.slots[rows], *sequences.spare_slots[rows], *self.cache._checkpoints.free]
-        for store in self.cache.layers:
-            if isinstance(store, DeltaStore):
-                store.states[slots] = store.histories[slots] = store.draft_inputs[rows] = torch.nan
-                continue
-            for pages in store.rows, store.index_keys:
-                if pages is not None:
-                    pages[self.cache._pool.free] = torch.nan
+    def nothing_leaks_and_nothing_free_is_needed(self):
+        expect_balanced(self.cache, self.tokens)
+        poison_what_is_free(self.cache)
 
     def teardown(self):
         if not hasattr(self, "cache"):
@@ -189,17 +174,23 @@ class Machine(RuleBasedStateMachine):
         for sequence in self.tokens:
             self.cache.free(sequence)
         self.cache.evict()
-        assert self.cache.usage == (0, 0, 0, PAGES, 0, CHECKPOINTS * self.recurrent)
+        assert self.cache.usage == (0, 0, 0, PAGES, 0, CHECKPOINTS * self.forgets)
 
 
 @pytest.mark.parametrize(
     ("layers", "dtype"),
-    [(("kda", "sparse"), torch.float64), (("mla", "kda", "kda"), torch.float32), (("mla",), torch.float32)],
-    ids=["sparse hybrid in float64", "hybrid", "pages only"],
+    [
+        (("kda", "sparse"), torch.float64),
+        (("mla", "kda", "kda"), torch.float32),
+        (("mla",), torch.float32),
+        (("pooled",), torch.float64),
+        (("sum", "pooled"), torch.float64),
+    ],
+    ids=["sparse hybrid in float64", "hybrid", "pages only", "windows and pooled rows", "every kind of part"],
 )
 def test_any_life_of_the_cache_equals_recomputing(layers, dtype):
     model, seen = TinyHybrid(*layers, dtype=dtype), Counter()
     options = settings(max_examples=30, stateful_step_count=40)
-    run_state_machine_as_test(lambda: Machine(model, seen), settings=options)
+    run_state_machine_as_test(lambda: Machine(model, seen, forgets=layers != ("mla",)), settings=options)
     events = {"hit", "fork", "partial rollback", "eviction", "OutOfPagesError", "OutOfSlotsError"}
     assert set(+seen) == events

@@ -38,7 +38,8 @@ def test_one_prefill_call_leaves_checkpoints_along_the_prompt(model):
 
 def test_a_prompt_that_leaves_the_tree_takes_a_checkpoint_at_the_fork(model):
     cache = model.cache(pages=32)
-    assert [model.serve(cache, TEXT[:12] + [question] * 9) for question in range(3)] == [0, 0, 12]
+    # The questions are so long that no bet on a dropped opener lies at the fork.
+    assert [model.serve(cache, TEXT[:12] + [question] * 21) for question in range(3)] == [0, 0, 12]
 
 
 def test_a_model_of_pages_alone_resumes_at_any_page():

@@ -1,6 +1,7 @@
 """A small model of the public layers, and ways to run it with and without a cache."""
 
 import torch
+from serving.own_layers import DecayingSum, PooledRows
 
 from hybridattn.cache import HybridCache
 from hybridattn.nn import (
@@ -36,7 +37,15 @@ def sparse_layer(*, topk=3, block_size=1, **options):
     return mla_layer(indexer=IndexerConfig(heads=16, head_dim=8, topk=topk, block_size=block_size), **options)
 
 
-LAYERS = {"kda": kda_layer, "gdn": gdn_layer, "gqa": gqa_layer, "mla": mla_layer, "sparse": sparse_layer}
+LAYERS = {
+    "kda": kda_layer,
+    "gdn": gdn_layer,
+    "gqa": gqa_layer,
+    "mla": mla_layer,
+    "sparse": sparse_layer,
+    "pooled": PooledRows,
+    "sum": DecayingSum,
+}
 
 
 class TinyHybrid(torch.nn.Module):
@@ -81,4 +90,8 @@ class TinyHybrid(torch.nn.Module):
 
 
 def tensors_of(cache):
-    return [x for store in cache.layers for x in store if isinstance(x, torch.Tensor)]
+    return [x for store in cache.layers for x in named_tensors(store).values()]
+
+
+def named_tensors(store):
+    return getattr(store, "tensors", None) or {name: getattr(store, name) for name in store.spec.parts()}

@@ -1,9 +1,10 @@
-"""The serving cache of hybrid models: latent pages, recurrent states, prefix reuse and rollback."""
+"""The serving cache of hybrid models: pages, windows, recurrent states, prefix reuse and rollback."""
 
 from hybridattn.cache.batch import Batch, BatchBuffers, LayerCache, RowLayout
 from hybridattn.cache.errors import CacheFullError, OutOfPagesError, OutOfSlotsError
 from hybridattn.cache.hybrid import HybridCache, Usage
 from hybridattn.cache.parts import DraftLog, LayerSpec, LayerStore, PagedRows, Slot, Spec
+from hybridattn.cache.sizes import Footprint
 from hybridattn.cache.storage import (
     DeltaSpec,
     DeltaStore,
@@ -12,7 +13,6 @@ from hybridattn.cache.storage import (
     LatentSpec,
     LatentStore,
 )
-from hybridattn.cache.tensors import Footprint
 
 __all__ = [
     "Batch",

@@ -20,6 +20,9 @@ class Lease:
     def __init__(self, stores: tuple[Any, ...]) -> None:
         self.stores: tuple[Any, ...] | None = stores
 
+    def end(self) -> None:
+        self.stores = None
+
 
 class RowLayout(NamedTuple):
     """Where a step finds the rows of one spacing."""

@@ -1,18 +1,26 @@
 """`HybridCache`: every layer's pages and states, for all sequences."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from hybridattn.cache.batch import Batch, BatchBuffers, BatchShape, HostBatch, Lease
+from hybridattn.cache.batch import Batch, BatchBuffers, BatchShape
+from hybridattn.cache.checkpoints import Checkpoints
+from hybridattn.cache.journal import Journal, WatchedExit
 from hybridattn.cache.parts import Spec, check_count
-from hybridattn.cache.prefix import Checkpoints, PagePool
-from hybridattn.cache.sequences import Sequences, Tokens, read_tokens
+from hybridattn.cache.prefix import PagePool
+from hybridattn.cache.rollback import count_drafts, rollback_tasks
+from hybridattn.cache.sequences import Reuse, Sequences, Tokens, read_tokens
+from hybridattn.cache.sizes import Sizes
 from hybridattn.cache.step import Step
-from hybridattn.cache.tensors import Storage
+from hybridattn.cache.tensors import Tensors
+from hybridattn.cache.windows import Copies
+from hybridattn.cache.wishes import Fork
 from hybridattn.ops.common import checks
 
 
@@ -28,18 +36,23 @@ class Usage(NamedTuple):
 
 
 class HybridCache:
-    """Latent pages, indexer keys, and KDA and convolution states for all layers of a model.
+    """The pages, windows and recurrent states of all layers of a model.
 
-    Use it from one thread, and on a GPU from one stream.
+    Use it from one thread, and on a GPU from one stream. Whatever exception or interrupt ends a call, the
+    call has either its whole effect or none.
 
     Args:
         layers: each layer's `cache_spec`. Layer `i` is then called with `cache=batch.layer(i)`.
         pages: how many pages of `page_size` tokens all sequences share.
         max_sequences: how many sequences can live at once.
-        checkpoints: how many recurrent states are kept for prefix reuse. Defaults to two a sequence.
+        page_size: defaults to 64, or to the least multiple of it that holds whole rows of every layer.
+        checkpoints: how many copies of a sequence's states and windows are kept for prefix reuse. Defaults
+            to two a sequence, or more where that takes at most a GiB.
         checkpoint_interval: tokens between the checkpoints that a long prompt leaves while slots are
             spare. A multiple of `page_size`; defaults to 16 pages.
-        max_drafts: how many tokens of a step `rollback` can take back, in a model with KDA layers.
+        max_drafts: how many tokens of a step `rollback` can take back, in a model with states or windows.
+        step_tokens: new tokens for which windows keep room; defaults to 32 pages. A longer step borrows
+            memory while it runs.
         dtype: that of the model's activations. States are float32, or float64 with float64.
         fp8: keep latent rows as FP8.
 
@@ -54,48 +67,35 @@ class HybridCache:
         *,
         pages: int,
         max_sequences: int,
-        page_size: int = 64,
+        page_size: int | None = None,
         checkpoints: int | None = None,
         checkpoint_interval: int | None = None,
         max_drafts: int = 0,
+        step_tokens: int | None = None,
         dtype: torch.dtype | None = None,
         fp8: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
-        for name, size in ("pages", pages), ("max_sequences", max_sequences), ("page_size", page_size):
-            checks.positive(name, size)
-        checkpoints = 2 * max_sequences if checkpoints is None else checkpoints
-        interval = 16 * page_size if checkpoint_interval is None else checkpoint_interval
-        check_count("checkpoints", checkpoints)
-        check_count("max_drafts", max_drafts)
-        checks.positive("checkpoint_interval", interval)
-        if interval % page_size:
-            raise ValueError(f"checkpoint_interval is {interval}, no multiple of the page_size {page_size}")
-        if pages * page_size >= 2**31:
-            raise ValueError(f"pages * page_size is {pages * page_size}, but must be below 2**31")
-        self._storage = storage = Storage(
+        self._sizes = sizes = Sizes(
             layers,
             pages=pages,
-            page_size=page_size,
             sequences=max_sequences,
+            page_size=page_size,
             checkpoints=checkpoints,
+            checkpoint_interval=checkpoint_interval,
             max_drafts=max_drafts,
+            step_tokens=step_tokens,
             dtype=dtype or torch.get_default_dtype(),
             fp8=fp8,
-            device=torch.get_default_device() if device is None else torch.device(device),
         )
-        if not storage.layers:
-            raise ValueError("layers must hold at least one layer's cache_spec")
-        self.layers, self.footprint, self.page_size = storage.layers, storage.footprint, page_size
-        self._recurrent = bool(storage.delta)
-        checkpoints *= self._recurrent
-        self._checkpoint_interval = interval if checkpoints else 0
-        self._checkpoints = Checkpoints(
-            range(storage.first_checkpoint, storage.first_checkpoint + checkpoints)
-        )
-        self._pool = PagePool(pages, page_size, self._checkpoints)
-        self._sequences = Sequences(max_sequences, self._pool, storage)
-        self._stepping = False
+        self._tensors = Tensors(sizes, torch.get_default_device() if device is None else torch.device(device))
+        self.layers, self.footprint = self._tensors.layers.stores, sizes.footprint()
+        self.page_size = sizes.page_size
+        slots = range(sizes.first_checkpoint, sizes.first_checkpoint + sizes.checkpoints)
+        self._checkpoints = Checkpoints(slots, self.page_size, sizes.interval)
+        self._pool = PagePool(pages, self.page_size, self._checkpoints)
+        self._sequences = Sequences(max_sequences, self._pool, self._checkpoints)
+        self._journal = Journal(self._sequences.recount, self._sequences.lose)
 
     def add(self, prompt: Tokens = (), *, namespace: Hashable = None) -> int:
         """Starts a sequence, and returns its id.
@@ -112,18 +112,29 @@ class HybridCache:
         """
         self._expect_no_step("add")
         hash(namespace)  # An unhashable one must fail here, not when a step publishes its pages.
-        tokens = read_tokens([prompt])[0].tolist()
+        tokens = read_tokens([prompt])[0]
+        sequences, checkpoints = self._sequences, self._checkpoints
         pages = self._pool.match(tokens[:-1], namespace)
-        matched = len(pages) * self.page_size
-        while self._recurrent and pages and pages[-1] not in self._checkpoints:
+        fork = Fork(len(pages), len(self._pool.published[pages[-1]].children) if pages else 0)
+        while self._sizes.forgets and pages and pages[-1] not in checkpoints:
             pages.pop()
-        sequence, row = self._sequences.add(pages, len(pages) * self.page_size, namespace)
-        if self._recurrent and pages:
-            self._storage.copy_slot(self._checkpoints.use(pages[-1]), int(self._sequences.slots[row]))
-        # Later requests resume where this one left the tree, where it can be repeated, or after it.
-        ends = (matched, len(tokens) - 1, len(tokens))
-        self._sequences.landmarks[row] = tuple(sorted({end - end % self.page_size for end in ends}))
-        return sequence
+        sequence, length = sequences.new_id(), len(pages) * self.page_size
+        undo = [partial(sequences.remove, sequence)]
+        try:
+            self._journal.open(undo)
+            reuse = Reuse(namespace, {}, anchored=len(tokens) >= self.page_size)
+            row = sequences.add(sequence, pages, length, reuse)
+            if checkpoints.capacity:
+                if pages:
+                    self._tensors.restore(checkpoints.slot(pages[-1]), length, row, sequences.slots.item(row))
+                reuse.wishes = checkpoints.plan_prompt(row, tokens, namespace, pages, fork)
+            self._journal.close()
+            return sequence
+        except BaseException:
+            self._journal.open(
+                undo
+            )  # Even after `close`: nobody could free a sequence whose id never arrived.
+            raise
 
     def fork(self, sequence: int) -> int:
         """Starts a sequence with the same tokens, and returns its id. Pages are copied only when written.
@@ -132,12 +143,33 @@ class HybridCache:
             OutOfSlotsError: the cache holds `max_sequences` sequences.
         """
         self._expect_no_step("fork")
-        return self._sequences.fork(*self._sequences.find([sequence]))
+        sequences, tensors = self._sequences, self._tensors
+        (source,) = sequences.find([sequence])
+        fork, length = sequences.new_id(), sequences.lengths.item(source)
+        undo = [partial(sequences.remove, fork)]
+        try:
+            self._journal.open(undo)
+            reuse = replace(sequences.reuse[source], latest_checkpoint=-1)
+            row = sequences.add(fork, sequences.pages[source], length, reuse)
+            sequences.writable[source], sequences.drafts[row] = 0, sequences.drafts[source]
+            tensors.copy_windows(source, row, length)
+            tensors.copy(tensors.slotted, Copies([sequences.slots.item(source)], [sequences.slots.item(row)]))
+            if sequences.drafts[source]:
+                spares = Copies([sequences.spare_slots.item(source)], [sequences.spare_slots.item(row)])
+                tensors.copy(tensors.slotted, spares)
+                tensors.copy(tensors.logs, Copies([source], [row]))
+            self._journal.close()
+            return fork
+        except BaseException:
+            self._journal.open(undo)
+            raise
 
     def free(self, sequence: int) -> None:
         """Ends a sequence. Its full pages and its checkpoints stay reusable until they are evicted."""
         self._expect_no_step("free")
-        self._sequences.remove(sequence)
+        if sequence not in self._sequences.lost:
+            self._sequences.find([sequence])
+        self._journal.run([partial(self._sequences.remove, sequence)])
 
     def evict(self, pages: int | None = None) -> int:
         """Forgets the least recently used pages that no sequence holds, by default all. Returns how many.
@@ -147,30 +179,37 @@ class HybridCache:
         self._expect_no_step("evict")
         evictable = len(self._pool.idle)
         pages = evictable if pages is None else min(check_count("pages", pages), evictable)
-        self._pool.evict(pages)
+        self._journal.run([lambda: self._pool.evict(len(self._pool.idle) - (evictable - pages))])
         return pages
 
     def length(self, sequence: int) -> int:
         """How many tokens the cache holds of a sequence."""
-        return int(self._sequences.lengths[self._sequences.find([sequence])[0]])
+        self._journal.settle()
+        return self._sequences.lengths.item(*self._sequences.find([sequence]))
+
+    @property
+    def sequences(self) -> list[int]:
+        """The ids of the live sequences, oldest first."""
+        self._journal.settle()
+        return list(self._sequences.rows)
 
     @property
     def usage(self) -> Usage:
+        self._journal.settle()
         pool, checkpoints = self._pool, self._checkpoints
-        pages = int(np.count_nonzero(pool.holders)), len(pool.idle), len(pool.free)
+        pages = len(pool.holders), len(pool.idle), len(pool.free)
         return Usage(len(self._sequences.rows), *pages, len(checkpoints), len(checkpoints.free))
 
-    @contextmanager
     def step(
         self,
         tokens: Mapping[int, Tokens],
         *,
         drafts: Mapping[int, int] | None = None,
         buffers: BatchBuffers | None = None,
-    ) -> Iterator[Batch]:
+    ) -> AbstractContextManager[Batch]:
         """Appends tokens to sequences. Run every layer once on the batch, inside the `with` block.
 
-        If the block raises, the tokens are not appended. If a KDA layer had run by then, the step's
+        If the block raises, the tokens are not appended. If a recurrent layer had run by then, the step's
         sequences have lost their state, and can only be freed.
 
         Args:
@@ -181,78 +220,34 @@ class HybridCache:
         Raises:
             OutOfPagesError: eviction cannot free enough pages. Nothing has changed.
         """
+        return _StepBlock(self._journal, partial(self._begin_step, tokens, drafts, buffers))
+
+    def _begin_step(
+        self, tokens: Mapping[int, Tokens], drafts: Mapping[int, int] | None, buffers: BatchBuffers | None
+    ) -> tuple[Step, Batch]:
         self._expect_no_step("step")
-        sequences, storage = self._sequences, self._storage
         if not isinstance(tokens, Mapping):
             raise TypeError(
                 f"tokens must map sequences to their new tokens, not be a {type(tokens).__name__}"
             )
-        rows = np.array(sequences.find(tokens), np.int64)
-        ids, counts = read_tokens(tokens.values())
-        if np.count_nonzero(counts) < len(counts):
-            raise ValueError(f"tokens holds no token for sequence {list(tokens)[counts.argmin()]}")
-        draft_counts = self._count_drafts(tokens, counts, drafts) if drafts else None
-        step = Step(sequences, self._checkpoints, storage, rows, counts, draft_counts)
-        pages = sequences.page_count(max(step.host_lengths[1], default=0))
-        if buffers is not None:
-            buffers.check_room(self, len(ids), len(rows), min(pages, len(self._pool.holders)))
-        step.reserve(self._checkpoint_interval)
-
-        lease, versions = Lease(self.layers), None
-        self._stepping = True
-        try:
-            drafting = draft_counts is not None
-            shape = BatchShape(
-                len(ids), len(rows), pages, drafting or bool(step.planned), drafting, tuple(storage.spacings)
-            )
-            host = HostBatch(shape if buffers is None else buffers.shape)
-            step.describe(host, ids, self._pool.tokens)
-            versions = storage.versions()
-            yield host.finish(storage.device, buffers, step.host_lengths, lease)
-            # A replayed graph writes without PyTorch's knowledge.
-            if buffers is None and len(rows):
-                storage.expect_written(versions)
-        except BaseException:
-            step.abort()
-            if versions and self._recurrent and (buffers is not None or storage.states_changed(versions)):
-                sequences.lost.update(tokens)
-            raise
-        else:
-            step.commit()
-        finally:
-            self._stepping, lease.stores = False, None
+        ids = list(tokens)
+        rows = self._sequences.find(ids)
+        packed, counts = read_tokens(tokens.values())
+        if not all(counts):
+            raise ValueError(f"tokens holds no token for sequence {ids[counts.index(0)]}")
+        draft_counts = count_drafts(self._sizes, ids, counts, drafts) if drafts else None
+        step = Step(self._sequences, self._tensors, ids, rows, counts, draft_counts, buffers)
+        self._journal.open(step.undo_tasks(), ids)
+        return step, step.prepare(packed)
 
     def rollback(self, rejected: Mapping[int, int]) -> None:
         """Takes back each sequence's last `rejected[sequence]` tokens.
 
-        With KDA layers, these must be drafts of the sequence's latest step, and the drafts that are kept
-        become final. The state before the drafts is advanced over the kept ones' recorded inputs.
+        With states or windows, these must be drafts of the sequence's latest step, and the drafts that are
+        kept become final. The state before the drafts is advanced over the kept ones' recorded inputs.
         """
         self._expect_no_step("rollback")
-        sequences = self._sequences
-        rows = sequences.find(rejected)
-        limits = (sequences.drafts if self._recurrent else sequences.lengths)[rows].tolist()
-        for (sequence, count), limit in zip(rejected.items(), limits):
-            if check_count(f"rejected[{sequence}]", count) > limit:
-                kind = "drafts" if self._recurrent else "tokens"
-                raise ValueError(
-                    f"cannot take back {count} tokens of sequence {sequence}: it has {limit} {kind}"
-                )
-        replays = []
-        for row, count, limit in zip(rows, rejected.values(), limits):
-            sequences.truncate(row, sequences.lengths.item(row) - int(count))
-            sequences.drafts[row] = 0
-            if self._recurrent and count:
-                sequences.slots[row], sequences.spare_slots[row] = (
-                    sequences.spare_slots[row],
-                    sequences.slots[row],
-                )
-                if count < limit:
-                    replays.append((row, limit - count))
-        if replays:
-            replayed, kept = np.array(replays).T
-            fresh = sequences.lengths[replayed] == kept
-            self._storage.replay_drafts(replayed, kept, sequences.slots[replayed], fresh)
+        self._journal.run(rollback_tasks(self._sequences, self._tensors, rejected), list(rejected))
 
     def buffers(self, *, tokens: int, sequences: int, max_length: int) -> BatchBuffers:
         """Fixed tensors for steps of up to `tokens` new tokens of `sequences` sequences.
@@ -261,35 +256,42 @@ class HybridCache:
         """
         for name, size in ("tokens", tokens), ("sequences", sequences), ("max_length", max_length):
             checks.positive(name, size)
-        pages = min(self._sequences.page_count(max_length), len(self._pool.holders))
-        drafts = self._recurrent and self._storage.max_drafts > 0
-        shape = BatchShape(
-            tokens,
-            sequences + 1,
-            pages,
-            drafts or self._checkpoint_interval > 0,
-            drafts,
-            tuple(self._storage.spacings),
-        )
-        return BatchBuffers(self, shape, self._storage.device)
-
-    def _count_drafts(
-        self, order: Iterable[int], counts: np.ndarray, drafts: Mapping[int, int]
-    ) -> np.ndarray | None:
-        places = {sequence: n for n, sequence in enumerate(order)}
-        draft_counts, limit = np.zeros_like(counts), self._storage.max_drafts
-        for sequence, count in drafts.items():
-            if sequence not in places:
-                raise ValueError(f"drafts names sequence {sequence}, which is not in tokens")
-            new = counts[places[sequence]]
-            if check_count(f"drafts[{sequence}]", count) > new:
-                raise ValueError(f"drafts[{sequence}] is {count}, but the sequence has {new} new tokens")
-            if self._recurrent:  # Pages alone can be cut anywhere, with nothing recorded.
-                if count > limit:
-                    raise ValueError(f"drafts[{sequence}] is {count}, but the cache's max_drafts is {limit}")
-                draft_counts[places[sequence]] = count
-        return draft_counts if draft_counts.any() else None
+        sizes = self._sizes
+        if sizes.rings and tokens > sizes.step_tokens:
+            raise ValueError(
+                f"tokens is {tokens}, but windows have fixed room for {sizes.step_tokens}; "
+                f"make the cache with step_tokens={tokens}"
+            )
+        pages = min(self._sequences.page_count(max_length), sizes.pages)
+        drafts = sizes.recurrent and sizes.max_drafts > 0
+        saves = drafts or (sizes.recurrent and sizes.checkpoints > 0)
+        shape = BatchShape(tokens, sequences + 1, pages, saves, drafts, sizes.spacings)
+        return BatchBuffers(self._tensors, shape, self._tensors.device)
 
     def _expect_no_step(self, method: str) -> None:
-        if self._stepping:
+        if not self._journal.settle():
             raise RuntimeError(f"{method} cannot be called inside a step; leave the `with` block first")
+
+
+class _StepBlock:
+    """What `HybridCache.step` returns."""
+
+    block: Callable[[], object] | None = None  # See `WatchedExit`.
+
+    def __init__(self, journal: Journal, begin: Callable[[], tuple[Step, Batch]]) -> None:
+        self._journal, self._begin = journal, begin
+
+    def __enter__(self) -> Batch:
+        self._step, batch = self._begin()
+        # Without a `with` statement, as in an `ExitStack`, the step is open for as long as this object lives.
+        self._journal.wait_for(self.block if self.block and self.block() else weakref.ref(self))
+        return batch
+
+    @WatchedExit
+    def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
+        step = self.__dict__.pop("_step")  # An ended step must not keep borrowed tensors alive.
+        skipped = None if error_type else step.skipped_layer()
+        failed = error_type is not None or skipped is not None
+        self._journal.run(step.undo_tasks() if failed else step.commit_tasks(), step.ids)
+        if skipped is not None:
+            raise RuntimeError(f"the step ended, but no layer ran with cache=batch.layer({skipped})")

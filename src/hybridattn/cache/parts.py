@@ -25,12 +25,14 @@ class PagedRows:
         every: row `j` stands for tokens `j * every` to `(j + 1) * every - 1`, and the last of them writes it.
         window: keep only what a query needs to see the last `window` tokens, its own among them.
         fp8_latent: a cache made with `fp8=True` keeps FP8 rows, and quantises this many leading channels.
+        expanded: the numbers that a row counts for in `Footprint.expanded_per_token`, if not its own.
     """
 
     shape: tuple[int, ...]
     every: int = 1
     window: int | None = None
     fp8_latent: int = 0
+    expanded: int | None = None
 
     def __post_init__(self) -> None:
         _check_shape(self.shape)

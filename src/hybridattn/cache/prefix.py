@@ -1,10 +1,13 @@
 """Who holds which page, and the tree of prefixes that outlive their sequences."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from hybridattn.cache.checkpoints import Checkpoints
+from hybridattn.cache.free_list import FreeList
 
 
 @dataclass(eq=False, slots=True)
@@ -17,58 +20,6 @@ class Prefix:
     children: dict[Hashable, "Prefix"] = field(default_factory=dict)
 
 
-class Checkpoints:
-    """State slots that hold the recurrent state at the end of a page.
-
-    Wanted checkpoints lie where a later request is likely to resume. The others are bets: they go first,
-    and never displace a wanted one. Within each class, the least recently used goes first. A provisional
-    checkpoint is wanted only until its sequence takes a later one, unless a request has used it by then.
-    """
-
-    def __init__(self, slots: range) -> None:
-        self.free = list(reversed(slots))
-        self._wanted: OrderedDict[int, int] = OrderedDict()  # page -> slot, oldest first
-        self._bets: OrderedDict[int, int] = OrderedDict()
-        self._provisional: set[int] = set()
-
-    def __len__(self) -> int:
-        return len(self._wanted) + len(self._bets)
-
-    def __contains__(self, page: int) -> bool:
-        return page in self._wanted or page in self._bets
-
-    def reserve(self, *, wanted: bool) -> int | None:
-        """A slot for `add`, if one can be had."""
-        if self.free:
-            return self.free.pop()
-        victims = self._bets or (self._wanted if wanted else None)
-        return self._pop(next(iter(victims))) if victims else None
-
-    def add(self, page: int, slot: int, *, wanted: bool, provisional: bool) -> None:
-        if page in self._wanted:  # Another sequence has come the same way.
-            wanted, provisional = True, False
-        self.discard(page)
-        (self._wanted if wanted else self._bets)[page] = slot
-        if provisional:
-            self._provisional.add(page)
-
-    def use(self, page: int) -> int:
-        slot = self._wanted[page] = self._pop(page)
-        return slot
-
-    def supersede(self, page: int) -> None:
-        if page in self._provisional:
-            self._bets[page] = self._pop(page)
-
-    def discard(self, page: int) -> None:
-        if page in self:
-            self.free.append(self._pop(page))
-
-    def _pop(self, page: int) -> int:
-        self._provisional.discard(page)
-        return self._bets.pop(page) if page in self._bets else self._wanted.pop(page)
-
-
 class PagePool:
     """Pages are free, held by sequences, or idle: full, unheld, and kept for reuse until room is needed.
 
@@ -77,47 +28,56 @@ class PagePool:
     """
 
     def __init__(self, pages: int, page_size: int, checkpoints: Checkpoints) -> None:
-        self.tokens = np.zeros((pages, page_size), np.int32)
-        self.holders = np.zeros(pages, np.int32)
-        self.published = np.zeros(pages, bool)
-        self.free = list(reversed(range(pages)))
+        self.capacity, self.page_size = pages, page_size
+        self.tokens = np.zeros((0, page_size), np.int32)  # It grows with the highest page in use.
+        self.holders: dict[int, int] = {}  # how many sequences hold each held page
+        self.published: dict[int, Prefix] = {}
+        self.free = FreeList(range(pages))
         self.idle: OrderedDict[int, None] = OrderedDict()
-        self._prefixes: dict[int, Prefix] = {}
         self._first_pages: dict[Hashable, Prefix] = {}
         self._checkpoints = checkpoints
 
     def take(self) -> int:
         if not self.free:
             self.evict(1)
-        page = self.free.pop()
+        page = self.free.take()
+        if page >= len(self.tokens):
+            tokens = np.zeros((min(2 * page + 16, self.capacity), self.page_size), np.int32)
+            tokens[: len(self.tokens)] = self.tokens
+            self.tokens = tokens
         self.holders[page] = 1
         return page
 
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self.holders[page] += 1
+            self.holders[page] = self.holders.get(page, 0) + 1
             self.idle.pop(page, None)
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):
-            self.holders[page] -= 1
-            if self.holders[page]:
+            if self.holders[page] > 1:
+                self.holders[page] -= 1
                 continue
-            if self.published[page]:
+            del self.holders[page]
+            if page in self.published:
                 self.idle[page] = None
             else:
-                self.free.append(page)
+                self.free.give_back(page)
+
+    def is_private(self, page: int) -> bool:
+        """Whether a page's holder may write to it."""
+        return self.holders[page] == 1 and page not in self.published
 
     def evict(self, pages: int) -> None:
         for _ in range(pages):
             self.withdraw(next(iter(self.idle)))
 
-    def match(self, tokens: list[int], namespace: Hashable) -> list[int]:
-        """The published pages that spell the start of `tokens`."""
+    def match(self, tokens: np.ndarray, namespace: Hashable) -> list[int]:
+        """The published pages that spell the start of the int32 `tokens`."""
         pages: list[int] = []
-        children, page_size = self._first_pages, self.tokens.shape[1]
-        for start in range(0, len(tokens) - page_size + 1, page_size):
-            prefix = children.get((namespace, *tokens[start : start + page_size]))
+        children = self._first_pages
+        for end in range(self.page_size, len(tokens) + 1, self.page_size):
+            prefix = children.get((namespace, tokens[end - self.page_size : end].tobytes()))
             if prefix is None:
                 break
             pages.append(prefix.page)
@@ -126,27 +86,39 @@ class PagePool:
 
     def publish(self, page: int, parent: int | None, namespace: Hashable) -> int:
         """Makes a page that just filled findable. If it has a twin, its holder is moved to that one."""
-        siblings = self._first_pages if parent is None else self._prefixes[parent].children
-        key = (namespace, *self.tokens[page].tolist())
+        siblings = self._first_pages if parent is None else self.published[parent].children
+        key = namespace, self.tokens[page].tobytes()
         twin = siblings.get(key)
         if twin is not None:
             self.hold([twin.page])
             self.release([page])
             return twin.page
-        siblings[key] = self._prefixes[page] = Prefix(page, key, siblings)
-        self.published[page] = True
+        siblings[key] = self.published[page] = Prefix(page, key, siblings)
         return page
 
     def withdraw(self, page: int) -> None:
         """Takes a page and all that follow it out of the tree."""
-        pending = [self._prefixes[page]]
-        del pending[0].siblings[pending[0].key]
-        while pending:
-            prefix = pending.pop()
-            pending += prefix.children.values()
-            del self._prefixes[prefix.page]
-            self.published[prefix.page] = False
+        first = self.published[page]
+        del first.siblings[first.key]
+        for prefix in _parents_first([first]):
+            del self.published[prefix.page]
             self._checkpoints.discard(prefix.page)
             if prefix.page in self.idle:
                 del self.idle[prefix.page]
-                self.free.append(prefix.page)
+                self.free.give_back(prefix.page)
+
+    def recount(self, held: Iterable[int]) -> None:
+        """Derives everything else from the tree, and from each sequence's pages in turn."""
+        self.holders = dict(Counter(held))
+        self.published = {prefix.page: prefix for prefix in _parents_first(self._first_pages.values())}
+        idle = self.published.keys() - self.holders.keys()
+        self.idle = OrderedDict.fromkeys(p for p in (*self.idle, *reversed(self.published)) if p in idle)
+        self.free.recount(idle.union(self.holders))
+
+
+def _parents_first(roots: Iterable[Prefix]) -> Iterator[Prefix]:
+    pending = list(roots)
+    while pending:
+        prefix = pending.pop()
+        pending += prefix.children.values()
+        yield prefix

@@ -3,139 +3,165 @@
 from array import array
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
-from itertools import chain, count
-from typing import Any
+from dataclasses import dataclass
+from itertools import chain, count, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from hybridattn.cache.checkpoints import Checkpoints
 from hybridattn.cache.errors import OutOfPagesError, OutOfSlotsError
+from hybridattn.cache.free_list import FreeList
 from hybridattn.cache.prefix import PagePool
-from hybridattn.cache.tensors import Storage
+from hybridattn.cache.wishes import Wish
 
 Tokens = Collection[int] | Tensor | np.ndarray
 
 
-def read_tokens(runs: Iterable[Tokens]) -> tuple[np.ndarray, np.ndarray]:
+def read_tokens(runs: Iterable[Tokens]) -> tuple[np.ndarray, list[int]]:
     """Runs of token ids, end to end, and the length of each."""
     lists: list[Any] = [
         run if type(run) is list or not hasattr(run, "tolist") else run.tolist() for run in runs
     ]
     try:
-        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+        lengths = list(map(len, lists))
         return np.frombuffer(array("i", list(chain.from_iterable(lists))), np.int32), lengths
     except (TypeError, OverflowError) as error:
         raise type(error)(f"tokens must be flat lists, arrays or tensors of 32-bit ids: {error}") from None
 
 
-class Sequences:
-    """Each sequence's pages and slots."""
+@dataclass(slots=True)
+class Reuse:
+    """What a sequence needs in order to leave its prefix to later ones."""
 
-    def __init__(self, capacity: int, pool: PagePool, storage: Storage) -> None:
-        pages, self.page_size = pool.tokens.shape
-        self._pool, self._storage = pool, storage
+    namespace: Hashable
+    wishes: dict[int, Wish]  # the checkpoints that its prompt asks for, by length
+    anchored: bool  # whether its prompt is long enough to have an anchor
+    latest_checkpoint: int = -1  # a page
+
+
+class Tail(NamedTuple):
+    """A partly filled page that others can see, and that a sequence is about to write."""
+
+    row: int
+    page: int
+    used: int
+
+
+class Sequences:
+    """Each sequence's length, pages and slots."""
+
+    def __init__(self, capacity: int, pool: PagePool, checkpoints: Checkpoints) -> None:
+        self.page_size, self.pool, self.checkpoints = pool.page_size, pool, checkpoints
         self._ids = count()
-        self.free_rows = list(reversed(range(capacity)))
+        self.free_rows = FreeList(range(capacity))
         self.rows: dict[int, int] = {}
         self.lost: set[int] = set()  # A step failed after it had changed these sequences' states.
-        self.namespaces: list[Hashable] = [None] * capacity
+        self.pages: dict[int, array[int]] = {}  # by row, as is all that follows
+        self.reuse: dict[int, Reuse] = {}
         self.lengths = np.zeros(capacity, np.int64)
         self.writable = np.zeros(capacity, np.int64)  # a length that is known to need no new or copied page
-        self.table = np.zeros((capacity, pages + 1), np.int32)
         self.slots = np.arange(capacity, dtype=np.int32)
         self.drafts = np.zeros(capacity, np.int64)  # how many of the last tokens can be rolled back
         self.spare_slots = self.slots + capacity  # the state before those tokens
-        self.landmarks: list[tuple[int, ...]] = [()] * capacity  # lengths at which a checkpoint is wanted
-        self.latest_checkpoint = [-1] * capacity  # a page
 
-    def add(self, pages: list[int], length: int, namespace: Hashable) -> tuple[int, int]:
-        """Returns the new sequence's id and row."""
+    def new_id(self) -> int:
         if not self.free_rows:
             raise OutOfSlotsError(f"the cache already holds its max_sequences of {len(self.rows)}")
-        sequence, row = next(self._ids), self.free_rows.pop()
-        self.rows[sequence] = row
-        self._pool.hold(pages)
-        self.table[row, : len(pages)] = pages
-        self.lengths[row], self.drafts[row], self.namespaces[row] = length, 0, namespace
-        self.landmarks[row], self.latest_checkpoint[row] = (), -1
-        return sequence, row
+        return next(self._ids)
 
-    def fork(self, source: int) -> int:
-        """Returns the id of a copy of the row `source`."""
-        fork, row = self.add(self.pages(source), self.lengths.item(source), self.namespaces[source])
-        self.landmarks[row], self.writable[source] = self.landmarks[source], 0
-        self._storage.copy_slot(self.slots.item(source), self.slots.item(row))
-        if self.drafts[source]:
-            self.drafts[row] = self.drafts[source]
-            self._storage.copy_slot(self.spare_slots.item(source), self.spare_slots.item(row))
-            self._storage.copy_drafts(source, row)
-        return fork
+    def add(self, sequence: int, pages: Collection[int], length: int, reuse: Reuse) -> int:
+        """Returns the new sequence's row."""
+        row = self.free_rows.take()
+        self.pages[row], self.reuse[row] = array("i", pages), reuse
+        self.lengths[row], self.drafts[row], self.writable[row] = length, 0, 0
+        self.rows[sequence] = row
+        self.pool.hold(pages)
+        return row
 
     def remove(self, sequence: int) -> None:
+        """Ends a sequence, if it still lives."""
+        row = self.rows.pop(sequence, None)
         self.lost.discard(sequence)
-        (row,) = self.find([sequence])
-        self.truncate(row, 0)
-        self.free_rows.append(self.rows.pop(sequence))
+        if row is not None:
+            del self.reuse[row]
+            self.pool.release(self.pages.pop(row))
+            self.checkpoints.disown(row)
+            self.free_rows.give_back(row)
+
+    def lose(self, sequences: Collection[int]) -> None:
+        self.lost.update(sequences)
 
     def find(self, sequences: Collection[int]) -> list[int]:
         if self.lost and not self.lost.isdisjoint(sequences):
             lost = min(self.lost.intersection(sequences))
-            raise RuntimeError(f"sequence {lost} lost its state in a step that failed halfway; free it")
+            raise RuntimeError(f"sequence {lost} lost its state in a call that failed halfway; free it")
         try:
-            return [self.rows[sequence] for sequence in sequences]
+            return list(map(self.rows.__getitem__, sequences))
         except KeyError as error:
             raise KeyError(f"the cache holds no sequence {error}") from None
 
     def page_count(self, length: Any) -> Any:
         return (length + (self.page_size - 1)) // self.page_size
 
-    def pages(self, row: int) -> list[int]:
-        return self.table[row, : self.page_count(self.lengths[row])].tolist()
+    def page_table(self, rows: list[int], width: int) -> np.ndarray:
+        """The pages of `rows`, filled up with zeros."""
+        own = map(array.tobytes, map(self.pages.__getitem__, rows))
+        table = b"".join(map(bytes.ljust, own, repeat(4 * width), repeat(b"\0")))
+        return np.ndarray((len(rows), width), np.int32, table)
 
-    def truncate(self, row: int, length: int, *, held_length: int | None = None) -> None:
-        pool, kept = self._pool, self.page_count(length)
-        held = self.page_count(self.lengths.item(row) if held_length is None else held_length)
-        if kept < held:
-            pool.release(self.table[row, kept:held].tolist())
-            self.table[row, kept:held] = 0
-        tail = self.table.item(row, kept - 1)
-        shared = pool.holders.item(tail) > 1 or pool.published.item(tail)
-        self.lengths[row], self.writable[row] = length, 0 if shared else kept * self.page_size
+    def truncate(self, row: int, length: int) -> None:
+        pages, kept = self.pages[row], self.page_count(length)
+        self.lengths[row] = length
+        if kept < len(pages):
+            self.pool.release(pages[kept:])
+            del pages[kept:]
+        self.writable[row] = kept * self.page_size if kept and self.pool.is_private(pages[-1]) else 0
 
-    def make_room(self, rows: np.ndarray, ends: np.ndarray) -> None:
-        """Gives each row pages of its own for the tokens up to its end, or raises and changes nothing."""
-        pool, table = self._pool, self.table
-        tails, gaps = [], []
+    def plan_room(self, rows: np.ndarray, ends: np.ndarray) -> tuple[list[Tail], list[tuple[int, int]]]:
+        """What `rows` need to grow to `ends`: tails to make their own, and (row, page count) pairs.
+
+        Raises:
+            OutOfPagesError: eviction could not free enough pages.
+        """
+        pool, tails, short, wanted = self.pool, [], [], 0
         for n in (ends > self.writable[rows]).nonzero()[0].tolist():
-            row = rows.item(n)
-            length, needed = self.lengths.item(row), self.page_count(ends.item(n))
-            index, used = divmod(length, self.page_size)
-            if used:
-                tails.append((row, index, used, table.item(row, index)))
-            gaps.append((row, range(self.page_count(length), needed)))
-        wanted, room = sum(len(gap) for _, gap in gaps), len(pool.free) + len(pool.idle)
+            row, needed = rows.item(n), self.page_count(ends.item(n))
+            pages, used = self.pages[row], self.lengths.item(row) % self.page_size
+            if used and not pool.is_private(pages[-1]):
+                tails.append(Tail(row, pages[-1], used))
+            short.append((row, needed))
+            wanted += needed - len(pages)
         if tails:
-            # Where all holders of a page write to it, the last of them keeps it.
-            writers = Counter(page for *_, page in tails)
-            wanted += sum(min(number, pool.holders.item(page) - 1) for page, number in writers.items())
-        if wanted > room:
+            # Where all holders of a page write to it, the last keeps it. That is the one with the most rows
+            # in it, so that its new rows replace none of the others', should the step be undone.
+            tails.sort(key=lambda tail: tail.used)
+            writers = Counter(tail.page for tail in tails)
+            wanted += sum(min(number, pool.holders[page] - 1) for page, number in writers.items())
+        if wanted and wanted > (room := len(pool.free) + len(pool.idle)):
             raise OutOfPagesError(f"the step needs {wanted} more pages, but {room} are free or evictable")
-        for row, index, _, page in tails:
-            if pool.holders[page] > 1:
-                table[row, index] = copy = pool.take()
-                pool.tokens[copy] = pool.tokens[page]
-                self._storage.copy_page(page, copy)
-                pool.release([page])
-            elif pool.published[page]:
-                pool.withdraw(page)
-        for row, gap in gaps:
-            for index in gap:
-                table[row, index] = pool.take()
-            self.writable[row] = gap.stop * self.page_size
+        return tails, short
+
+    def grow(self, row: int, page_count: int) -> None:
+        pages = self.pages[row]
+        while len(pages) < page_count:
+            pages.append(self.pool.take())
+        self.writable[row] = page_count * self.page_size
 
     def publish(self, row: int, start: int, end: int) -> None:
         """Offers the pages that the tokens from `start` to `end` filled to later sequences."""
-        pages = self.table[row]
+        pages, namespace = self.pages[row], self.reuse[row].namespace
         for index in range(start // self.page_size, end // self.page_size):
-            parent = int(pages[index - 1]) if index else None
-            pages[index] = self._pool.publish(int(pages[index]), parent, self.namespaces[row])
+            pages[index] = self.pool.publish(pages[index], pages[index - 1] if index else None, namespace)
+
+    def recount(self) -> None:
+        """Derives every tally, the pool's and the checkpoints' too, from the facts. See `journal`."""
+        rows = set(self.rows.values())
+        self.free_rows.recount(rows)
+        self.lost.intersection_update(self.rows)
+        self.pages = {row: self.pages[row] for row in rows}
+        self.reuse = {row: self.reuse[row] for row in rows}
+        self.writable[list(rows)] = 0
+        self.pool.recount(chain.from_iterable(self.pages.values()))
+        self.checkpoints.recount(self.pool.published, rows)

@@ -27,7 +27,8 @@ class LatentSpec:
     expanded_dim: int = 0
 
     def parts(self) -> dict[str, Part]:
-        rows = PagedRows((self.latent_dim + self.rope_dim,), fp8_latent=self.latent_dim)
+        width = self.latent_dim + self.rope_dim
+        rows = PagedRows((width,), fp8_latent=self.latent_dim, expanded=self.expanded_dim)
         return (
             {"rows": rows, "index_keys": PagedRows((self.index_dim,))} if self.index_dim else {"rows": rows}
         )

@@ -1,144 +1,143 @@
-"""Every layer's tensors."""
+"""Every layer's tensors, and the copies that run across all layers."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import mmap
+from collections.abc import Mapping, Sequence
+from math import prod
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hybridattn.backends.cpu.pages import prefer_huge_pages
-from hybridattn.cache.parts import DraftLog, PagedRows, Part, Slot, Spacing, Spec
-from hybridattn.ops.common import checks
-from hybridattn.ops.rows.fp8 import fp8_row_bytes
+from hybridattn.backends.cpu.pages import HUGE_PAGE, prefer_huge_pages
+from hybridattn.cache.parts import DraftLog, Part, Slot
+from hybridattn.cache.sizes import Sizes
+from hybridattn.cache.windows import Copies
+
+_VERSION = attrgetter("_version")
+_LARGE_ENTRY = 1 << 18  # bytes. Copying these one by one beats gathering them first, on a CPU.
 
 
-class Footprint(NamedTuple):
-    """Bytes over all layers."""
+class Layers:
+    """The stores that a step lends out, and what the version counters of their tensors say about it."""
 
-    per_token: int  # latent rows and indexer keys
-    expanded_per_token: int  # the same with keys and values for each head, in the cache's dtype
-    per_sequence: int  # recurrent and convolution state, and with `max_drafts` all that rollback needs
-    per_checkpoint: int
-    total: int  # everything allocated
+    def __init__(self, sizes: Sizes, tensors: Sequence[Mapping[str, Tensor]]) -> None:
+        self.tensors = tensors
+        self.stores = tuple(spec.store(own) for (spec, _), own in zip(sizes.layers, tensors))
+        # Each layer's first tensor shows that it ran. A write to a slot or a draft log cannot be undone.
+        lasting = (Slot, DraftLog) if sizes.max_drafts else Slot
+        firsts, rest = [], []
+        for (_, parts), own in zip(sizes.layers, tensors):
+            first, *others = [(own[name], isinstance(part, lasting)) for name, part in parts.items()]
+            firsts.append(first)
+            rest += [(tensor, lasts) for tensor, lasts in others if lasts]
+        self._watched, self._lasts = zip(*firsts, *rest)
 
-    def __str__(self) -> str:
-        return (
-            f"{self.per_token:,} B a token (expanded: {self.expanded_per_token:,} B), "
-            f"{self.per_sequence:,} B a sequence, {self.per_checkpoint:,} B a checkpoint, "
-            f"{self.total:,} B in all"
-        )
+    def versions(self) -> list[int]:
+        return list(map(_VERSION, self._watched))
+
+    def first_unwritten(self, versions: Sequence[int]) -> int | None:
+        for index in range(len(self.stores)):
+            if self._watched[index]._version == versions[index]:
+                return index
+        return None
+
+    def states_changed(self, versions: Sequence[int]) -> bool:
+        return any(lasts and old != new for lasts, old, new in zip(self._lasts, versions, self.versions()))
 
 
-class Storage:
-    """Every layer's tensors, and the copies that run across all layers.
+class Tensors:
+    """Every part's tensor, by layer and by kind.
 
     Layers never share an allocation: `torch.compile` would copy aliased tensors that are written in place.
     """
 
-    # Inference tensors have no version counter, and could not be written outside inference mode.
-    @torch.inference_mode(False)
-    def __init__(
-        self,
-        specs: Iterable[Spec],
-        *,
-        pages: int,
-        page_size: int,
-        sequences: int,
-        checkpoints: int,
-        max_drafts: int,
-        dtype: torch.dtype,
-        fp8: bool,
-        device: torch.device,
-    ) -> None:
-        if dtype not in checks.FLOATS:
-            raise TypeError(f"dtype must be that of the model's activations, not {dtype}; FP8 is fp8=True")
-        own_slots = 2 if max_drafts else 1
-        self.first_checkpoint = own_slots * sequences
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        self.sizes, self.device = sizes, device
+        self.paged: list[Tensor] = []
+        self.slotted: list[Tensor] = []
+        self.logs: list[Tensor] = []
+        self.windowed: dict[int, list[Tensor]] = {window: [] for window in sizes.rings}
+        named = [{name: self._allocate(part) for name, part in parts.items()} for _, parts in sizes.layers]
+        self.layers = Layers(sizes, named)
+        self._recurrent = [
+            store
+            for store, (_, parts) in zip(self.layers.stores, sizes.layers)
+            if any(isinstance(part, Slot) for part in parts.values())
+        ]
 
-        def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            tensor = torch.empty(shape, dtype=dtype, device=device)
-            prefer_huge_pages((tensor,))
-            return tensor.zero_()
+    def _allocate(self, part: Part) -> Tensor:
+        shape, dtype = self.sizes.entry(part)
+        tensor = _zeros((self.sizes.entries(part), *shape), dtype, self.device)
+        if isinstance(part, Slot):
+            self.slotted.append(tensor)
+        elif isinstance(part, DraftLog):
+            self.logs.append(tensor)
+        else:
+            (self.paged if part.window is None else self.windowed[part.window]).append(tensor)
+        return tensor
 
-        def allocate(part: Part) -> Tensor:
-            wide = torch.promote_types(dtype, torch.float32)
-            if isinstance(part, Slot):
-                return zeros((self.first_checkpoint + checkpoints, *part.shape), wide)
-            if isinstance(part, DraftLog):
-                return zeros((sequences, max_drafts, part.width), wide)
-            if page_size % part.every:
-                raise ValueError(f"page_size is {page_size}, but a row stands for {part.every} tokens")
-            rows = pages, page_size // part.every
-            if fp8 and part.fp8_latent:
-                width = fp8_row_bytes(part.fp8_latent, part.shape[0] - part.fp8_latent)
-                return zeros((*rows, width), torch.uint8)
-            return zeros((*rows, *part.shape), dtype)
+    def borrow(self, window: int, pages: int) -> list[Tensor]:
+        """Tensors like a window's own, for one step."""
+        return [_zeros((pages, *like.shape[1:]), like.dtype, self.device) for like in self.windowed[window]]
 
-        self.device, self.max_drafts = device, max_drafts
-        layers, self.delta, self._main, self._recurrent = [], [], [], []
-        self._paged, self._slotted, self._logs = [], [], []
-        self.spacings: list[Spacing] = []
-        expanded = 0
-        for spec in specs:
-            if not isinstance(spec, Spec):
-                raise TypeError(f"layers must hold each layer's cache_spec, not a {type(spec).__name__}")
-            parts = spec.parts()
-            tensors = {name: allocate(part) for name, part in parts.items()}
-            layers.append(spec.store(tensors))
-            self._main.append(next(iter(tensors.values())))
-            self._recurrent.append(any(isinstance(part, Slot) for part in parts.values()))
-            self.delta += layers[-1:] * self._recurrent[-1]
-            for name, part in parts.items():
-                {PagedRows: self._paged, Slot: self._slotted, DraftLog: self._logs}[type(part)].append(
-                    tensors[name]
-                )
-                if isinstance(part, PagedRows) and part.spacing not in (Spacing(), *self.spacings):
-                    self.spacings.append(part.spacing)
-            expanded += getattr(spec, "expanded_dim", 0) + getattr(spec, "index_dim", 0)
-        self.layers = tuple(layers)
-        self.footprint = Footprint(
-            per_token=_entry_bytes(self._paged) // page_size,
-            expanded_per_token=expanded * dtype.itemsize,
-            per_sequence=own_slots * _entry_bytes(self._slotted) + _entry_bytes(self._logs),
-            per_checkpoint=_entry_bytes(self._slotted),
-            total=sum(tensor.nbytes for tensor in (*self._paged, *self._slotted, *self._logs)),
-        )
+    def layers_with(self, borrowed: Mapping[int, list[Tensor]]) -> Layers:
+        """The layers, with borrowed tensors in the place of some windows' own."""
+        swaps = {
+            id(own): other for w, others in borrowed.items() for own, other in zip(self.windowed[w], others)
+        }
+        named = [{name: swaps.get(id(x), x) for name, x in own.items()} for own in self.layers.tensors]
+        return Layers(self.sizes, named)
 
-    def copy_page(self, source: int, target: int) -> None:
-        for tensor in self._paged:
-            tensor[target] = tensor[source]
+    def copy(self, tensors: list[Tensor], copies: Copies, *, source: list[Tensor] | None = None) -> None:
+        """Copies entries within each of `tensors`, or to it from its counterpart in `source`."""
+        if not (tensors and copies.sources):
+            return
+        indices = self._indices(copies, np.int64) if len(copies.sources) > 1 else None
+        for target, origin in zip(tensors, source or tensors):
+            if indices is None or (target.is_cpu and target.nbytes >= _LARGE_ENTRY * len(target)):
+                for old, new in zip(*copies):
+                    target[new] = origin[old]
+            else:
+                target[indices[1]] = origin[indices[0]]
 
-    def copy_slot(self, source: int, target: int) -> None:
-        for tensor in self._slotted:
-            tensor[target] = tensor[source]
+    def copy_windows(self, source: int, target: int, length: int) -> None:
+        """Copies the windows of the sequence in row `source`."""
+        for window, rings in self.sizes.rings.items():
+            pages = rings.visible(length, length)
+            self.copy(self.windowed[window], Copies(rings.home(source, pages), rings.home(target, pages)))
 
-    def copy_drafts(self, source: int, target: int) -> None:
-        for tensor in self._logs:
-            tensor[target] = tensor[source]
+    def restore(self, checkpoint: int, length: int, row: int, slot: int) -> None:
+        """Gives a sequence the states and windows of the checkpoint in slot `checkpoint`."""
+        self.copy(self.slotted, Copies([checkpoint], [slot]))
+        for window, rings in self.sizes.rings.items():
+            pages, saved = rings.checkpoint(checkpoint - self.sizes.first_checkpoint, length)
+            self.copy(self.windowed[window], Copies(saved, rings.home(row, pages)))
 
-    def replay_drafts(self, rows: np.ndarray, kept: np.ndarray, slots: np.ndarray, fresh: np.ndarray) -> None:
-        """Advances `slots` over the first `kept` drafts of the sequences in `rows`."""
+    def replay_drafts(self, rows: np.ndarray, kept: np.ndarray, slots: Copies, fresh: np.ndarray) -> None:
+        """Advances copies of the states before the drafts over the first `kept` drafts of each of `rows`.
+
+        The originals stay as they are, so a replay that was interrupted can start again.
+        """
+        self.copy(self.slotted, slots)
         bounds = np.append(0, kept.cumsum())
-        drafts = np.arange(bounds[-1]) + (rows * self.max_drafts - bounds[:-1]).repeat(kept)
-        arrays = (drafts, slots, fresh, bounds)
-        indices = [torch.from_numpy(x.astype(np.int32)).to(self.device, non_blocking=True) for x in arrays]
-        for layer in self.delta:
-            layer.replay_drafts(*indices)
+        drafts = np.arange(bounds[-1]) + (rows * self.sizes.max_drafts - bounds[:-1]).repeat(kept)
+        indices = self._indices((drafts, slots.targets, fresh, bounds), np.int32)
+        for store in self._recurrent:
+            store.replay_drafts(*indices)
 
-    def versions(self) -> list[int]:
-        """A number for each layer, which changes when the layer runs."""
-        return [tensor._version for tensor in self._main]
-
-    def expect_written(self, versions: Sequence[int]) -> None:
-        # PagedRows and slots that a layer skipped would still hold their last owner's data.
-        for index, (tensor, old) in enumerate(zip(self._main, versions)):
-            if tensor._version == old:
-                raise RuntimeError(f"the step ended, but no layer ran with cache=batch.layer({index})")
-
-    def states_changed(self, versions: Sequence[int]) -> bool:
-        return any(slot and old != new for slot, old, new in zip(self._recurrent, versions, self.versions()))
+    def _indices(self, arrays: Sequence[Sequence[int] | np.ndarray], dtype: type) -> list[Tensor]:
+        return [torch.from_numpy(np.array(x, dtype)).to(self.device, non_blocking=True) for x in arrays]
 
 
-def _entry_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes // len(tensor) for tensor in tensors)
+# Inference tensors have no version counter, and could not be written outside inference mode.
+@torch.inference_mode(False)
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    size = prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < HUGE_PAGE:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # An anonymous mapping reads as zeros, and takes up memory only where it has been written.
+    memory = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype)
+    tensor = memory.new_empty(0).set_(memory.untyped_storage()).resize_(shape)
+    prefer_huge_pages((tensor,))
+    return tensor
