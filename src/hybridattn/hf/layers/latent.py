@@ -14,7 +14,7 @@ from hybridattn.hf.source import family_of, names_in, parameters_of
 from hybridattn.hf.states import StoredRows
 from hybridattn.mixers import Selection, latent_mixer
 from hybridattn.mixers.derived import DerivedMatrix
-from hybridattn.ops.latent_attention.cost import choose_form
+from hybridattn.mixers.latent import wants_matrix
 
 _EXPANSION_ATTRIBUTES = {"kv_b_proj", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"}
 _FOREIGN_EXPANSION = "its forward or expand_kv is not transformers' own"
@@ -65,24 +65,26 @@ class LatentAttention(SoftmaxLayer):
         nope_dim, width = module.qk_nope_head_dim, query.shape[3]
         q_nope, q_rope = query.split_with_sizes([nope_dim, width - nope_dim], 3)
         latent, projection = keys.squeeze(2), module._modules["kv_b_proj"]
+        state = StoredRows(seen)
+        selection = None if seen.indices is None else Selection(seen.indices, 1, seen.dense_below)
         weight, expand = _plain_weight(projection, latent), None
         if weight is None:
             # Stock gives the module latents with an axis for their one head, which a hook may rely on.
             def expand(rows: Tensor) -> Tensor:
                 return projection(rows[:, None])[:, 0]
 
-            if _may_absorb(module, query.shape[1], latent, seen):
+            if wants_matrix(q_nope, latent, state, value_dim=module.v_head_dim, selection=selection):
                 weight = self.derived.of(projection, latent)
         return latent_mixer(
             q_nope,
             q_rope if width > nope_dim else None,
             latent,
             values.squeeze(2),
-            StoredRows(seen),
+            state,
             scale=keywords["scaling"],
             up_weight=weight,
             expand=expand,
-            selection=None if seen.indices is None else Selection(seen.indices, 1, seen.dense_below),
+            selection=selection,
             window=seen.window,
             sinks=keywords.get("s_aux"),
         )
@@ -98,12 +100,3 @@ def _plain_weight(projection: Any, latent: Tensor) -> Tensor | None:
     assert weight is not None
     usable = weight.dtype is latent.dtype or torch.is_autocast_enabled(latent.device.type)
     return weight if usable and weight.device == latent.device and weight.layout is torch.strided else None
-
-
-def _may_absorb(module: Any, queries: int, latent: Tensor, seen: Visibility) -> bool:
-    """Whether a matrix could be of use, which spares a prompt the cost of deriving one."""
-    _, keys, latent_dim = latent.shape
-    if seen.indices is not None:
-        return keys > seen.dense_below
-    sizes = {"latent_dim": latent_dim, "nope_dim": module.qk_nope_head_dim, "value_dim": module.v_head_dim}
-    return choose_form(queries, keys, window=seen.window, **sizes) == "absorbed"
