@@ -7,7 +7,7 @@ import torch
 from support import assert_close
 
 from hybridattn.cache import HybridCache
-from hybridattn.nn import KimiDeltaAttention, from_transformers
+from hybridattn.nn import GatedDeltaNet, GroupedQueryAttention, KimiDeltaAttention, from_transformers
 
 transformers = pytest.importorskip("transformers")
 
@@ -34,6 +34,18 @@ DENSE = {"first_k_dense_replace": 2}
 MLPS = {"mlp_layer_types": ["dense", "dense"]}
 SPARSE = {**MLPS, "index_topk": 5, "index_head_dim": 12, "index_n_heads": 16}
 DELTA = {**MLPS, "linear_head_dim": 6, "linear_num_heads": 2}
+GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
+SLIDING = {**GROUPED, "sliding_window": 5, "layer_types": ["sliding_attention", FULL]}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 4}
+GATED = {
+    **GROUPED,
+    "layer_types": [LINEAR, FULL],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 64}
 
 
 def yarn(**fields):
@@ -54,6 +66,22 @@ CASES = {
     "minicpm3": ("minicpm3", {}),
     "youtu": ("youtu", {}),
     "axk1": ("axk1", DENSE),
+    "llama": ("llama", {**GROUPED, "attention_bias": True}),
+    "llama 3": (
+        "llama",
+        {**GROUPED, "rope_parameters": {**LLAMA3, "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    ),
+    "mistral": ("mistral", {**GROUPED, "sliding_window": 5}),
+    "qwen2": ("qwen2", {**SLIDING, "use_sliding_window": True}),
+    "qwen3": ("qwen3", {**SLIDING, "use_sliding_window": True, **yarn()}),
+    "qwen3_moe": ("qwen3_moe", {**GROUPED, **EXPERTS}),
+    "gpt_oss": (
+        "gpt_oss",
+        {**SLIDING, "num_local_experts": 2, "num_experts_per_tok": 1, **yarn(truncate=False)},
+    ),
+    "qwen3_next": ("qwen3_next", {**GATED, **EXPERTS}),
+    "qwen3_5": ("qwen3_5_text", GATED),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**GATED, **EXPERTS, "linear_value_head_dim": 6}),
 }
 
 
@@ -80,15 +108,17 @@ def recorded_calls(model, positions):
         )
 
     for module in model.modules():
-        if type(module).__name__.endswith("Attention"):
+        if type(module).__name__.endswith(("Attention", "DeltaNet")):
             module.register_forward_hook(record, with_kwargs=True)
     model(inputs_embeds=torch.randn(2, positions.shape[1], 24), position_ids=positions, use_cache=False)
     return calls
 
 
 def run(layer, x, selection, positions, cache=None):
-    if isinstance(layer, KimiDeltaAttention):
+    if isinstance(layer, KimiDeltaAttention | GatedDeltaNet):
         return layer(x, cache=cache), selection
+    if isinstance(layer, GroupedQueryAttention):
+        return layer(x, cache=cache, positions=positions), selection
     return layer(x, cache=cache, positions=positions, selection=selection, return_selection=True)
 
 

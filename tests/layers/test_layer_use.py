@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from serving.tiny_hybrid import HIDDEN, TinyHybrid, kda_layer, mla_layer, sparse_layer
+from serving.tiny_hybrid import HIDDEN, TinyHybrid, gdn_layer, gqa_layer, kda_layer, mla_layer, sparse_layer
 from support import assert_close
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -14,6 +14,9 @@ from hybridattn.nn import Rope, Yarn
 LAYERS = {
     "kda": kda_layer,
     "bounded kda": lambda: kda_layer(lower_bound=-5.0, low_rank_gates=False),
+    "gdn": gdn_layer,
+    "fused gdn": lambda: gdn_layer(fused_projections=True),
+    "gqa": lambda: gqa_layer(qk_norm="offset", output_gate=True, rope_dim=4, window=6, sinks=True),
     "mla": lambda: mla_layer(query_rank=9, rope=Rope(yarn=Yarn(factor=4, original_length=16))),
     "absorbed mla": lambda: mla_layer(form="absorbed", fold_values=True, output_gate=True),
     "sparse": lambda: sparse_layer(topk=2, block_size=2),
@@ -57,6 +60,16 @@ OPTIONAL_MLA_KEYS = {
     "indexer.k_norm.bias": (8,),
     "indexer.weights_proj.weight": (16, 12),
 }
+GQA_KEYS = {
+    "q_proj.weight": (96, 12),
+    "k_proj.weight": (16, 12),
+    "v_proj.weight": (16, 12),
+    "o_proj.weight": (12, 48),
+    "o_proj.bias": (12,),
+    "q_norm.weight": (8,),
+    "k_norm.weight": (8,),
+    "sinks": (6,),
+}
 
 
 def test_state_dict_keys_are_a_stored_format():
@@ -70,6 +83,15 @@ def test_state_dict_keys_are_a_stored_format():
     assert stored(kda_layer(low_rank_gates=False)) == KDA_KEYS | full_rank
     assert stored(mla_layer(form="absorbed", fold_values=True)) == MLA_KEYS | {"q_proj.weight": (33, 12)}
     assert stored(sparse_layer(query_rank=4, bias=True, output_gate=True)) == MLA_KEYS | OPTIONAL_MLA_KEYS
+    common = {"A_log": (4,), "dt_bias": (4,), "conv1d.weight": (32, 1, 4)}
+    common |= {"norm.weight": (3,), "out_proj.weight": (12, 12)}
+    apart = {
+        f"in_proj_{name}.weight": (rows, 12) for name, rows in [("qkv", 32), ("z", 12), ("b", 4), ("a", 4)]
+    }
+    assert stored(gdn_layer()) == common | apart
+    fused = {"in_proj_qkvz.weight": (44, 12), "in_proj_ba.weight": (8, 12)}
+    assert stored(gdn_layer(fused_projections=True)) == common | fused
+    assert stored(gqa_layer(qk_norm="rms", output_gate=True, sinks=True, output_bias=True)) == GQA_KEYS
 
 
 def with_gradients(layer, out, x):
@@ -97,6 +119,25 @@ def test_nothing_crosses_a_boundary_of_a_pack(make):
     assert gradient[0].any(1).tolist() == [False] * 5 + [True] * 6 + [False] * 3
     poisoned = torch.full_like(x, torch.nan).index_copy(1, torch.arange(5, 11), x[:, 5:11])
     assert_close(layer(poisoned, cu_seqlens=bounds)[:, 5:11], middle)
+
+
+@every_layer
+@pytest.mark.parametrize("bounds", [None, [0, 4, 9]])
+def test_vmap_and_func_grad_equal_a_loop(make, bounds):
+    layer, x = make(), torch.randn(3, 1, 9, HIDDEN, requires_grad=True)
+    keywords = {"cu_seqlens": bounds and torch.tensor(bounds)}
+    mapped = x + torch.vmap(lambda sample: layer(sample, **keywords))(x)
+    looped = x + torch.stack([layer(sample, **keywords) for sample in x])
+    assert_close(with_gradients(layer, mapped, x), with_gradients(layer, looped, x), 1e-4)
+
+    def loss(weights, sample):
+        return torch.func.functional_call(layer, weights, sample, keywords).square().sum()
+
+    weights = {name: value for name, value in layer.named_parameters() if "indexer" not in name}
+    for_each_sample = torch.vmap(torch.func.grad(loss), (None, 0))(weights, x.detach())
+    for n, sample in enumerate(x):
+        expected = torch.autograd.grad(loss(weights, sample), list(weights.values()))
+        assert_close([gradient[n] for gradient in for_each_sample.values()], expected, 1e-4)
 
 
 def test_a_delta_layer_continues_wherever_it_is_cut():
@@ -154,7 +195,7 @@ def test_backward_through_a_cache_is_an_error_not_a_wrong_gradient():
         out.sum().backward()
 
 
-@pytest.mark.parametrize("name", ["kda", "mla", "sparse"])
+@pytest.mark.parametrize("name", ["kda", "gqa", "mla", "sparse"])
 def test_training_compiles_to_one_graph(name):
     torch.compiler.reset()
     layer, x = LAYERS[name](), torch.randn(1, 14, HIDDEN, requires_grad=True)
@@ -167,7 +208,10 @@ def test_training_compiles_to_one_graph(name):
 @torch.no_grad()
 def test_serving_compiles_once_with_buffers():
     torch.compiler.reset()
-    model, counter = TinyHybrid("kda", "sparse", dtype=torch.float32), CompileCounterWithBackend("aot_eager")
+    model, counter = (
+        TinyHybrid("kda", "sparse", "gdn", "gqa", dtype=torch.float32),
+        CompileCounterWithBackend("aot_eager"),
+    )
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     cache = model.cache(max_drafts=2)
     buffers = cache.buffers(tokens=12, sequences=2, max_length=32)
@@ -203,7 +247,7 @@ def test_new_sizes_compile_nothing_without_a_cache(compile_for_any_size):
 
 @torch.no_grad()
 def test_new_sizes_compile_nothing_in_decoding(compile_for_any_size):
-    model = TinyHybrid("kda", "mla", dtype=torch.float32)
+    model = TinyHybrid("kda", "mla", "gdn", "gqa", dtype=torch.float32)
     compiled = compile_for_any_size(model)
     cache, history = model.cache(pages=64, max_sequences=8, checkpoints=0), {}
     for size in range(1, 6):

@@ -61,6 +61,7 @@ def tile_size(like: Tensor) -> int:
 
 def may_cut(*inputs: Tensor | None) -> bool:
     """Cutting by size would compile anew for each length, and saves nothing if autograd keeps every piece."""
-    if torch.compiler.is_compiling():
+    # Inside a transform, a tensor does not show whether it wants a gradient.
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
     return not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs))
