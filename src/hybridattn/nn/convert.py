@@ -55,7 +55,7 @@ def from_transformers(layer: nn.Module) -> Converted:
     name = type(layer).__name__
     if name not in _BUILDERS:
         raise TypeError(f"layer is a {name}, but only these can be converted: {', '.join(sorted(_BUILDERS))}")
-    if layer.training and getattr(layer, "attention_dropout", 0):
+    if layer.training and getattr(layer, "attention_dropout", 0) > 0:
         raise ValueError("layer trains with attention_dropout, which is not supported; call .eval() first")
     if getattr(layer, "activation", "silu") not in ("silu", "swish"):
         raise ValueError(f"layer's convolution uses {layer.activation!r}, but only SiLU is supported")

@@ -140,7 +140,7 @@ class MultiHeadLatentAttention(Layer):
         extras: list[Any] = []
         if self.indexer is not None:
             with torch.set_grad_enabled(return_indexer_loss and torch.is_grad_enabled()):
-                scoring = self.indexer(x, query_input, positions)
+                scoring: tuple[Tensor, Tensor, Tensor] = self.indexer(x, query_input, positions)
             config = self.indexer.config
             selection = select_keys(*scoring, state, topk=config.topk, block_size=config.block_size)
             if return_indexer_loss:

@@ -79,8 +79,8 @@ def _attend_to_selection(call: Call, k: Tensor, k_rope: Tensor | None, v: Tensor
         own = own.without_packed_rows(keys)
         nope = F.pad(own.q_nope, (value_dim, 0))
         q = nope if own.q_rope is None else (nope, own.q_rope)
-        options = {"block_size": call.block_size, "value_dim": value_dim, "sinks": own.sinks}
-        results.append(sparse_mla(q, own.kv, call.indices, **options, **own.keywords))
+        options = {"block_size": call.block_size, "value_dim": value_dim, "sinks": own.sinks, **own.keywords}
+        results.append(sparse_mla(q, own.kv, call.indices, **options))
     return tuple(torch.cat(parts, 2) for parts in zip(*results))
 
 
