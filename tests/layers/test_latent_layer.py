@@ -1,4 +1,6 @@
+import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -160,6 +162,32 @@ def test_an_adapter_on_the_up_projection_counts_in_every_form(form):
     layer, x = mla_layer(**FORMS[form]), torch.randn(1, 5, HIDDEN).double()
     layer.kv_b_proj = Adapted(7, 24, bias=False)
     assert_close(layer.double()(x)[0], textbook(layer, x[0], torch.arange(5)))
+
+
+@pytest.mark.parametrize("wrapper", ["linear", "bias", "hook"])
+@torch.no_grad()
+def test_decoding_absorbs_a_wrapped_up_projection_only_where_a_matrix_is_right(wrapper):
+    layer, x, positions = mla_layer(), torch.randn(1, 6, HIDDEN), torch.arange(6)[None]
+    layer.kv_b_proj = torch.nn.Sequential(torch.nn.Linear(7, 24, bias=wrapper == "bias"))
+    if wrapper == "hook":
+        layer.kv_b_proj.register_forward_hook(lambda _module, _inputs, out: out.tanh())
+    for _ in range(2):
+        with mock.patch.object(absorbed, "mla", wraps=absorbed.mla) as mla:
+            out = in_chunks(layer, x, positions, 1)
+        assert mla.call_count == (6 if wrapper == "linear" else 0)
+        assert_close(out[0], textbook(copy.deepcopy(layer).double(), x[0].double(), positions[0]))
+        layer.kv_b_proj[0].weight.data.neg_()
+
+
+def test_a_sparse_layer_trains_its_wrapped_up_projection_and_its_indexer():
+    plain, x = sparse_layer(), torch.randn(2, 12, HIDDEN)
+    hooked = copy.deepcopy(plain)
+    hooked.kv_b_proj.register_forward_hook(lambda *_: None)
+    results = []
+    for layer in hooked, plain:
+        out, loss = layer(x, return_indexer_loss=True)
+        results.append([out, *torch.autograd.grad(out.square().sum() + loss, list(layer.parameters()))])
+    assert_close(*results, 1e-4)
 
 
 @pytest.mark.parametrize("block_size", [1, 3])

@@ -47,7 +47,7 @@ class DerivedMatrix:
             and torch.is_grad_enabled()
             and any(x.requires_grad for x in module.parameters())
         ):
-            return _answer_to_identity(module, rows)  # Gradients reach the module through this one.
+            return answer_to_identity(module, rows)  # Gradients reach the module through this one.
         return matrix
 
     @torch.no_grad()
@@ -105,7 +105,7 @@ def _derive(module: nn.Module, rows: Tensor) -> _Derived:
     trials[..., 4, :] *= 16
     trials = trials.to(rows.device, rows.dtype)
     probe, trials = trials[:, :, :1].clone(), trials[:, :, 1:]
-    answer, matrix = module(probe), _answer_to_identity(module, rows)
+    answer, matrix = module(probe), answer_to_identity(module, rows)
     if type(answer) is not Tensor or matrix.dtype not in _TOLERANCES:
         return _Derived(probe, answer, None)
     expected = module(trials)[0, 0].float()
@@ -117,7 +117,7 @@ def _derive(module: nn.Module, rows: Tensor) -> _Derived:
     return _Derived(probe, answer, None if misses.any() or not expected.isfinite().all() else matrix)
 
 
-def _answer_to_identity(module: nn.Module, rows: Tensor) -> Tensor:
+def answer_to_identity(module: nn.Module, rows: Tensor) -> Tensor:
     identity = torch.eye(rows.shape[-1], dtype=rows.dtype, device=rows.device)
     return module(identity[None, None])[0, 0].to(rows.dtype).T.contiguous()
 

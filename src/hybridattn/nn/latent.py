@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from hybridattn.cache import LatentSpec, LayerCache
 from hybridattn.mixers import RowState, Selection, latent_mixer
-from hybridattn.mixers.latent import indexer_layout, plan_runs, select_keys
+from hybridattn.mixers.derived import DerivedMatrix, answer_to_identity
+from hybridattn.mixers.latent import indexer_layout, plan_runs, select_keys, wants_matrix
 from hybridattn.mixers.modules import is_plain, project
 from hybridattn.nn.indexer import Indexer, IndexerConfig
 from hybridattn.nn.inputs import check_inputs, check_sizes, positions_of, rows_of
@@ -73,6 +74,7 @@ class MultiHeadLatentAttention(Layer):
         self.scale = (nope_dim + rope_dim) ** -0.5 * (rope.yarn.score_factor if rope and rope.yarn else 1)
         self.shares_selection = indexer == "shared"
         self._folded: tuple[Any, ...] | None = None
+        self._derived = DerivedMatrix()
 
         factory = Factory(device=device, dtype=dtype)
         projection = partial(nn.Linear, **factory)
@@ -136,7 +138,6 @@ class MultiHeadLatentAttention(Layer):
             q_rope, k_rope = rotation.apply(q_rope), rotation.apply(k_rope.unsqueeze(2)).squeeze(2)
 
         state = rows_of(x, cache, cu_seqlens)
-        up_weight, expand = self._up_projection(latent, cache)
         extras: list[Any] = []
         if self.indexer is not None:
             with torch.set_grad_enabled(return_indexer_loss and torch.is_grad_enabled()):
@@ -144,20 +145,18 @@ class MultiHeadLatentAttention(Layer):
             config = self.indexer.config
             selection = select_keys(*scoring, state, topk=config.topk, block_size=config.block_size)
             if return_indexer_loss:
-                assert up_weight is not None
-                queries = linear_per_head(q_nope.detach(), self._halves(up_weight.detach())[0].mT), q_rope
+                queries = linear_per_head(q_nope.detach(), self._key_up(latent).mT), q_rope
                 extras.append(self._indexer_loss(scoring, queries, (latent, k_rope), selection, state))
         if return_selection:
             extras.insert(0, selection)
 
         folded = self._folded_weight(q_nope, state) if self.fold_values else None
-        up: dict[str, Any] = {"up_weight": up_weight, "expand": expand}
-        if folded is not None:
-            up = {"key_up": self._halves(self.kv_b_proj.weight)[0]}
+        if folded is None:
+            up = self._up_projection(q_nope, latent, state, selection)
+        else:
+            up = {"key_up": self._halves(self.kv_b_proj.weight)[0], "form": self.form}
         rotary = q_rope if self.rope_dim else None
-        out = latent_mixer(
-            q_nope, rotary, latent, k_rope, state, scale=self.scale, form=self.form, selection=selection, **up
-        )
+        out = latent_mixer(q_nope, rotary, latent, k_rope, state, scale=self.scale, selection=selection, **up)
         if self.g_proj is not None:
             out = out * project(self.g_proj, x).sigmoid().unsqueeze(-1)
         out = out.flatten(2)
@@ -179,18 +178,24 @@ class MultiHeadLatentAttention(Layer):
             raise ValueError("return_indexer_loss needs a layer with an indexer, and no cache")
 
     def _up_projection(
-        self, latent: Tensor, cache: LayerCache | None
-    ) -> tuple[Tensor | None, nn.Module | None]:
-        """The `up_weight` and `expand` of `latent_attention`."""
-        module = self.kv_b_proj
+        self, q_nope: Tensor, latent: Tensor, state: RowState, selection: Selection | None
+    ) -> dict[str, Any]:
+        """The keywords that give `kv_b_proj` to the mixer."""
+        module, form = self.kv_b_proj, self.form
         if is_plain(module, nn.Linear):
-            return module.weight, None
-        sparse = self.shares_selection or self.indexer is not None
-        if self.form == "expanded" or (self.form is None and cache is None and not sparse):
-            return None, module
-        return module(
-            torch.eye(self.latent_dim, dtype=latent.dtype, device=latent.device)
-        ).T.contiguous(), module
+            return {"up_weight": module.weight, "form": form}
+        absorbs = form == "absorbed"
+        if form is None:
+            absorbs = wants_matrix(q_nope, latent, state, value_dim=self.value_dim, selection=selection)
+        matrix = self._derived.of(module, latent) if absorbs else None
+        return {"up_weight": matrix, "expand": module, "form": "expanded" if matrix is None else form}
+
+    @torch.no_grad()
+    def _key_up(self, latent: Tensor) -> Tensor:
+        """For the indexer's target, which takes no gradient."""
+        module = self.kv_b_proj
+        plain = is_plain(module, nn.Linear)
+        return self._halves(module.weight.detach() if plain else answer_to_identity(module, latent))[0]
 
     def _halves(self, up_weight: Tensor) -> tuple[Tensor, ...]:
         """`key_up` [H,Kn,R] and `value_up` [H,V,R]."""

@@ -25,10 +25,9 @@ def absorb(call: Call) -> tuple[Tensor, Tensor]:
     return out if value_up is None else linear_per_head(out, value_up), lse
 
 
-def absorbed_tiles(call: Call, first: int, keys: int) -> Iterator[Tile]:
+def absorbed_tiles(call: Call, first: int) -> Iterator[Tile]:
     """Works through the queries, which start at token `first` of the result, a few at a time."""
     batch, tokens, heads, _ = call.q_nope.shape
-    call = call.without_packed_rows(keys)
     assert call.up.key_up is not None
     token_size = max(batch * heads * call.up.key_up.shape[2], 1)
     step = max(cost.tile_size(call.q_nope) // token_size, -(-cost.FEWEST_TOKENS // max(batch, 1)))

@@ -19,7 +19,7 @@ from hybridattn.ops.rows.layout import check_layout_values, expect_layout
 from hybridattn.ops.rows.operands import Rows, halves, split_queries
 from hybridattn.ops.rows.packed import longest_packed
 from hybridattn.ops.rows.records import Layout, Visibility
-from hybridattn.ops.rows.visibility import selection_mask
+from hybridattn.ops.rows.visibility import checked_selection, checked_window, selection_mask
 
 
 def latent_attention(
@@ -80,6 +80,7 @@ def latent_attention(
         "seq_lens": seq_lens,
         "page_table": page_table,
         "cu_seqlens": cu_seqlens,
+        "cu_seqlens_k": cu_seqlens_k,
         "positions": positions,
         "seq_starts": seq_starts,
         "scale": scale,
@@ -88,10 +89,9 @@ def latent_attention(
         "return_lse": True,
         "backend": backend,
     }
-    call = Call(q_nope, q_rope, kv, up, sinks, indices, block_size, cu_seqlens_k, keywords)
+    call = Call(q_nope, q_rope, kv, up, sinks, indices, block_size, keywords)
     if (
         indices is None
-        and cu_seqlens_k is None
         and (form == "absorbed" or (form is None and tokens == 1))
         and (torch.compiler.is_compiling() or batch * tokens <= cost.FEWEST_TOKENS)
     ):
@@ -148,7 +148,7 @@ def _tiles(call: Call, form: Form | None, dense_below: int, max_seq_len: int | N
 def _can_split(call: Call, dense_below: int) -> bool:
     """Whether a selection comes with `dense_below`, for queries whose positions follow from shapes."""
     keywords = call.keywords
-    packed = keywords["cu_seqlens"] is not None or call.cu_seqlens_k is not None
+    packed = keywords["cu_seqlens"] is not None or keywords["cu_seqlens_k"] is not None
     last_tokens = keywords["causal"] and keywords["positions"] is None and not packed
     selects = call.indices is not None and dense_below > 0
     return selects and last_tokens and cost.may_cut() and call.q_nope.shape[1] > 0
@@ -164,12 +164,14 @@ def _can_mask(call: Call) -> bool:
 def _in_one_form(call: Call, form: Form | None, first: int, keys: int, latent_dim: int) -> Iterator[Tile]:
     if form is None and call.indices is None:
         queries = cost.per_sequence(call.q_nope.shape[1], call.keywords["cu_seqlens"])
-        rows = keys if call.cu_seqlens_k is None else halves("kv", call.kv)[0].shape[1]
-        typical_keys = cost.per_sequence(rows, call.cu_seqlens_k)
+        bounds = call.keywords["cu_seqlens_k"]
+        typical_keys = cost.per_sequence(
+            keys if bounds is None else halves("kv", call.kv)[0].shape[1], bounds
+        )
         form = cost.choose_form(queries, typical_keys, window=call.keywords["window"], **call.up.sizes())
     if form == "expanded":
         return expanded_tiles(call, first, keys, latent_dim)
-    return absorbed_tiles(call, first, keys)
+    return absorbed_tiles(call, first)
 
 
 def _check_rows(call: Call) -> int:
@@ -196,21 +198,16 @@ def _check_rows(call: Call) -> int:
     if call.sinks is not None:
         checks.expect("sinks", call.sinks, q.shape[2:3], checks.FLOATS, q.device)
     if call.indices is not None:
-        topk = checks.leading("indices", call.indices, "B,T,topk", checks.INDICES)[2]
-        checks.expect("indices", call.indices, (*q.shape[:2], topk), checks.INDICES, q.device)
-        checks.positive("block_size", call.block_size, checks.LARGEST_BLOCK)
+        checked_selection(q, call.indices, call.block_size)
     _check_layout(call, rows)
     return latent_dim
 
 
 def _check_layout(call: Call, rows: Tensor) -> None:
     keywords, q = call.keywords, call.q_nope
-    if keywords["page_table"] is not None and call.cu_seqlens_k is not None:
-        raise ValueError("cu_seqlens_k describes packed rows, so it cannot go with a page_table")
-    if keywords["window"] is not None:
-        checks.positive("window", keywords["window"])
-    layout = Layout(keywords["page_table"], keywords["seq_lens"], keywords["cu_seqlens"], call.cu_seqlens_k)
-    visibility = Visibility(keywords["causal"], 0, keywords["positions"], keywords["seq_starts"])
+    layout = Layout(*(keywords[name] for name in Layout._fields))
+    window = checked_window(keywords["window"])
+    visibility = Visibility(keywords["causal"], window, keywords["positions"], keywords["seq_starts"])
     expect_layout(q, "kv", rows, layout, visibility)
     if q.is_cpu and not torch.compiler.is_compiling():
         check_layout_values(q, rows, layout, visibility)
@@ -218,10 +215,10 @@ def _check_layout(call: Call, rows: Tensor) -> None:
 
 def _longest(call: Call, max_seq_len: int | None) -> int:
     """The most keys that a sequence can have."""
-    rows, table = halves("kv", call.kv)[0], call.keywords["page_table"]
+    rows, table, bounds = halves("kv", call.kv)[0], call.keywords["page_table"], call.keywords["cu_seqlens_k"]
     room = rows.shape[1] * (1 if table is None else table.shape[1])
     if max_seq_len is None:
-        return room if call.cu_seqlens_k is None else longest_packed(call.cu_seqlens_k, room)
+        return room if bounds is None else longest_packed(bounds, room)
     if max_seq_len != 0:
         checks.positive("max_seq_len", max_seq_len)
     if rows.is_cpu and not torch.compiler.is_compiling() and (needed := _keys_in_use(call)) > max_seq_len:
@@ -230,10 +227,9 @@ def _longest(call: Call, max_seq_len: int | None) -> int:
 
 
 def _keys_in_use(call: Call) -> int:
-    lengths, positions = call.keywords["seq_lens"], call.keywords["positions"]
-    if lengths is None and call.cu_seqlens_k is not None:
-        lengths = call.cu_seqlens_k.diff()
-    elif lengths is None:
-        # A static cache has unused rows behind the last position.
-        lengths = positions + 1 if positions is not None and call.keywords["causal"] else call.lengths()
+    keywords = call.keywords
+    stated = keywords["seq_lens"] is not None or keywords["cu_seqlens_k"] is not None
+    # A static cache has unused rows behind the last position.
+    by_position = not stated and keywords["causal"] and keywords["positions"] is not None
+    lengths = keywords["positions"] + 1 if by_position else call.lengths()
     return int(lengths.max()) if lengths.numel() else 0

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from hybridattn.ops.latent_attention.projection import UpProjection
 from hybridattn.ops.rows.operands import Rows, halves
-from hybridattn.ops.rows.packed import packed_as_pages
 
 
 class Call(NamedTuple):
@@ -19,7 +18,6 @@ class Call(NamedTuple):
     sinks: Tensor | None
     indices: Tensor | None
     block_size: int
-    cu_seqlens_k: Tensor | None
     keywords: dict[str, Any]  # the layout and the options, as `mla` takes them
 
     def changed(self, **keywords: Any) -> "Call":
@@ -35,20 +33,15 @@ class Call(NamedTuple):
         lengths = (self.lengths() - (self.q_nope.shape[1] - end)).clamp(min=0)
         return self.with_queries(slice(start, end)).changed(seq_lens=lengths)
 
-    def without_packed_rows(self, longest: int) -> "Call":
-        if self.cu_seqlens_k is None:
-            return self
-        pages, layout = packed_as_pages(self.kv, self.cu_seqlens_k, longest)
-        if self.keywords["seq_lens"] is not None:
-            del layout["seq_lens"]
-        return self._replace(kv=pages, cu_seqlens_k=None).changed(**layout)
-
     def lengths(self) -> Tensor:
-        """[N] keys of each sequence, where rows are not packed."""
-        if self.keywords["seq_lens"] is not None:
-            return self.keywords["seq_lens"]
+        """[N] keys of each sequence."""
+        lengths, bounds = self.keywords["seq_lens"], self.keywords["cu_seqlens_k"]
+        if lengths is not None:
+            return lengths
         rows = halves("kv", self.kv)[0]
-        return torch.full(rows.shape[:1], rows.shape[1], device=rows.device)
+        return (
+            torch.full(rows.shape[:1], rows.shape[1], device=rows.device) if bounds is None else bounds.diff()
+        )
 
     def inputs(self) -> tuple[Tensor | None, ...]:
         """The tensors that may want a gradient."""

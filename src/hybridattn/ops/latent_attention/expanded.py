@@ -33,7 +33,7 @@ def expanded_tiles(
         k, v = call.up.keys_and_values(latent, group, nope_dim)
         part = _with_heads(call, group)
         if chosen is None and call.indices is not None:
-            out, lse = _attend_to_selection(part, k, k_rope, v, keys)
+            out, lse = _attend_to_selection(part, k, k_rope, v)
         else:
             out, lse = _attend(part, k, k_rope, v, chosen)
         yield Tile(first, start, out, lse)
@@ -63,24 +63,22 @@ def _with_heads(call: Call, heads: slice) -> Call:
 
 def _attend(call: Call, k: Tensor, k_rope: Tensor | None, v: Tensor, chosen: Tensor | None) -> Any:
     q = call.q_nope if call.q_rope is None else (call.q_nope, call.q_rope)
-    keywords = {**call.keywords, "sinks": call.sinks, "cu_seqlens_k": call.cu_seqlens_k}
-    del keywords["page_table"]
+    keys = k if k_rope is None else (k, k_rope)
     if chosen is None:
-        return attention(q, k if k_rope is None else (k, k_rope), v, **keywords)
-    return masked_attention(q, k if k_rope is None else (k, k_rope), v, chosen, **keywords)
+        return attention(q, keys, v, sinks=call.sinks, **call.keywords)
+    return masked_attention(q, keys, v, chosen, sinks=call.sinks, **call.keywords)
 
 
-def _attend_to_selection(call: Call, k: Tensor, k_rope: Tensor | None, v: Tensor, keys: int) -> Any:
+def _attend_to_selection(call: Call, k: Tensor, k_rope: Tensor | None, v: Tensor) -> Any:
     """`sparse_mla` for one head at a time, over rows that hold its value and then its key."""
     assert call.indices is not None
     value_dim, results = v.shape[3], []
     for head, rows in enumerate(torch.cat([v, k], 3).unbind(2)):
-        own = _with_heads(call, slice(head, head + 1))._replace(kv=rows if k_rope is None else (rows, k_rope))
-        own = own.without_packed_rows(keys)
+        own, kv = _with_heads(call, slice(head, head + 1)), rows if k_rope is None else (rows, k_rope)
         nope = F.pad(own.q_nope, (value_dim, 0))
         q = nope if own.q_rope is None else (nope, own.q_rope)
         options = {"block_size": call.block_size, "value_dim": value_dim, "sinks": own.sinks, **own.keywords}
-        results.append(sparse_mla(q, own.kv, call.indices, **options))
+        results.append(sparse_mla(q, kv, call.indices, **options))
     return tuple(torch.cat(parts, 2) for parts in zip(*results))
 
 
@@ -90,12 +88,13 @@ def _flat_rows(call: Call, keys: int, latent_dim: int) -> tuple[Call, Tensor, Te
     Packed rows stay packed.
     """
     table, lengths, starts = (call.keywords[name] for name in ("page_table", "seq_lens", "seq_starts"))
+    bounds = call.keywords["cu_seqlens_k"]
 
     def flatten(rows: Tensor) -> Tensor:
         if table is not None:
             # Entries past a sequence's length may hold anything.
             rows = rows[table[:, : -(-keys // rows.shape[1])].clamp(0, rows.shape[0] - 1)].flatten(1, 2)
-        return rows[:, :keys] if call.cu_seqlens_k is None else rows
+        return rows[:, :keys] if bounds is None else rows
 
     latent, rope = halves("kv", call.kv)
     latent, rope = flatten(latent), None if rope is None else flatten(rope)
@@ -105,7 +104,7 @@ def _flat_rows(call: Call, keys: int, latent_dim: int) -> tuple[Call, Tensor, Te
         latent, rope = latent[..., :latent_dim], latent[..., latent_dim:]
     # An unused row may hold NaN, which would reach the weights' gradient, or a quantiser's scale.
     if (torch.is_grad_enabled() or call.up.expand is not None) and not (lengths is None and starts is None):
-        latent = torch.where(_used_rows(latent, lengths, starts, call.cu_seqlens_k)[..., None], latent, 0)
+        latent = torch.where(_used_rows(latent, lengths, starts, bounds)[..., None], latent, 0)
     if starts is not None:
         starts = starts.clamp(max=keys)  # Padding may outlast the rows that are kept.
     latent = latent.contiguous()
