@@ -9,9 +9,9 @@ from torch import Tensor
 
 from hybridattn.mixers.convolution import CalledFilter, Filter
 from hybridattn.mixers.state import CarriedState, StatePools
-from hybridattn.ops.common.checks import accumulator_dtype
 from hybridattn.ops.gate.api import RawGate, kda_gate
 from hybridattn.ops.kda.api import BetaLogits, kda, kda_update
+from hybridattn.ops.kda.operator import beta_from
 from hybridattn.ops.norm.api import gated_rms_norm
 
 
@@ -119,7 +119,7 @@ def _applied(g: RawGate | Tensor, beta: BetaLogits) -> tuple[Tensor, Tensor]:
     """The log-decay and beta themselves, for the few calls that need them outside the kernel."""
     if isinstance(g, RawGate):
         g = kda_gate(g.raw, g.a_log, g.dt_bias, lower_bound=g.lower_bound)
-    return g, beta.limit * beta.logits.to(accumulator_dtype(beta.logits)).sigmoid()
+    return g, beta_from(beta.logits, beta.limit)
 
 
 def _split_heads(streams: list[Tensor], heads: DeltaHeads) -> tuple[Tensor, Tensor, Tensor]:

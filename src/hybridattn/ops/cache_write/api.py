@@ -6,13 +6,15 @@ from torch import Tensor
 
 from hybridattn.ops.cache_write.call import Call, Results
 from hybridattn.ops.common import checks
-from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend, planned
 from hybridattn.ops.common.overlap import refuse_self_overlap
-from hybridattn.ops.rows.fp8 import LOST_GRADIENTS, infer_latent_dim
+from hybridattn.ops.rows.fp8 import LOST_GRADIENTS, expect_aligned, latent_dim_of
 from hybridattn.ops.rows.operands import Rows, halves
 
 _CACHE_DTYPES = (*checks.FLOATS, torch.uint8)
 _FEW_SLOTS = 256
+
+_fp8_latent_dim = planned(latent_dim_of)
 
 
 def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | None = None) -> None:
@@ -36,7 +38,8 @@ def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | 
     checks.countable("rows", width)
     refuse_self_overlap("cache", cache)
     if cache.dtype is torch.uint8:
-        latent_dim = infer_latent_dim("cache", cache, width)
+        expect_aligned("cache", cache)
+        latent_dim = _fp8_latent_dim("cache", shape[2], width)
         if rope is None and latent_dim < width:
             rows, rope = rows.split_with_sizes((latent_dim, width - latent_dim), 1)
         if rows.shape[1] != latent_dim:

@@ -11,14 +11,17 @@ from hybridattn.ops.gate.api import GATE, gate_gradients
 from hybridattn.ops.kda.call import BackwardCall, Call, Gradients, Results, Tokens, UpdateCall, UpdateResults
 
 
+def beta_from(logits: Tensor, limit: float) -> Tensor:
+    beta = logits.to(checks.accumulator_dtype(logits)).sigmoid()
+    return beta if limit == 1 else limit * beta
+
+
 def with_g_and_beta(backend: Backend, tokens: Tokens) -> Tokens:
     """Computes them from a raw gate and from logits, for the kernels that do not."""
     if tokens.gate is not None:
         tokens = tokens._replace(g=GATE(backend, tokens.gate).g, gate=None)
     if tokens.beta_logits is not None:
-        beta = tokens.beta_logits.float().sigmoid()
-        beta = beta if tokens.beta_limit == 1 else tokens.beta_limit * beta
-        tokens = tokens._replace(beta=beta, beta_logits=None)
+        tokens = tokens._replace(beta=beta_from(tokens.beta_logits, tokens.beta_limit), beta_logits=None)
     return tokens
 
 
