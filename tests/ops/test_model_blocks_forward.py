@@ -92,7 +92,10 @@ def test_rms_norm(shape, dtype):
 def test_rotate(width, turned, interleaved, tables, dtype):
     q, k = torch.randn(3, 11, 4, width).to(dtype).transpose(1, 2), torch.randn(3, 2, 11, width).to(dtype)
     cos, sin = torch.randn(2, tables, 11, turned).to(dtype)
-    for x, out in zip((q.double(), k.double()), rotate(q, k, cos, sin, interleaved=interleaved)):
+    found = rotate(q, k, cos, sin, interleaved=interleaved)
+    if interleaved:
+        cos, sin = (table[..., : turned // 2].repeat(1, 1, 2) for table in (cos, sin))
+    for x, out in zip((q.double(), k.double()), found):
         a, b = (x[..., :turned:2], x[..., 1:turned:2]) if interleaved else x[..., :turned].chunk(2, -1)
         expected = torch.cat([a, b], -1) * cos[:, None] + torch.cat([-b, a], -1) * sin[:, None]
         assert_close(out, torch.cat([expected, x[..., turned:]], -1))

@@ -19,6 +19,7 @@ from hybridattn.hf.batch import masks
 from hybridattn.hf.batch.masks import Visibility
 from hybridattn.hf.batch.packing import is_continuous_batch
 from hybridattn.hf.batch.step import Step, step_of
+from hybridattn.hf.blocks.rotary import with_fused_rotation
 from hybridattn.hf.growing import let_grow
 from hybridattn.hf.patches import Patch
 from hybridattn.hf.source import assigns_to_self, family_of, names_in
@@ -111,7 +112,10 @@ class SoftmaxLayer(Patch):
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         let_grow(kwargs.get("cache"), module.layer_idx)
-        return self.stock_forward(_StandIn(module, self, as_stock=False), *args, **kwargs)
+        forward = (
+            self.stock_forward if torch.compiler.is_compiling() else with_fused_rotation(self.stock_forward)
+        )
+        return forward(_StandIn(module, self, as_stock=False), *args, **kwargs)
 
     def stock(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         step = kwargs.get(STEP)

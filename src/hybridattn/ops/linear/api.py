@@ -75,7 +75,8 @@ def _allocate(call: Call) -> Results:
     return Results(call.x.new_empty(*call.x.shape[:-1], call.weight.shape[-2]))
 
 
-def _multiply(x: Tensor, weight: Tensor) -> Tensor:
+def multiply(x: Tensor, weight: Tensor) -> Tensor:
+    """The kernel itself, for checked operands of any two dtypes. The result has that of `x`."""
     if not weight.shape[-1]:
         return x.new_zeros(*x.shape[:-1], weight.shape[-2])
     return _LINEAR("cpu", Call(x, weight, None)).out
@@ -86,12 +87,12 @@ def _gradient(_: Backend, call: Call, _results: None, grads: Results) -> dict[st
     x, weight, bias, grad = *call, grads.out
     found = {}
     if x.requires_grad:
-        found["x"] = _multiply(grad, weight.mT)
+        found["x"] = multiply(grad, weight.mT)
     if weight.requires_grad and weight.ndim == 2:
-        found["weight"] = _multiply(grad.flatten(0, -2).T.contiguous(), x.flatten(0, -2).T)
+        found["weight"] = multiply(grad.flatten(0, -2).T.contiguous(), x.flatten(0, -2).T)
     elif weight.requires_grad:
         by_output = grad.flatten(0, 1).permute(2, 1, 0).contiguous()  # [O,H,tokens]
-        found["weight"] = _multiply(by_output[None], x.flatten(0, 1).permute(1, 2, 0))[0].transpose(0, 1)
+        found["weight"] = multiply(by_output[None], x.flatten(0, 1).permute(1, 2, 0))[0].transpose(0, 1)
     if bias is not None and bias.requires_grad:
         found["bias"] = grad.flatten(0, -2).sum(0)
     return found

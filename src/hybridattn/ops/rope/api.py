@@ -12,7 +12,8 @@ class Call(NamedTuple):
     k: Tensor  # [B,G,T,K]
     cos: Tensor  # [B or 1,T,P], for the first P channels of the results
     sin: Tensor
-    interleaved: bool  # Neighbouring channels turn together, not the two halves. The results hold halves.
+    # Neighbouring channels turn together, by the first half of the tables. The results still hold halves.
+    interleaved: bool
 
 
 class Results(NamedTuple):

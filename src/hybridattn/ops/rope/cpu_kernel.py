@@ -50,6 +50,10 @@ def forward(job: Job, worker: Worker) -> None:
             b, t = token // job.q.size2, token % job.q.size2
             for part in range(4):
                 table = job.cos if part < 2 else job.sin
-                read_row(angles[part], row_of(table, b % table.size0, t, 0, part % 2 * half), half)
+                read_row(
+                    angles[part],
+                    row_of(table, b % table.size0, t, 0, 0 if job.interleaved else part % 2 * half),
+                    half,
+                )
             _rotate_heads(job, job.rotated_q, job.q, b, t, angles, corner(angles, 4))
             _rotate_heads(job, job.rotated_k, job.k, b, t, angles, corner(angles, 4))

@@ -1,0 +1,77 @@
+"""Layers of experts, in one grouped call. It is an implementation of transformers' `ExpertsInterface`."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.integrations import moe
+
+from hybridattn.hf.blocks.block import Block, inference_dtype
+from hybridattn.hf.blocks.mlp import are_fit, is_silu
+from hybridattn.hf.source import family_of, is_stock_code
+from hybridattn.ops.feed_forward.api import Matrices, mix_experts
+from hybridattn.ops.routing.api import Routing
+
+_NAME = "hybridattn"
+# Implementations that all compute the same, so that ours may stand in for them.
+_INTERCHANGEABLE = (None, "eager", "auto", "batched_mm", "grouped_mm", _NAME)
+
+
+def _obstacle(module: Any) -> str | None:
+    """By the flags with which `use_experts_implementation` describes a layer."""
+    if module.has_bias or module.has_post_expert_norm or module._is_expert_parallel:
+        return "its experts have biases or a norm, or are spread over processes"
+    gate = getattr(module._apply_gate, "__func__", None)
+    if not (module.has_gate and gate is moe._default_apply_gate and is_silu(module._modules.get("act_fn"))):
+        return "its experts are not gated by plain SiLU"
+    return None if module._parameters.keys() == {"gate_up_proj", "down_proj"} else "its weights are wrapped"
+
+
+def _on_kernel(module: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor | None:
+    if _obstacle(module) or x.ndim != 2 or chosen.ndim != 2 or chosen.is_floating_point():
+        return None
+    joined, down = module._parameters["gate_up_proj"], module._parameters["down_proj"]
+    if inference_dtype(x, joined, down) is None or inference_dtype(shares) is None:
+        return None
+    if module.is_transposed:
+        joined, down = joined.mT, down.mT
+    matrices = Matrices(*joined.chunk(2, 1), down)
+    if not (are_fit(matrices, x) and chosen.shape == shares.shape and chosen.shape[0] == x.shape[0]):
+        return None
+    dtype = inference_dtype(x, joined)  # It differs from that of x under autocast.
+    return mix_experts(x.to(dtype), matrices, Routing(shares, chosen.long())).to(x.dtype)
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    out = _on_kernel(module, hidden_states, top_k_index, top_k_weights)
+    return moe.auto_experts_forward(module, hidden_states, top_k_index, top_k_weights) if out is None else out
+
+
+moe.ExpertsInterface.register(_NAME, experts_forward)
+
+
+class Experts(Block):
+    """Selects our implementation for one module, which leaves the model's config as it is."""
+
+    @staticmethod
+    def kind_of(module: Any) -> str | None:
+        return "experts" if vars(module).keys() >= {"has_gate", "is_transposed", "is_concatenated"} else None
+
+    @staticmethod
+    def unrecognised(module: Any) -> str | None:
+        return None if family_of(type(module).forward) else "its forward is not transformers' own"
+
+    def obstacle(self, module: Any) -> str | None:
+        return self._choice_obstacle(module) or _obstacle(module)
+
+    @staticmethod
+    def _choice_obstacle(module: Any) -> str | None:
+        name = module.config._experts_implementation
+        function = moe.ALL_EXPERTS_FUNCTIONS.get(name, experts_forward)
+        if name in _INTERCHANGEABLE and (function is experts_forward or is_stock_code(function)):
+            return None
+        return f"its experts implementation is {name!r}"
+
+    def attempt(self, module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor | None:
+        if len(args) != 2 or kwargs or self._choice_obstacle(module):
+            return None
+        return _on_kernel(module, x, *args)
