@@ -42,9 +42,10 @@ def test_only_the_patched_instance_uses_the_kernels():
         "causal_conv1d",
         "gated_rms_norm",
         "index_topk",
+        "joined_linear",
         "kda",
-        "kda_gate",
         "linear",
+        "rms_norm",
     }
     assert kernels_used(stock) == kernels_used(build("glm5_next")) == set()
     assert set(reasons(stock).values()) == {"patch has not been called"}

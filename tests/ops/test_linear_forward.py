@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import ops_called
 
 from hybridattn.ops.linear import api
-from hybridattn.ops.linear.api import linear, linear_per_head
+from hybridattn.ops.linear.api import joined_linear, linear, linear_per_head
 
 TOKENS = [(0, 3), (1, 1), (3, 2), (1, 7), (1, 9), (5, 5), (2, 130), (1, 733)]
 
@@ -51,6 +51,13 @@ def test_views_of_a_weight_for_each_head(tokens, inputs, outputs, layout, dtype)
     assert_rounds_like(
         linear_per_head(x, weight), torch.einsum("bthi,hoi->btho", x.double(), weight.double())
     )
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("outputs", [(5,), (700, 3, 64), (33, 0, 1, 96, 200, 16)])
+def test_joined_weights(tokens, outputs, dtype):
+    x, weights = torch.randn(*tokens, 64).to(dtype), [torch.randn(count, 64).to(dtype) for count in outputs]
+    assert_rounds_like(joined_linear(x, weights), x.double() @ torch.cat(weights).double().T)
 
 
 @pytest.mark.parametrize("tokens", [3, 50])

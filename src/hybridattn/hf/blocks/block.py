@@ -36,6 +36,5 @@ class Block(Patch):
 
 def inference_dtype(*tensors: Tensor) -> torch.dtype | None:
     """`product_dtype`, for kernels that have no gradient."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return None
-    return product_dtype(*tensors)
+    dtype = product_dtype(*tensors)
+    return None if dtype and torch.is_grad_enabled() and any(x.requires_grad for x in tensors) else dtype

@@ -10,6 +10,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 from hybridattn.hf import allowed
 from hybridattn.hf.allowed import PLAIN_TENSORS, STEP, words
 from hybridattn.hf.batch.step import step_of
+from hybridattn.hf.blocks.projection import project_together
 from hybridattn.hf.patches import Patch, is_bypassable
 from hybridattn.hf.source import family_of, names_in
 from hybridattn.hf.states import delta_state
@@ -25,34 +26,40 @@ class _Projected(NamedTuple):
     gate: Tensor  # of the output norm
 
 
-def _project_kda(layer: Any, parts: Any, hidden: Tensor) -> _Projected:
-    gate = parts["g_proj"](hidden) if "g_proj" in parts else parts["g_b_proj"](parts["g_a_proj"](hidden))
-    return _Projected(_streams(parts, hidden), None, parts["b_proj"](hidden), gate)
+def _project_kda(layer: Any, parts: Any, hidden: Tensor, decay: list[Any]) -> _Projected:
+    """`decay` holds the forget gate's projections, unless that module must be called."""
+    gate = [parts["g_proj"]] if "g_proj" in parts else [parts["g_a_proj"], parts["g_b_proj"]]
+    modules = [parts["q_proj"], parts["k_proj"], parts["v_proj"], parts["b_proj"], gate[0], *decay[:1]]
+    streams = project_together(modules, hidden, joined=3)
+    raw = _through(decay[1:], streams.pop()) if decay else None
+    opening, beta = _through(gate[1:], streams.pop()), streams.pop()
+    return _Projected(streams, raw, beta, opening)
 
 
-def _project_apart(layer: Any, parts: Any, hidden: Tensor) -> _Projected:
-    return _Projected(_streams(parts, hidden), *[parts[x](hidden) for x in ("a_proj", "b_proj", "g_proj")])
+def _through(second_factor: list[Any], x: Tensor) -> Tensor:
+    return second_factor[0](x) if second_factor else x
 
 
-def _project_joined(layer: Any, parts: Any, hidden: Tensor) -> _Projected:
-    streams, gate = [parts["in_proj_qkv"](hidden)], parts["in_proj_z"](hidden)
-    beta = parts["in_proj_b"](hidden)
-    return _Projected(streams, parts["in_proj_a"](hidden), beta, gate)
+def _project_apart(layer: Any, parts: Any, hidden: Tensor, _: list[Any]) -> _Projected:
+    modules = [parts[name] for name in ("q_proj", "k_proj", "v_proj", "a_proj", "b_proj", "g_proj")]
+    *streams, decay, beta, gate = project_together(modules, hidden, joined=3)
+    return _Projected(streams, decay, beta, gate)
 
 
-def _project_interleaved(layer: Any, parts: Any, hidden: Tensor) -> _Projected:
-    *streams, gate, beta, decay = layer.fix_query_key_value_ordering(
-        parts["in_proj_qkvz"](hidden), parts["in_proj_ba"](hidden)
-    )
+def _project_joined(layer: Any, parts: Any, hidden: Tensor, _: list[Any]) -> _Projected:
+    modules = [parts["in_proj_qkv"], parts["in_proj_z"], parts["in_proj_b"], parts["in_proj_a"]]
+    *streams, gate, beta, decay = project_together(modules, hidden, joined=1)
+    return _Projected(streams, decay, beta, gate)
+
+
+def _project_interleaved(layer: Any, parts: Any, hidden: Tensor, _: list[Any]) -> _Projected:
+    projected = project_together([parts["in_proj_qkvz"], parts["in_proj_ba"]], hidden, joined=1)
+    *streams, gate, beta, decay = layer.fix_query_key_value_ordering(*projected)
     return _Projected([x.flatten(2) for x in streams], decay, beta, gate)
 
 
-def _streams(parts: Any, hidden: Tensor) -> list[Tensor]:
-    return [parts["q_proj"](hidden), parts["k_proj"](hidden), parts["v_proj"](hidden)]
-
-
 class _Wiring(NamedTuple):
-    project: Callable[[Any, Any, Tensor], _Projected]
+    project: Callable[[Any, Any, Tensor, list[Any]], _Projected]
     norm: str
     output: str
 
@@ -175,14 +182,21 @@ class DeltaLayer(Patch):
         tensor = getattr(child, weight)
         return type(tensor) in PLAIN_TENSORS and tensor.device == hidden.device
 
+    def decay_projections(self, module: Any, hidden: Tensor) -> list[Any]:
+        """Those of a forget gate whose formula the kernel applies."""
+        gate = module._modules.get("forget_gate")
+        if gate is None or not self._fuses(gate, "A_log", hidden):
+            return []
+        parts = gate._modules
+        return [parts["f_proj"]] if "f_proj" in parts else [parts["f_a_proj"], parts["f_b_proj"]]
+
     def decay(self, module: Any, raw: Tensor | None, hidden: Tensor) -> RawGate | Tensor:
-        if raw is not None:
-            return RawGate(raw, module.A_log, module.dt_bias)
-        gate = module._modules["forget_gate"]
-        if not self._fuses(gate, "A_log", hidden):
+        gate = module._modules.get("forget_gate")
+        if raw is None:
             return gate(hidden)
-        parts, settings, shape = gate._modules, gate.__dict__, (gate.num_heads, gate.head_dim)
-        raw = parts["f_proj"](hidden) if "f_proj" in parts else parts["f_b_proj"](parts["f_a_proj"](hidden))
+        if gate is None:
+            return RawGate(raw, module.A_log, module.dt_bias)
+        settings, shape = gate.__dict__, (gate.num_heads, gate.head_dim)
         bound = (
             settings["lower_bound"] if settings.get("safe_gate") else settings.get("safe_gate_lower_bound")
         )
@@ -221,7 +235,9 @@ def _mix(
     bounds = None
     if step.bounds is not None:
         hidden, bounds = hidden.flatten(0, 1)[None], step.cu_seqlens(hidden.device)
-    streams, decay, beta, gate = patch.wiring.project(module, parts, hidden)
+    streams, decay, beta, gate = patch.wiring.project(
+        module, parts, hidden, patch.decay_projections(module, hidden)
+    )
     limit = 2.0 if module.__dict__.get("allow_neg_eigval") else 1.0
     projections = DeltaProjections(streams, patch.decay(module, decay, hidden), BetaLogits(beta, limit), gate)
     weights = DeltaWeights(_heads(module), Filter(weight.squeeze(1), bias), patch.norm(module, hidden))

@@ -5,6 +5,7 @@ the product. On x86 CPUs without bfloat16 instructions its 16-bit matmul is also
 """
 
 import platform
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from hybridattn.ops.common.dispatch import Backend, Operator
 from hybridattn.ops.common.modes import is_watched, unfollowed_mode
-from hybridattn.ops.linear.call import Call, Results
+from hybridattn.ops.linear.call import Call, JoinedCall, Results
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN = (Tensor, nn.Parameter)
@@ -30,6 +31,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.ndim <= 3:
         return _LINEAR("cpu", Call(x, weight, bias)).out
     return _LINEAR("cpu", Call(x.flatten(0, -2), weight, bias)).out.unflatten(0, x.shape[:-1])
+
+
+def joined_linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """`linear` with checked weights joined along their outputs, without joining them. It has no gradient."""
+    return _JOINED("cpu", JoinedCall(x, *weights)).out
 
 
 def linear_per_head(x: Tensor, weight: Tensor) -> Tensor:
@@ -75,6 +81,11 @@ def _allocate(call: Call) -> Results:
     return Results(call.x.new_empty(*call.x.shape[:-1], call.weight.shape[-2]))
 
 
+def _allocate_joined(call: JoinedCall) -> Results:
+    outputs = sum([weight.shape[0] for weight in call[1:] if weight is not None])
+    return Results(call.x.new_empty(*call.x.shape[:-1], outputs))
+
+
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
     """The kernel itself, for checked operands of any two dtypes. The result has that of `x`."""
     if not weight.shape[-1]:
@@ -99,3 +110,4 @@ def _gradient(_: Backend, call: Call, _results: None, grads: Results) -> dict[st
 
 
 _LINEAR = Operator("linear", Call, Results, module="linear.{}", allocate=_allocate, gradient=_gradient)
+_JOINED = Operator("joined_linear", JoinedCall, Results, module="linear.{}", allocate=_allocate_joined)

@@ -11,5 +11,17 @@ class Call(NamedTuple):
     bias: Tensor | None  # [O]
 
 
+class JoinedCall(NamedTuple):
+    """Up to six weights [O,I] that share their input. Their outputs lie side by side."""
+
+    x: Tensor
+    weight: Tensor
+    second: Tensor | None = None
+    third: Tensor | None = None
+    fourth: Tensor | None = None
+    fifth: Tensor | None = None
+    sixth: Tensor | None = None
+
+
 class Results(NamedTuple):
     out: Tensor  # in the dtype of x

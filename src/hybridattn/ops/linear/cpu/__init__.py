@@ -1,10 +1,16 @@
 """Launches the CPU kernel of the projections."""
 
 from hybridattn.backends.cpu.launch import Kernel
-from hybridattn.ops.linear.call import Call, Results
+from hybridattn.ops.linear.call import Call, JoinedCall, Results
 
-_FORWARD = Kernel("hybridattn.ops.linear.cpu.forward:forward", Call, Results)
+_NAME = "hybridattn.ops.linear.cpu.forward:forward"
+_FORWARD = Kernel(_NAME, Call, Results, absent=JoinedCall._fields[2:])
+_JOINED = Kernel(_NAME, JoinedCall, Results, absent=("bias",))
 
 
 def linear(call: Call, results: Results) -> None:
     _FORWARD(call, results, size=results.out.numel() * call.weight.shape[-1] // 4)
+
+
+def joined_linear(call: JoinedCall, results: Results) -> None:
+    _JOINED(call, results, size=results.out.numel() * call.weight.shape[-1] // 4)

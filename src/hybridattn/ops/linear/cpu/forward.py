@@ -16,13 +16,21 @@ from hybridattn.ops.linear.cpu.groups import (
     slice_row,
 )
 from hybridattn.ops.linear.cpu.product import Space, block_size, multiply, new_space, sums_of_token
-from hybridattn.ops.linear.cpu.weights import Weights, block_of
+from hybridattn.ops.linear.cpu.weights import Weights, block_of, count_outputs
+
+_MOST_WEIGHTS = 6
 
 
 @record
 class Job(Record):
     x: Tensor  # [T,I], [B,T,I] or [B,T,H,I]
     weight: Tensor  # [O,I], or [H,O,I]
+    # More weights, whose outputs follow. They lie behind the first, so they are `weight[1]` and so on.
+    second: Tensor
+    third: Tensor
+    fourth: Tensor
+    fifth: Tensor
+    sixth: Tensor
     bias: Tensor
     out: Tensor
 
@@ -51,20 +59,33 @@ def _pack(job: Job, worker: Worker, batch: Round) -> None:
             close_slice(batch, group, start)
 
 
-@inline
-def _weights_of_item(job: Job, batch: Round, item: int, size: int, blocks: int) -> Weights:
-    return block_of(job.weight, batch.groups[item // blocks].owner, item % blocks * size, size)
+@step
+def _count_blocks(job: Job, size: int) -> int:
+    blocks = 0
+    for index in range(_MOST_WEIGHTS):
+        blocks += ceil_div(count_outputs(job.weight[index]), size)
+    return blocks
+
+
+@step
+def _find_block(job: Job, batch: Round, item: int, size: int, blocks: int) -> tuple[Weights, int]:
+    """An item's weights, and the first column of the result that they make."""
+    weight, first, column = job.weight, item % blocks * size, 0
+    while first >= count_outputs(weight):
+        first -= ceil_div(count_outputs(weight), size) * size
+        weight, column = weight[1], column + count_outputs(weight)
+    return block_of(weight, batch.groups[item // blocks].owner, first, size), column + first
 
 
 @step
 def _project(job: Job, worker: Worker, batch: Round, space: Space) -> None:
     size = block_size(worker, batch, job.out.width, batch.count)
-    blocks = ceil_div(job.out.width, size)
+    blocks = _count_blocks(job, size)
     items = batch.count * blocks
     for item in claim(worker, items):
-        group, column = batch.groups[item // blocks], item % blocks * size
-        weights = _weights_of_item(job, batch, item, size, blocks)
-        upcoming = _weights_of_item(job, batch, min(item + worker.size, items - 1), size, blocks)
+        group = batch.groups[item // blocks]
+        weights, column = _find_block(job, batch, item, size, blocks)
+        upcoming = _find_block(job, batch, min(item + worker.size, items - 1), size, blocks)[0]
         sums = multiply(worker, space, space.sums, inputs_of(batch, group), weights, upcoming)
         first, outputs, bias = (
             group.first - group.owner * _count_tokens(job.x),
@@ -88,7 +109,9 @@ def forward(job: Job, worker: Worker) -> None:
     batch, space, ends = new_round(worker, job.x, 0), new_space(worker), new_ints(worker, heads)
     if not has_memory(worker) or job.out.width == 0:
         return
-    admit(batch, job.weight)
+    for index in range(_MOST_WEIGHTS):
+        if job.weight[index].present:
+            admit(batch, job.weight[index])
     for head in range(heads):
         ends[head] = (head + 1) * tokens
     done = 0
