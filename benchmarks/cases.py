@@ -114,6 +114,20 @@ def attention(tokens=4096, heads=16, width=192, value=128, sequences=1, cached=0
     return Problem(lambda: ha.attention(**inputs, **layout), error, flops, traffic, inputs, dtype == "bf16")
 
 
+def grouped(tokens=1, keys=8192, batch=1, heads=32, key_heads=8, width=128, dtype="f32"):
+    """Grouped-query attention. The queries are the last `tokens` of the `keys`."""
+    q = randn(batch, tokens, heads, width, dtype=dtype)
+    k, v = randn(2, batch, keys, key_heads, width, dtype=dtype)
+    inputs = {"q": q, "k": k, "v": v}
+
+    def error(out):
+        query, key, value = (x.detach()[-1:, :, -1:].double() for x in inputs.values())
+        return relative_error(out[-1:, -4:, -1:], ha.attention(query[:, -4:], key, value))
+
+    flops = 4 * batch * heads * width * tokens * (keys - (tokens - 1) / 2)
+    return Problem(lambda: ha.attention(q, k, v), error, flops, nbytes(q, q, k, v), inputs, dtype == "bf16")
+
+
 def _cache(keys, sequences, width, page, dtype):
     """A cache of `keys` tokens in all, in shuffled pages if `page` is given, and its layout keywords."""
     if page is None:

@@ -21,6 +21,7 @@ from limits import median_seconds
 import hybridattn as ha
 from hybridattn.backends.cpu.launch import Kernel
 from hybridattn.cache import HybridCache
+from hybridattn.ops.linear.api import linear
 
 FIRST_USE = """
 import time, torch
@@ -52,23 +53,30 @@ def start_up():
 
 
 def call_costs():
-    """Seconds for a call whose kernel has almost nothing to do."""
-    paged = cases.mla(heads=1, keys=4, latent=16, page=4)
-    x, weight, histories, slots = (
-        torch.rand(1, 1, 16),
-        torch.rand(16, 4),
-        torch.rand(1, 3, 16),
-        torch.tensor([0]),
-    )
-    row = x[0]
+    """Seconds for a decode call of each op, so small that its kernel has almost nothing to do."""
+    x, weight, histories = torch.rand(1, 1, 16), torch.rand(16, 4), torch.rand(1, 3, 16)
+    slots, row, head, a_log = torch.tensor([0]), x[0], x[None], torch.zeros(1)
+    heads, keys, index_weights = torch.rand(1, 1, 2, 16), torch.rand(1, 4, 1, 16), torch.rand(1, 1, 1)
+    indices, parts, lses = torch.tensor([[[0, 2]]]), torch.rand(2, 1, 1, 16), torch.rand(2, 1, 1)
+    paged = {"page_table": torch.tensor([[0]]), "seq_lens": torch.tensor([3])}
+    latent = {"scale": 1.0, "value_dim": 8}
     calls = {
         "kda_update": cases.kda_decode(heads=1, width=8).run,
+        "kda_gate": lambda: ha.kda_gate(head, a_log),
         "causal_conv1d_update": lambda: ha.causal_conv1d_update(x, weight, histories, slots),
+        "gated_rms_norm": lambda: ha.gated_rms_norm(head, head),
         "write_cache": lambda: ha.write_cache(histories, row, slots),
-        "mla, flat": lambda q=x[None]: ha.mla(q, histories, scale=1.0, value_dim=8),
-        "mla, paged": paged.run,
+        "attention, flat": lambda: ha.attention(heads, keys, keys),
+        "attention, paged": lambda: ha.attention(heads, keys, keys, **paged),
+        "mla, flat": lambda: ha.mla(head, histories, **latent),
+        "mla, paged": lambda: ha.mla(head, histories, **latent, **paged),
+        "sparse_mla, paged": lambda: ha.sparse_mla(head, histories, indices, **latent, **paged),
+        "index_topk, paged": lambda: ha.index_topk(head, histories, index_weights, 2, **paged),
+        "merge_attention": lambda: ha.merge_attention(parts, lses),
+        "linear": lambda matrix=histories[0]: linear(x, matrix),
     }
-    return {name: median_seconds(call) for name, call in calls.items()}
+    with torch.no_grad():
+        return {name: median_seconds(call) for name, call in calls.items()}
 
 
 def _share_of_matmuls_and_kernels(run):

@@ -49,11 +49,18 @@ MODELS = {
         | {"num_attention_heads": 6, "head_dim": 128, "linear_num_key_heads": 3, "linear_num_value_heads": 6},
     ),
 }
-PRECISIONS = ["float32", "bfloat16", "float16", "autocast"]  # autocast: float32 weights, bfloat16 arithmetic
+# name -> the weights' dtype. Autocast computes in bfloat16.
+PRECISIONS = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "autocast": torch.float32,
+}
 # Kernels change their method at powers of two.
 PROMPTS = [1, *(2**power + more for power in range(1, 10) for more in (0, 1)), 1024, 2048, 4096]
 BATCHES = [1, 2, 3, 4, 5, 8, 9, 16, 17, 32]
 SECONDS_A_CASE, MOST_TURNS = 0.12, 15
+HEAP_BYTES = 3 << 30
 # In 16 bits a token may go to another expert, so only gross errors show. The test suite has the fine ones.
 LARGEST_ERROR = {"float32": 1e-3, "bfloat16": 0.3, "float16": 0.3, "autocast": 0.3}
 
@@ -157,7 +164,7 @@ def shapes(options):
     for name in options.models:
         for precision in options.precisions:
             print(name, precision, file=sys.stderr)
-            models = versions_of(build(name, getattr(torch, precision, torch.float32)))
+            models = versions_of(build(name, PRECISIONS[precision]))
             for rising in series(options.tokens, options.batches):
                 slow = False
                 for shape in rising:
@@ -220,7 +227,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     parser.add_argument("--tokens", nargs="+", type=int, default=PROMPTS, help="the prompts' lengths")
     parser.add_argument("--batches", nargs="+", type=int, default=BATCHES)
     parser.add_argument(
@@ -236,6 +243,9 @@ def main():
     sizes = ("models", "precisions", "tokens", "batches", "adapter_tokens")
     complete = all(getattr(options, size) == parser.get_default(size) for size in sizes)
     keep_freed_memory()
+    torch.ones(
+        HEAP_BYTES, dtype=torch.uint8
+    )  # Or whoever first needs the memory would pay for its page faults.
     transformers.logging.set_verbosity_error()
     wrong = False
     for part in options.parts:

@@ -82,6 +82,18 @@ def padded_attention(library, q, k, v):
     return lambda: attend(q, k, v, is_causal=True)[..., :width].transpose(1, 2)
 
 
+def grouped_attention(q, k, v):
+    """In decoding, a group's heads go in as the queries of one head, so that SDPA too reads a key once."""
+    tokens, key_heads = q.shape[1], k.shape[2]
+    queries, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
+    if tokens == 1:
+        queries = queries.view(len(q), key_heads, -1, q.shape[3])
+        return lambda: scaled_dot_product_attention(queries, k, v).reshape(q.shape)
+    return lambda: scaled_dot_product_attention(queries, k, v, is_causal=True, enable_gqa=True).transpose(
+        1, 2
+    )
+
+
 def _by_matmuls(q, rows):
     return (rows @ (q * SCALE).T).T.softmax(-1) @ rows[:, :512]
 
@@ -132,6 +144,7 @@ PEERS = {
         "torch SDPA": (partial(padded_attention, "torch"), BOTH),
         "zentorch SDPA": (partial(padded_attention, "zentorch"), BOTH),
     },
+    "grouped": {"torch SDPA": (grouped_attention, BOTH)},
     "mla": {
         "torch matmuls": (partial(latent_attention, None), MATMUL),
         "torch SDPA": (partial(latent_attention, "torch"), BOTH),

@@ -1,5 +1,7 @@
 """The shapes that are benchmarked: (name, family in `cases.py`, its keywords)."""
 
+_QWEN = {"heads": 8, "key_heads": 2, "width": 256}
+
 # Shapes of real models, timed beside the peers.
 _HEADLINE = [
     ("KDA prefill, Kimi Linear (T=2048, H=32)", "kda", {}),
@@ -9,6 +11,12 @@ _HEADLINE = [
     ("MLA decode, DeepSeek-V2-Lite (H=16, S=8192)", "mla", {}),
     ("MLA decode, DeepSeek-V3 (H=128, S=8192)", "mla", {"heads": 128}),
     ("Expanded prefill, DeepSeek-V2-Lite (H=16, T=4096)", "attention", {}),
+    ("Grouped prefill, Qwen3.5 (8/2 x 256, T=4096)", "grouped", _QWEN | {"tokens": 4096, "keys": 4096}),
+    ("Grouped prefill, Llama 3 (32/8 x 128, T=4096)", "grouped", {"tokens": 4096, "keys": 4096}),
+    ("Grouped decode, Qwen3.5 (8/2 x 256, S=8192)", "grouped", _QWEN),
+    ("Grouped decode, Qwen3.5 (8/2 x 256, S=8192, B=8)", "grouped", _QWEN | {"batch": 8}),
+    ("Grouped decode, Llama 3 (32/8 x 128, S=8192)", "grouped", {}),
+    ("Grouped decode, Llama 3 (32/8 x 128, S=8192, B=8)", "grouped", {"batch": 8}),
     (
         "Sparse MLA, GLM-5 (128 queries, H=64, 2048 of 16384)",
         "mla",
@@ -68,6 +76,8 @@ SWEEP = [
     *_vary("attention", {"tokens": 1500, "heads": 20}, dtype=_HALVES, view=(True,)),
     *_vary("attention", {"heads": 20, "cached": 5000}, tokens=(1, 4, 8, 100)),
     *_vary("attention", {"heads": 1, "width": 64, "value": 64}, tokens=(50_000,)),
+    *_vary("grouped", {"heads": 20, "key_heads": 4, "keys": 50_000}, tokens=(1, 4, 100), dtype=_HALVES),
+    *_vary("grouped", {"heads": 20, "keys": 50_000}, key_heads=(1, 10)),
     *_vary("mla", {"heads": 20, "keys": 50_000}, tokens=(2, 8, 100), heads=_HEADS, latent=(128, 256)),
     *_vary(
         "mla", {"heads": 20, "keys": 50_000}, page=(1, 16, 256), dtype=(*_HALVES, "fp8"), keys=(5000, 500_000)
