@@ -348,22 +348,38 @@ def sparse_inputs(queries, keys, topk, *, block_size=1, **options):
     }
 
 
-def attention_inputs(queries, keys, *, heads=2, key_dim=32, rope=0, value_dim=16, dtype=torch.float32):
-    """Inputs of `attention`. Keys are packed where queries are, and are a pair where `rope` is not 0."""
-    axes, cu_seqlens = token_axes(queries)
+def attention_inputs(
+    queries,
+    keys,
+    *,
+    heads=2,
+    key_heads=None,
+    key_dim=32,
+    rope=0,
+    value_dim=16,
+    dtype=torch.float32,
+    page_size=None,
+):
+    """Inputs of `attention`. Unpaged keys are packed where queries are. With a `rope`, keys are a pair."""
+    (axes, cu_seqlens), key_heads = token_axes(queries), key_heads or heads
+    packed = cu_seqlens is not None and page_size is None
+    layout = {"cu_seqlens_k": bounds(keys)} if packed else {"seq_lens": ints(keys)}
+    if cu_seqlens is not None:
+        layout = {"cu_seqlens": cu_seqlens, **layout}
+    if page_size is not None:
+        # Every tensor takes the same pages. Place 0 is for the rows that no sequence uses.
+        places, paging = lay_out((1 + torch.arange(sum(keys), dtype=torch.float64)).split(keys), page_size)
+        places, layout = places.nan_to_num(0).long(), layout | paging
 
     def rows(*shape):
         sequences = [torch.randn(length, *shape).to(dtype) for length in keys]
-        return lay_out(sequences)[0] if cu_seqlens is None else torch.cat(sequences)[None]
+        if page_size is not None:
+            return torch.cat([poisoned((1, *shape), dtype), *sequences])[places]
+        return torch.cat(sequences)[None] if packed else lay_out(sequences)[0]
 
     q = (1.5 * torch.randn(*axes, heads, key_dim + rope)).to(dtype)
-    k = (rows(heads, key_dim), rows(rope)) if rope else rows(heads, key_dim)
-    layout = (
-        {"seq_lens": ints(keys)}
-        if cu_seqlens is None
-        else {"cu_seqlens": cu_seqlens, "cu_seqlens_k": bounds(keys)}
-    )
-    return {"q": q, "k": k, "v": rows(heads, value_dim), **layout, "return_lse": True}
+    k = (rows(key_heads, key_dim), rows(rope)) if rope else rows(key_heads, key_dim)
+    return {"q": q, "k": k, "v": rows(key_heads, value_dim), **layout, "return_lse": True}
 
 
 def indexer_inputs(queries, keys, topk, *, heads=4, width=32, dtype=torch.float32, page_size=None):

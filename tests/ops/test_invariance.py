@@ -106,6 +106,17 @@ def test_alone_reordered_or_repeated_in_other_pages(kernels, name, dtype):
     check_batches(kernels, name, ragged(kernels, name, dtype))
 
 
+def ragged_groups(ops, dtype):
+    """Sequences of 1 and 2 tokens have so few queries for each key head that the CPU streams them."""
+    queries = ops.size([1, 150, 0, 2, 7], [1, 18, 0, 2, 3])
+    keys = ops.size([3000, 700, 4, 417, 16], [300, 33, 4, 17, 16])
+    return attention_inputs(queries, keys, heads=6, key_heads=2, dtype=dtype)
+
+
+def test_grouped_queries_alone_reordered_or_repeated(kernels, dtype):
+    check_batches(kernels, "attention", ragged_groups(kernels, dtype))
+
+
 @pytest.mark.parametrize("name", CACHES)
 def test_the_size_of_a_flat_cache_changes_nothing(kernels, name):
     inputs = ragged(kernels, name, torch.float32, page_size=None)
@@ -150,6 +161,19 @@ def test_thread_count_changes_nothing(cpu_kernels, name):
         torch.set_num_threads(threads)
         results.append([outcome(cpu_kernels, name, batch) for batch in batches])
     assert_same_bits(results[1:], results[:1] * 3)
+
+
+@pytest.mark.usefixtures("restore_threads")
+@pytest.mark.parametrize("size", [1, 1e37], ids=["usual", "sums that overflow"])
+def test_thread_count_changes_nothing_for_grouped_queries(cpu_kernels, size):
+    inputs, results = ragged_groups(cpu_kernels, torch.bfloat16), []
+    inputs["v"] = inputs["v"].abs() * size
+    batches = [inputs, pick("attention", inputs, [0]), pick("attention", inputs, [3])]
+    for threads in (1, 2, 7):
+        torch.set_num_threads(threads)
+        results.append([cpu_kernels.attention(**batch) for batch in batches])
+    assert all(out.isfinite().all() for out, _ in results[0])
+    assert_same_bits(results[1:], results[:1] * 2)
 
 
 @pytest.fixture

@@ -180,6 +180,8 @@ def test_attention_ops(ops):
         )
         shape = {"heads": heads, "rope": draws.choose(0, 1, 6, 64), "dtype": draws.dtype}
         if name == "attention":
+            shape.update(key_heads=heads, page_size=draws.choose(None, None, 1, 16))
+            shape["heads"] = heads = heads * draws.choose(1, 1, 2, 5)
             inputs = attention_inputs(queries, keys, key_dim=draws.width(), value_dim=draws.width(), **shape)
         else:
             shape.update(latent=draws.width(), page_size=draws.choose(None, 1, 7, 16, 64))

@@ -13,7 +13,7 @@ from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, ste
 from hybridattn.backends.cpu.maths import LOG2_E, exp2
 from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, matmul, matmul_t_gathered
 from hybridattn.backends.cpu.prefetch import queue_row, start_prefetch
-from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
+from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import (
     Worker,
     claim,
@@ -24,16 +24,7 @@ from hybridattn.backends.cpu.team import (
     new_matrix,
     new_record,
 )
-from hybridattn.backends.cpu.tensors import (
-    BFLOAT16,
-    UINT8,
-    Row,
-    Tensor,
-    float_at,
-    read_row,
-    row_of,
-    write_row,
-)
+from hybridattn.backends.cpu.tensors import Row, Tensor, float_at, read_row, row_of, write_row
 from hybridattn.backends.cpu.vectors import (
     add_scaled,
     corner,
@@ -114,10 +105,8 @@ def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
 
 
 @inline
-def _needs_remeasuring(job: Job, lse: float) -> bool:
-    # Dot products took FP8 values rounded to bfloat16, so the output is not quite that of the rows.
-    rounded_values = BF16_DOT and job.k.dtype == UINT8 and job.q.dtype == BFLOAT16
-    return lse != -math.inf and (abs(lse) > _LARGE_LSE or rounded_values)
+def _needs_remeasuring(lse: float) -> bool:
+    return lse != -math.inf and abs(lse) > _LARGE_LSE
 
 
 @step
@@ -134,7 +123,7 @@ def _read_cohort(job: Job, work: Work) -> bool:
         read_row(work.queries[row] + work.rope_column, row_of(job.q_rope, b, token, head), job.q_rope.width)
         read_row(work.grad_out[row], row_of(job.grad_out, b, token, head), job.value_dim)
         fill(work.grad_queries[row], 0.0, work.rope_column + job.q_rope.width)
-        coarse = coarse or _needs_remeasuring(job, float_at(job.lse, b, token, head))
+        coarse = coarse or _needs_remeasuring(float_at(job.lse, b, token, head))
     return coarse
 
 
@@ -197,7 +186,7 @@ def _find_softmax(job: Job, worker: Worker, work: Work, tile: Tile, coarse: bool
     for row in range(cohort.rows):
         b, token, head = place_of(work.sequence, cohort, row)
         lse, delta = float_at(job.lse, b, token, head), float_at(job.delta, b, token, head)
-        if _needs_remeasuring(job, lse):
+        if _needs_remeasuring(lse):
             delta = work.deltas[row] / work.offsets[row] * share_of_keys(job.sinks, head, lse, 0.0)
             work.offsets[row] = -math.log(work.offsets[row]) * LOG2_E
         else:

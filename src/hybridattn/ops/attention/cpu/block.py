@@ -5,9 +5,10 @@ L1 cache. Scores and weights flush denormals, which some CPUs are slow on. Sums 
 """
 
 from hybridattn.backends.cpu.formats import load_pairs
-from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
+from hybridattn.backends.cpu.language import Floats, Ints, Matrix, inline, record, step
 from hybridattn.backends.cpu.maths import exp2
 from hybridattn.backends.cpu.matmul import (
+    ADD,
     RESCALE,
     gathered,
     matmul_t_gathered,
@@ -55,9 +56,13 @@ class Work(Walk):
     scores: Matrix  # [keys, a strip of rows], and then their weights
     factors: Floats  # by which a strip's earlier sums shrink
     value_pairs: Matrix
+    remainder_pairs: Matrix  # what the values of FP8 rows lost to rounding
     whole: int  # the addresses of two Partials
     part: int
     next_tile: Tile  # that this worker expects to take
+    gain: float  # Weights are multiplied by 2 to this power. It is 0 but for a row that is tried again.
+    wanted_gains: Floats  # for each row of the tile
+    lone_row: Tile
 
 
 @step
@@ -75,7 +80,7 @@ def _weigh(
         earlier = load(partial.maxima + row)
         maxima = raise_maxima(scores, keys, earlier)
         factors = exp2((earlier - maxima) * rate)
-        totals, divisors = exponentiate(scores, keys, maxima, rate, work.in_pairs)
+        totals, divisors = exponentiate(scores, keys, maxima, rate, work.gain, work.in_pairs)
         store(partial.totals + row, fma(load(partial.totals + row), factors, totals))
         store(partial.divisors + row, fma(load(partial.divisors + row), factors, divisors))
         store(partial.maxima + row, maxima)
@@ -83,14 +88,14 @@ def _weigh(
 
 
 @step
-def _pair_values(job: Job, work: Work) -> None:
+def _pair_values(job: Job, work: Work, pairs: Matrix, values: Ints) -> None:
     """Interleaves the values of every two keys. Zeros fill a pair: a real row might be infinite."""
-    block, values, zeros = work.block, work.operands.values, address_of(work.operands.spare)
+    block, zeros = work.block, address_of(work.operands.spare)
     fill(work.operands.spare, 0.0, job.value_dim)
     for at in range(0, block.count, 2):
         first = zeros if block.keys[at] == FILLER else values[at]
         second = zeros if at + 1 == block.count or block.keys[at + 1] == FILLER else values[at + 1]
-        out = work.value_pairs[at // 2]
+        out = pairs[at // 2]
         for c in range(0, job.value_dim, LANES):
             store(out + c, load_pairs(first + 2 * c, second + 2 * c))
 
@@ -110,6 +115,8 @@ def _attend_strip(
     shape = (rows, job.value_dim, (keys + 1) // 2 if work.in_pairs else keys)
     if work.in_pairs:
         paired_matmul_t(worker, out, weights, work.value_pairs, shape, mode, work.factors)
+        if work.operands.remainder_terms:
+            paired_matmul_t(worker, out, weights, work.remainder_pairs, shape, ADD, work.factors)
     elif work.operands.narrow:
         narrow_matmul_t(worker, out, weights, values, shape, mode, work.factors)
     else:
@@ -152,7 +159,9 @@ def attend_in_strips(job: Job, worker: Worker, work: Work, partial: Partial, mod
     stage_keys(job, work.operands, cohort, work.block)
     stage_values(job, work.operands, cohort, work.block)
     if work.in_pairs:
-        _pair_values(job, work)
+        _pair_values(job, work, work.value_pairs, work.operands.values)
+        if work.operands.remainder_terms:
+            _pair_values(job, work, work.remainder_pairs, work.operands.remainders)
     for first_row in range(0, cohort.rows, STRIP):
         end_row = min(first_row + STRIP, cohort.rows)
         if first_row == fetching_row:
@@ -187,15 +196,15 @@ def attend_streamed(job: Job, worker: Worker, work: Work, partial: Partial, mode
     score_key_heads(job, worker, operands, cohort, block, work.scores)
     _weigh(job, work, partial, block.count, 0, cohort.rows, seen_by_rows(cohort, block, 0, rows)[1])
     flush_denormals(False)
+    shape = (rows, job.value_dim, block.count)
     for key_head in range(cohort.key_heads):
         stage_values(job, operands, cohort, block, key_head)
-        first_row, values, shape = (
-            key_head * rows,
-            gathered(operands.values),
-            (rows, job.value_dim, block.count),
-        )
+        first_row, values = key_head * rows, gathered(operands.values)
         out, weights = corner(partial.values, first_row), corner(work.scores, 0, first_row)
         if short:
             streamed_bfloat16_matmul_t(worker, out, weights, values, shape, mode, work.factors + first_row)
+            if operands.remainder_terms:
+                rest = gathered(operands.remainders)
+                streamed_bfloat16_matmul_t(worker, out, weights, rest, shape, ADD, work.factors)
         else:
             streamed_matmul_t(worker, out, weights, values, shape, mode, work.factors + first_row)

@@ -1,8 +1,14 @@
-"""Softmax attention on the CPU: one kernel for dense, grouped, latent and sparse keys in any layout."""
+"""Softmax attention on the CPU: one kernel for dense, grouped, latent and sparse keys in any layout.
+
+Weights are divided by their total only at the end, and the largest is 1. So the sum of values near float32's
+limits can overflow, or vanish in dot products, though their mean would not. Such a row is *tried again* by
+itself, with weights that are smaller or larger by a power of two.
+"""
 
 import math
 
 from hybridattn.backends.cpu.language import inline, step
+from hybridattn.backends.cpu.maths import LN_2
 from hybridattn.backends.cpu.matmul import RESCALE, STORE
 from hybridattn.backends.cpu.prefetch import finish_prefetch
 from hybridattn.backends.cpu.target import LANES
@@ -19,8 +25,19 @@ from hybridattn.backends.cpu.team import (
     private_bytes,
     shared_bytes,
 )
-from hybridattn.backends.cpu.tensors import FLOAT32, Row, locate, prefetch_row, row_of, write_row
-from hybridattn.backends.cpu.vectors import address_of, fill, floats_at, fma, load, prefetch, splat, store
+from hybridattn.backends.cpu.tensors import FLOAT32, UINT8, Row, locate, prefetch_row, row_of, write_row
+from hybridattn.backends.cpu.vectors import (
+    address_of,
+    fill,
+    floats_at,
+    fma,
+    lane_sum,
+    load,
+    magnitude,
+    prefetch,
+    splat,
+    store,
+)
 from hybridattn.ops.attention.cpu.block import Job, Work, attend_in_strips, attend_streamed
 from hybridattn.ops.attention.cpu.job import full_tile_rows, plan_tiles
 from hybridattn.ops.attention.cpu.online import (
@@ -36,6 +53,7 @@ from hybridattn.ops.rows.cpu.job import group_size
 from hybridattn.ops.rows.cpu.schedule import (
     Plan,
     Tile,
+    cut_out_row,
     first_block_of,
     list_items,
     list_tiles,
@@ -48,6 +66,8 @@ from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of
 from hybridattn.ops.rows.cpu.walk import enter_tile, next_block, next_cohort, set_up_walk, start_walk
 
 _FOLD_ROWS = 4
+_GAIN = 32.0  # No sequence has 2**32 keys.
+_FAINT_SUM = 2.0**-100  # Below it, the terms that dot products flush to zero may count.
 
 
 @step
@@ -55,10 +75,21 @@ def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
     work, rows = Work(new_record(worker)), plan.most_rows
     set_up_walk(job, worker, work, plan, rows, True)
     work.scores, work.factors = new_matrix(worker, KEY_BLOCK, min(STRIP, rows)), new_floats(worker, STRIP)
-    work.value_pairs = new_matrix(worker, KEY_BLOCK // 2 if work.operands.paired else 0, job.value_dim)
+    pairs = KEY_BLOCK // 2 if work.operands.paired else 0
+    work.value_pairs = new_matrix(worker, pairs, job.value_dim)
+    work.remainder_pairs = new_matrix(worker, pairs if job.k.dtype == UINT8 else 0, job.value_dim)
     work.whole = private_bytes(worker, partial_bytes(rows, job.value_dim))
     work.part = private_bytes(worker, partial_bytes(rows, job.value_dim))
+    work.gain, work.wanted_gains, work.lone_row = 0.0, new_floats(worker, rows), Tile(new_record(worker))
     return work
+
+
+@step
+def _start_tile(job: Job, work: Work, tile: Tile) -> None:
+    enter_tile(job, work, tile)
+    tokens = 1 if job.indices.present else work.sequence.tokens  # that are sure to share their keys
+    choose_format(job, work.operands, work.sequence, tokens * group_size(job))
+    work.in_pairs = work.operands.paired and not work.sequence.streamed
 
 
 @step
@@ -75,20 +106,27 @@ def _attend_split(job: Job, worker: Worker, work: Work, partial: Partial, end_bl
 
 
 @step
-def _write_result(job: Job, work: Work, partial: Partial, row: int, cohort_row: int) -> None:
+def _write_result(job: Job, work: Work, partial: Partial, row: int, cohort_row: int) -> float:
+    """Returns the gain with which the row should be tried again, or 0."""
     b, token, head = place_of(work.sequence, work.cohort, cohort_row)
-    values, lse = partial.values[row], -math.inf
+    values, lse, sizes = partial.values[row], -math.inf, splat(0.0)
     if partial.totals[row] == 0:
         fill(values, 0.0, job.value_dim)
     else:
-        peak, log_total = partial.maxima[row] * late_scale(job.scale), math.log(partial.totals[row])
+        peak = partial.maxima[row] * late_scale(job.scale)
+        log_total = math.log(partial.totals[row]) - work.gain * LN_2
         factor = splat(share_of_keys(job.sinks, head, peak, log_total) / partial.divisors[row])
         for c in range(0, job.value_dim, LANES):
+            sizes += magnitude(load(values + c))
             # Adding 0 turns -0 into 0. A masked key of a later token could have done that, or not.
             store(values + c, fma(load(values + c), factor, splat(0.0)))
         lse = peak + log_total
     write_row(row_of(job.out, b, token, head), values, job.value_dim)
     floats_at(locate(job.lse, b, token, head))[0] = lse
+    size = lane_sum(sizes)
+    if size < math.inf or math.isnan(lse):
+        return _GAIN if work.in_pairs and 0 < size < _FAINT_SUM else 0.0
+    return -_GAIN
 
 
 @inline
@@ -104,9 +142,10 @@ def _attend_cohort(job: Job, worker: Worker, work: Work, tile: Tile, item: int) 
         pack_queries(job, work.operands, work.sequence, cohort)
     whole = partial_at(work.whole, cohort.rows, job.value_dim)
     clear(whole, cohort.rows)
+    first_row = (cohort.first_token - tile.first_token) * tile.heads  # within the tile
     for split in range(first_split, end_split):
         if tile.items > 1:
-            partial = _split_result(job, tile, split, (cohort.first_token - tile.first_token) * tile.heads)
+            partial = _split_result(job, tile, split, first_row)
         else:
             partial = whole if tile.splits == 1 else partial_at(work.part, cohort.rows, job.value_dim)
         _attend_split(job, worker, work, partial, first_block_of(tile, split + 1))
@@ -115,12 +154,27 @@ def _attend_cohort(job: Job, worker: Worker, work: Work, tile: Tile, item: int) 
                 fold(whole, partial, row, job.value_dim, base_2_rate(job.scale))
     if tile.items == 1:
         for row in range(cohort.rows):
-            _write_result(job, work, whole, row, row)
+            gain = _write_result(job, work, whole, row, row)
+            if work.gain == 0:
+                work.wanted_gains[first_row + row] = gain
 
 
 @step
-def _fold_rows(job: Job, work: Work, tile: Tile, first_row: int) -> None:
-    enter_tile(job, work, tile)
+def _try_again(job: Job, worker: Worker, work: Work, tile: Tile, first_row: int, end_row: int) -> None:
+    """Recomputes those of the tile's rows that want a gain."""
+    for row in range(first_row, end_row):
+        if work.wanted_gains[row] != 0:
+            work.gain, work.next_tile = work.wanted_gains[row], tile
+            cut_out_row(work.lone_row, tile, row)
+            _start_tile(job, work, work.lone_row)
+            next_cohort(job, work, work.lone_row)
+            _attend_cohort(job, worker, work, work.lone_row, 0)
+    work.gain = 0.0
+
+
+@step
+def _fold_rows(job: Job, worker: Worker, work: Work, tile: Tile, first_row: int) -> None:
+    _start_tile(job, work, tile)
     work.cohort.tokens, count = tile.tokens, min(_FOLD_ROWS, tile.rows - first_row)
     whole = partial_at(work.whole, count, job.value_dim)
     clear(whole, count)
@@ -136,7 +190,8 @@ def _fold_rows(job: Job, work: Work, tile: Tile, first_row: int) -> None:
                 whole, _split_result(job, tile, split, first_row), row, job.value_dim, base_2_rate(job.scale)
             )
     for row in range(count):
-        _write_result(job, work, whole, row, first_row + row)
+        work.wanted_gains[first_row + row] = _write_result(job, work, whole, row, first_row + row)
+    _try_again(job, worker, work, tile, first_row, first_row + count)
 
 
 @step
@@ -147,7 +202,7 @@ def _fold_spread_tiles(job: Job, worker: Worker, work: Work, plan: Plan) -> None
         for first_row in range(0, tile.rows if tile.items > 1 else 0, _FOLD_ROWS):
             turn += 1
             if turn % worker.size == worker.rank:
-                _fold_rows(job, work, tile, first_row)
+                _fold_rows(job, worker, work, tile, first_row)
 
 
 @kernel
@@ -168,12 +223,11 @@ def forward(job: Job, worker: Worker) -> None:
     flush_denormals(False)
     for item in claim(worker, plan.items):
         tile, work.next_tile = tile_of(plan, item), tile_of(plan, item + worker.size)
-        enter_tile(job, work, tile)
-        tokens = 1 if job.indices.present else work.sequence.tokens  # that are sure to share their keys
-        choose_format(job, work.operands, work.sequence, tokens * group_size(job))
-        work.in_pairs = work.operands.paired and not work.sequence.streamed
+        _start_tile(job, work, tile)
         while next_cohort(job, work, tile):
             _attend_cohort(job, worker, work, tile, item)
+        if tile.items == 1:
+            _try_again(job, worker, work, tile, 0, tile.rows)
     if plan.items > plan.count:
         next_phase(worker)
         _fold_spread_tiles(job, worker, work, plan)

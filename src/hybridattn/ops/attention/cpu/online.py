@@ -161,14 +161,16 @@ def _pairs_of_ones(builder: ir.IRBuilder) -> Vec:
 
 
 @step
-def exponentiate(scores: Matrix, keys: int, maxima: Vec, rate: float, in_pairs: bool) -> tuple[Vec, Vec]:
-    """Turns one vector of rows into weights. Returns their sums before and after any rounding to pairs."""
+def exponentiate(
+    scores: Matrix, keys: int, maxima: Vec, rate: float, gain: float, in_pairs: bool
+) -> tuple[Vec, Vec]:
+    """Turns one vector of rows into weights, times 2**gain. Returns their sums before and after rounding."""
     if keys & 1:
         store(scores[keys], splat(-math.inf))
     total = divisor = splat(0.0)
     for pair in range((keys + 1) // 2):
-        first = exp2((load(scores[2 * pair]) - maxima) * rate)
-        second = exp2((load(scores[2 * pair + 1]) - maxima) * rate)
+        first = exp2(fma(load(scores[2 * pair]) - maxima, splat(rate), splat(gain)))
+        second = exp2(fma(load(scores[2 * pair + 1]) - maxima, splat(rate), splat(gain)))
         total = total + first + second
         if in_pairs:
             rounded = round_to_pairs(first, second)

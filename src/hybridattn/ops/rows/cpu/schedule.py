@@ -155,6 +155,19 @@ def tile_of(plan: Plan, item: int) -> Tile:
     return plan.tiles[low]
 
 
+@step
+def cut_out_row(lone: Tile, tile: Tile, row: int) -> None:
+    """Makes `lone` a tile of that one row, with the same splits, all in item 0."""
+    key_head, row = divmod(row, tile.tokens * tile.heads)
+    token, head = divmod(row, tile.heads)
+    lone.n, lone.first_token = tile.n, tile.first_token + token
+    lone.first_key_head = tile.first_key_head + key_head
+    lone.first_head = tile.first_head + key_head * tile.heads + head
+    lone.tokens = lone.key_heads = lone.heads = lone.rows = lone.items = 1
+    lone.first_block, lone.split_blocks, lone.splits = tile.first_block, tile.split_blocks, tile.splits
+    lone.first_item = 0
+
+
 @inline
 def splits_of(tile: Tile, item: int) -> tuple[int, int]:
     run = item - tile.first_item

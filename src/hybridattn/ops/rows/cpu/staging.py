@@ -206,7 +206,7 @@ def _stage(
 
 @step
 def _stage_remainders(operands: Operands, block: KeyBlock, latent_dim: int) -> None:
-    """A logit magnifies the rounding of its key, so what bfloat16 loses of an FP8 row is multiplied too."""
+    """What bfloat16 loses of FP8 rows. Values need one term of it, and keys both: a logit magnifies it."""
     rest = operands.spare
     for at in range(block.count):
         dequantise(rest, block.mains[at], latent_dim)
