@@ -3,13 +3,21 @@
 import resource
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
 
 from hybridattn.backends.cpu.launch import Kernel
 from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL_VECTORS
 
-_ARITHMETIC, _MEMORY = Kernel("cpu_limits:arithmetic"), Kernel("cpu_limits:memory")
+
+class Job(NamedTuple):
+    data: torch.Tensor
+    steps: int
+    special: bool
+
+
+_ARITHMETIC, _MEMORY = Kernel("cpu_limits:arithmetic", Job), Kernel("cpu_limits:memory", Job)
 _STEPS = 20_000
 
 
@@ -53,7 +61,7 @@ def median_ratio(run, other, pairs=9):
 def peak_flops(bfloat16=False, budget=0.06):
     """Without bfloat16 dot products, bfloat16 has the float32 limit."""
     numbers = torch.randn(1024)
-    seconds = median_seconds(lambda: _ARITHMETIC(numbers, _STEPS, bfloat16), budget)
+    seconds = median_seconds(lambda: _ARITHMETIC(Job(numbers, _STEPS, bfloat16)), budget)
     multiply_adds = 16 * torch.get_num_threads() * _STEPS * 6 * PANEL_VECTORS * LANES
     return 2 * multiply_adds * (2 if bfloat16 and BF16_DOT else 1) / seconds
 
@@ -61,7 +69,7 @@ def peak_flops(bfloat16=False, budget=0.06):
 def pass_seconds(numbers, rewrite=False):
     """The time to read a float32 tensor, or to rewrite it in place."""
     flat = numbers.view(-1)
-    return median_seconds(lambda: _MEMORY(flat, 0, rewrite))
+    return median_seconds(lambda: _MEMORY(Job(flat, 0, rewrite)))
 
 
 def bandwidth():

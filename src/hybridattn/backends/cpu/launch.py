@@ -76,14 +76,12 @@ class Kernel:
     def _prepare(self) -> None:
         self._bridge = _BRIDGE(load("hybridattn.backends.cpu.bridge:launch").address)
         entry, self._fields = load(self.name)
-        rows = [[entry, len(self._fields), len(self._records) or len(self._fields)], *self._routes()]
+        rows = [[entry, len(self._fields), len(self._records)], *self._routes()]
         plan = np.array([row + [0] * (PLAN_ROW - len(row)) for row in rows], np.int64)
         # Two threads may prepare at once, and the plan that one of them is using must stay.
         self._plan_address = self.__dict__.setdefault("_plan", plan).ctypes.data
 
     def _routes(self) -> list[list[int]]:
-        if not self._records:  # TRANSITION
-            return [[KINDS.index(kind), 1, id(tuple), at] for at, kind in enumerate(self._fields.values())]
         leaves = [
             leaf._replace(places=((tuple, at), *leaf.places))
             for at, record in enumerate(self._records)

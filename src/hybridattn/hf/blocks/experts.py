@@ -34,7 +34,8 @@ def _on_kernel(module: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor
         return None
     if module.is_transposed:
         joined, down = joined.mT, down.mT
-    matrices = Matrices(*joined.chunk(2, 1), down)
+    gate, up = joined.chunk(2, 1)
+    matrices = Matrices(gate, up, down)
     if not (are_fit(matrices, x) and chosen.shape == shares.shape and chosen.shape[0] == x.shape[0]):
         return None
     dtype = inference_dtype(x, joined)  # It differs from that of x under autocast.

@@ -25,7 +25,7 @@ class Projection(Block):
         is_pytorchs = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
         return None if is_pytorchs else "nn.Linear's forward has been replaced"
 
-    def attempt(self, module: Any, x: Tensor, /) -> Tensor | None:  # type: ignore[override]
+    def attempt(self, module: Any, x: Tensor, /) -> Tensor | None:
         parameters = module._parameters
         if F.linear is not torch._C._nn.linear or "weight" not in parameters or "bias" not in parameters:
             return None

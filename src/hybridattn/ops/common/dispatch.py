@@ -102,11 +102,6 @@ class Operator(Generic[Call, Results]):
         writes: the leaf that is written in place.
     """
 
-    def __new__(cls, name: str, call: Any, *args: Any, **keywords: Any) -> Any:  # TRANSITION
-        if isinstance(call, str):
-            return import_module("hybridattn.ops.common.positional").Operator(name, call, **keywords)
-        return super().__new__(cls)
-
     def __init__(
         self,
         name: str,
