@@ -8,6 +8,7 @@ import torch
 from serving.tiny_hybrid import HIDDEN, TinyHybrid, gdn_layer, gqa_layer, kda_layer, mla_layer, sparse_layer
 from support import assert_close
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from hybridattn.nn import Rope, Yarn
 
@@ -138,6 +139,18 @@ def test_vmap_and_func_grad_equal_a_loop(make, bounds):
     for n, sample in enumerate(x):
         expected = torch.autograd.grad(loss(weights, sample), list(weights.values()))
         assert_close([gradient[n] for gradient in for_each_sample.values()], expected, 1e-4)
+
+
+@every_layer
+def test_a_trace_serves_other_boundaries_and_fake_tensors_leave_nothing_behind(make):
+    layer, x = make().requires_grad_(False), torch.randn(1, 9, HIDDEN)
+
+    def run(weights, x, bounds):
+        return torch.func.functional_call(layer, weights, x, {"cu_seqlens": bounds})
+
+    weights, other = dict(layer.named_parameters()), torch.tensor([0, 1, 9])
+    traced = make_fx(run, tracing_mode="fake")(weights, x, torch.tensor([0, 4, 9]))
+    assert_close(traced(weights, x, other), layer(x, cu_seqlens=other))
 
 
 def test_a_delta_layer_continues_wherever_it_is_cut():

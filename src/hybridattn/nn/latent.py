@@ -16,6 +16,7 @@ from hybridattn.nn.inputs import check_inputs, check_sizes, positions_of, rows_o
 from hybridattn.nn.norms import RMSNorm
 from hybridattn.nn.parameters import Device, Factory, Layer
 from hybridattn.nn.rotary import Rope, check_rope
+from hybridattn.ops.common.modes import unfollowed_mode
 from hybridattn.ops.indexer_loss.api import index_scores, indexer_kl_loss
 from hybridattn.ops.latent_attention.cost import Form
 from hybridattn.ops.linear.api import linear, linear_per_head
@@ -219,7 +220,7 @@ class MultiHeadLatentAttention(Layer):
 
     def _folded_weight(self, q_nope: Tensor, state: RowState) -> Tensor | None:
         """[hidden_size,H*R], or None where this call cannot use it."""
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_compiling() or unfollowed_mode():
             return None
         if not (is_plain(self.kv_b_proj, nn.Linear) and is_plain(self.o_proj, nn.Linear)):
             return None

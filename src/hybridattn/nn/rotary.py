@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from hybridattn.ops.common.modes import is_watched
+
 Pairing = Literal["neighbours", "halves"]
 
 
@@ -136,7 +138,8 @@ class Rope:
 
     def at(self, positions: Tensor, dim: int, dtype: torch.dtype) -> Rotation:
         """The rotation of `dim` channels at `positions` [B,T], for tensors of `dtype`."""
-        frequencies = _frequencies if torch.compiler.is_compiling() else _cached_frequencies
+        # A tracer makes tensors of its own kind, which must neither enter nor come from the cache.
+        frequencies = _frequencies if is_watched() else _cached_frequencies
         # In float32, an angle at position 1,000,000 would be off by up to 0.03.
         angles = positions[..., None, None] * frequencies(self, dim, positions.device)
         cos, sin = angles.cos(), angles.sin()

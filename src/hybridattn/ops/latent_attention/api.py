@@ -17,7 +17,7 @@ from hybridattn.ops.latent_attention.projection import Expand, read_projection
 from hybridattn.ops.rows.fp8 import SCALE_GROUP, fp8_row_bytes
 from hybridattn.ops.rows.layout import check_layout_values, expect_layout
 from hybridattn.ops.rows.operands import Rows, halves, split_queries
-from hybridattn.ops.rows.packed import longest_packed
+from hybridattn.ops.rows.packed import longest_packed, may_look_into
 from hybridattn.ops.rows.records import Layout, Visibility
 from hybridattn.ops.rows.visibility import checked_selection, checked_window, selection_mask
 
@@ -209,7 +209,7 @@ def _check_layout(call: Call, rows: Tensor) -> None:
     window = checked_window(keywords["window"])
     visibility = Visibility(keywords["causal"], window, keywords["positions"], keywords["seq_starts"])
     expect_layout(q, "kv", rows, layout, visibility)
-    if q.is_cpu and not torch.compiler.is_compiling():
+    if may_look_into(q):
         check_layout_values(q, rows, layout, visibility)
 
 
@@ -221,7 +221,7 @@ def _longest(call: Call, max_seq_len: int | None) -> int:
         return room if bounds is None else longest_packed(bounds, room)
     if max_seq_len != 0:
         checks.positive("max_seq_len", max_seq_len)
-    if rows.is_cpu and not torch.compiler.is_compiling() and (needed := _keys_in_use(call)) > max_seq_len:
+    if may_look_into(rows) and (needed := _keys_in_use(call)) > max_seq_len:
         raise ValueError(f"max_seq_len is {max_seq_len}, but a sequence has {needed} keys")
     return min(max_seq_len, room)
 

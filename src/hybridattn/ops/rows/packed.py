@@ -5,12 +5,19 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from hybridattn.ops.common.modes import is_watched, unfollowed_mode
+
 Packed = TypeVar("Packed", bound=Tensor | tuple[Tensor, Tensor])
+
+
+def may_look_into(tensor: Tensor) -> bool:
+    """Whether its values can be read without stalling a GPU, and without being fixed in a trace."""
+    return tensor.is_cpu and not (is_watched() and (torch.compiler.is_compiling() or unfollowed_mode()))
 
 
 def longest_packed(bounds: Tensor, rows: int) -> int:
     """A bound on the lengths of sequences packed in `rows` rows. It is exact where looking stalls nothing."""
-    if torch.compiler.is_compiling() or not bounds.is_cpu or len(bounds) < 2:
+    if not may_look_into(bounds) or len(bounds) < 2:
         return rows
     return min(max(int(bounds.diff().max()), 0), rows)
 
