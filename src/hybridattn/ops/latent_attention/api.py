@@ -21,6 +21,8 @@ from hybridattn.ops.rows.packed import longest_packed, may_look_into
 from hybridattn.ops.rows.records import Layout, Visibility
 from hybridattn.ops.rows.visibility import checked_selection, checked_window, selection_mask
 
+_ROW_DTYPES = (*checks.FLOATS, torch.uint8)
+
 
 def latent_attention(
     q_nope: Tensor,
@@ -90,8 +92,10 @@ def latent_attention(
         "backend": backend,
     }
     call = Call(q_nope, q_rope, kv, up, sinks, indices, block_size, keywords)
+    if indices is not None and dense_below and _longest(call, max_seq_len) <= dense_below:
+        call = call._replace(indices=None)
     if (
-        indices is None
+        (call.indices is None or tokens == 1 or cu_seqlens is not None)
         and (form == "absorbed" or (form is None and tokens == 1))
         and (torch.compiler.is_compiling() or batch * tokens <= cost.FEWEST_TOKENS)
     ):
@@ -117,8 +121,12 @@ def _forced_form(form: Form | None, key_up: Tensor | None, value_up: Tensor | No
 def _tiles(call: Call, form: Form | None, dense_below: int, max_seq_len: int | None) -> Iterator[Tile]:
     """Splits the queries into early ones, which can do without the sparse kernel, and the rest."""
     latent_dim, keys = _check_rows(call), _longest(call, max_seq_len)
-    if keys <= dense_below:
-        call = call._replace(indices=None)
+    if (
+        max_seq_len is not None
+        and may_look_into(call.q_nope)
+        and (needed := _keys_in_use(call)) > max_seq_len
+    ):
+        raise ValueError(f"max_seq_len is {max_seq_len}, but a sequence has {needed} keys")
     tokens, splits = call.q_nope.shape[1], _can_split(call, dense_below)
     if form == "expanded" or not splits or tokens == 1:
         masks = form == "expanded" and splits and _can_mask(call)
@@ -215,15 +223,18 @@ def _check_layout(call: Call, rows: Tensor) -> None:
 
 def _longest(call: Call, max_seq_len: int | None) -> int:
     """The most keys that a sequence can have."""
-    rows, table, bounds = halves("kv", call.kv)[0], call.keywords["page_table"], call.keywords["cu_seqlens_k"]
-    room = rows.shape[1] * (1 if table is None else table.shape[1])
-    if max_seq_len is None:
-        return room if bounds is None else longest_packed(bounds, room)
-    if max_seq_len != 0:
-        checks.positive("max_seq_len", max_seq_len)
-    if may_look_into(rows) and (needed := _keys_in_use(call)) > max_seq_len:
-        raise ValueError(f"max_seq_len is {max_seq_len}, but a sequence has {needed} keys")
-    return min(max_seq_len, room)
+    table, bounds = call.keywords["page_table"], call.keywords["cu_seqlens_k"]
+    room = checks.leading("kv", halves("kv", call.kv)[0], "N,S,D", _ROW_DTYPES)[1]
+    if table is not None:
+        room *= checks.leading("page_table", table, "N,max_pages", checks.INDICES)[1]
+    if max_seq_len is not None:
+        if max_seq_len != 0:
+            checks.positive("max_seq_len", max_seq_len)
+        return min(max_seq_len, room)
+    if bounds is None:
+        return room
+    checks.leading("cu_seqlens_k", bounds, "N+1", checks.INDICES)
+    return longest_packed(bounds, room)
 
 
 def _keys_in_use(call: Call) -> int:
