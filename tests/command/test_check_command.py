@@ -11,6 +11,7 @@ from hybridattn.backends.cpu import target
 from hybridattn.cli import app, self_check
 
 NOT_KERNELS = {"Summary", "cache", "distributed", "fp8_row_bytes", "indexer_kl_loss", "nn"}
+NOT_KERNELS |= {"BetaLogits", "RawGate"}
 NOT_KERNELS |= {"latent_attention"}  # It calls `attention` or `mla`.
 
 

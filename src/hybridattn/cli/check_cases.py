@@ -66,6 +66,8 @@ def _attention_cases(dtype: torch.dtype) -> list[Case]:
     fp8_cache = _random_fp8_cache()
     queries, keys = normal(2, 1, _TOKENS, _HEADS, _WIDTH + _ROPE)
     expanded = {"q": queries, "k": keys, "v": normal(1, _TOKENS, _HEADS, _WIDTH), "return_lse": True}
+    grouped = {"q": normal(1, 10, 4 * _HEADS, _WIDTH)}
+    grouped["k"], grouped["v"] = normal(2, _PAGES, _PAGE_SIZE, _HEADS, _WIDTH)
     indices = torch.randint(-1, 40, (1, 10, 24))
     indexer = {
         "q": small_integers(1, 10, 16, _WIDTH),
@@ -76,6 +78,7 @@ def _attention_cases(dtype: torch.dtype) -> list[Case]:
     write = {"rows": rows, "slots": _ints(17, -1, 3)}
     return [
         Case("attention", expanded),
+        Case("attention", {**grouped, **layout}, "grouped and paged"),
         Case("mla", absorbed),
         Case("mla", {**absorbed, "kv": fp8_cache}, "FP8 cache", differentiable=False),
         Case("sparse_mla", {**absorbed, "indices": indices}),

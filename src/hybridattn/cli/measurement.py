@@ -18,7 +18,7 @@ from hybridattn.cli.judgement import Exact, Logits
 from hybridattn.cli.loading import choose_device, choose_dtype, load_model
 from hybridattn.cli.output import finite
 from hybridattn.cli.text import Text
-from hybridattn.hf import patch, patch_report
+from hybridattn.hf import LAYER_KINDS, patch, patch_report
 
 # The logits of this many of the prompt's last tokens are compared.
 _COMPARED_TOKENS = 32
@@ -172,9 +172,9 @@ def _patch(model: Any) -> None:
         patch(model)
     except ValueError as error:
         raise CommandError(str(error)) from error
-    layers = patch_report(model)
-    if not any(layer.patched for layer in layers):
-        raise CommandError(f"no layer of this model can run on the kernels: {layers[0].reason}")
+    layers = [layer for layer in patch_report(model) if layer.kind in LAYER_KINDS]
+    if layers and not any(layer.patched for layer in layers):
+        raise CommandError(f"no attention layer of this model can run on the kernels: {layers[0].reason}")
 
 
 def _describe_cpu() -> str:
