@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from typing import NamedTuple
@@ -79,9 +80,7 @@ def _run(architecture, function, args):
         with stand_in_gpu(architecture, lambda binary, *_: launched.append(binary)), _RunTritonLaunchers():
             return function(*args), launched
     except Exception as error:  # Triton's errors lose their causes on the way between processes.
-        while error.__cause__ is not None:
-            error = error.__cause__
-        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+        raise RuntimeError("".join(traceback.format_exception(error, limit=-1))) from None
 
 
 def _result(architecture, function, args):

@@ -4,7 +4,6 @@ import torch
 from ahead_of_time import meta
 
 import hybridattn
-from hybridattn.ops.attention.triton import forward as launcher
 
 LATENT, ROPE, SCALE = 512, 64, 192**-0.5
 
@@ -24,7 +23,9 @@ def _cache(fp8):
 
 def _first_call(op, *args, **options):
     """A first call launches every kernel that calls of its kind can need."""
-    launcher._compiled.clear()
+    from hybridattn.backends.triton.launch import KINDS_SEEN  # Only the compiling process loads Triton.
+
+    KINDS_SEEN.clear()
     return op(*args, **options)
 
 

@@ -37,7 +37,7 @@ def check_forward(kernels, architecture, latent=True):
 
 def check_training(kernels, architecture, latent=True):
     check_forward(kernels[:3], architecture, latent)
-    assert [x.name for x in kernels[3:]] == ["_query_gradients", "_key_gradients"]
+    assert [x.name for x in kernels[3:]] == ["query_gradients", "key_gradients"]
     assert_fits(kernels[3:], architecture, spill_limit=BACKWARD_SPILL_LIMIT)
     assert_streams_into_tensor_cores(kernels[3], large_tiles_use(architecture))
     assert_streams_into_tensor_cores(kernels[4], ("wgmma", "mma.sync"))

@@ -1,6 +1,6 @@
 """Defines and launches kernels so that no length is compiled in and no grid axis overflows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -8,6 +8,9 @@ import triton
 import triton.language as tl
 
 from hybridattn.backends.triton import repair
+
+MOST_PROGRAMS = 2**31 - 1
+KINDS_SEEN: set[Hashable] = set()
 
 
 def kernel(function: Callable[..., None], jit: Callable[..., Any] = triton.jit) -> Any:
@@ -19,12 +22,30 @@ def kernel(function: Callable[..., None], jit: Callable[..., Any] = triton.jit) 
     return defined
 
 
-def launch(function: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
+def launch(function: Any, programs: int, device: torch.device, /, *args: Any, **named: Any) -> None:
     """Runs `programs` programs on the current stream of `device`, along the one grid axis that is long."""
     if programs == 0:
         return
+    if programs > MOST_PROGRAMS:
+        raise ValueError(f"the call needs {programs} programs, but a GPU launches at most {MOST_PROGRAMS}")
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        function[(programs,)](*args, **options)
+        function[(programs,)](*args, **named)
+
+
+def is_first_call(call: tuple[Any, ...], *widths: Hashable) -> bool:
+    """Whether this kind of call is new. It then launches all its kernels, so no later length compiles one."""
+    kind = (_kind_of(call), widths)
+    is_new = kind not in KINDS_SEEN
+    KINDS_SEEN.add(kind)
+    return is_new
+
+
+def _kind_of(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.device, value.dtype, value.ndim
+    if isinstance(value, tuple):
+        return type(value), *map(_kind_of, value)
+    return value > 0 if isinstance(value, float) else value
 
 
 def cdiv(count: int, size: int) -> int:

@@ -4,12 +4,13 @@ Triton compiles a kernel anew when an integer becomes 1, a multiple of 16 or too
 `do_not_specialize` does not reach into tuples. Any stride may depend on a length, so integers in tuples
 travel in a form that is always a 64-bit multiple of 16. What is compiled in is the alignment of rows.
 
-Pass a view as an argument of its own: Triton 3.6 loses the constants of a tuple inside another.
+A kernel argument that holds other tuples ends with a constant, `closing` if it has no other. Triton 3.6
+keeps the constants of the inner tuples only then.
 """
 
 from functools import lru_cache
 from math import gcd
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 import triton
@@ -17,6 +18,13 @@ import triton.language as tl
 from torch import Tensor
 
 constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
+_Fields = TypeVar("_Fields", bound=NamedTuple)
+
+
+@lru_cache(maxsize=None, typed=True)
+def constants(fields: _Fields) -> _Fields:
+    """The same named tuple, with each field compiled into the kernel that takes it."""
+    return fields._make(map(constant, fields))
 
 
 class View(NamedTuple):

@@ -8,37 +8,41 @@ from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_inde
 from hybridattn.backends.triton.views import View, at, view
 from hybridattn.ops.cache_write.call import Call, Results
 from hybridattn.ops.rows.fp8 import SCALE_GROUP
-from hybridattn.ops.rows.triton.tiles import Place, Rows, fp8_fields, load_tile, rows_of, store_tile
+from hybridattn.ops.rows.triton.tiles import (
+    Place,
+    Rows,
+    channels_of,
+    fp8_halves,
+    load_tile,
+    rows_of,
+    store_tile,
+)
 
 _TOKENS = tl.constexpr(8)
 
 
 def write_cache(call: Call, _: Results) -> None:
-    cache, rows, rope, slots = call
-    width = rows.shape[1]
+    cache, rows, rope, slots = call.cache, call.rows, call.rope, call.slots
+    width = int(rows.shape[1])
     if cache.dtype is torch.uint8:
-        latent_cache, scales, rope_cache = fp8_fields(cache, width)
-        tile = SCALE_GROUP
+        (latent_cache, rope_cache), tile = fp8_halves(cache, width), SCALE_GROUP
     else:
-        latent_cache, scales, rope_cache = (
-            cache[..., :width],
-            None,
-            None if rope is None else cache[..., width:],
-        )
-        tile = min(tile_width(width), 256)
+        latent_cache, tile = channels_of(cache[..., :width]), min(tile_width(width), 256)
+        rope_cache = None if rope is None else channels_of(cache[..., width:])
     rope_tile = min(tile_width(0 if rope is None else rope.shape[1]), 256)
     launch(
         _write,
-        cdiv(len(slots), _TOKENS.value),
+        cdiv(slots.shape[0], _TOKENS.value),
         cache.device,
-        rows_of(rows[None], tile),
-        rows_of(latent_cache, tile, scales),
-        None if rope is None else rows_of(rope[None], rope_tile),
-        rows_of(rope_cache, rope_tile),
-        view(slots),
-        len(slots),
-        *cache.shape[:2],
-        rope is not None,
+        latent=rows_of(rows[None], tile),
+        latent_cache=rows_of(latent_cache, tile),
+        rope=None if rope is None else rows_of(rope[None], rope_tile),
+        rope_cache=rows_of(rope_cache, rope_tile),
+        slots=view(slots),
+        tokens=slots.shape[0],
+        pages=cache.shape[0],
+        page_size=cache.shape[1],
+        has_rope=rope is not None,
         num_warps=4,
     )
 
@@ -68,16 +72,16 @@ def _write(
 @triton.jit
 def _copy(rows: Rows, source: Place, cache: Rows, target: Place) -> None:
     dtype: tl.constexpr = cache.view.pointer.dtype.element_ty
-    for chunk in tl.static_range((rows.width + rows.tile - 1) // rows.tile):
-        tile = load_tile(rows, source, chunk, rows.view.pointer.dtype.element_ty)
+    for slab in tl.static_range((rows.width + rows.tile - 1) // rows.tile):
+        tile = load_tile(rows, source, slab, rows.view.pointer.dtype.element_ty)
         if cache.scales is not None:
             tile, scale = _quantise(tile.to(tl.float32))
-            tl.store(at(cache.scales, (target.page, target.row, chunk)), scale, target.live)
+            tl.store(at(cache.scales, (target.page, target.row, slab)), scale, target.live)
         elif tile.dtype != dtype:
             tile = tile.to(tl.float32)
             if dtype == tl.bfloat16:
                 tile = _to_bfloat16(tile)
-        store_tile(cache, target, chunk, tile)
+        store_tile(cache, target, slab, tile)
 
 
 @triton.jit

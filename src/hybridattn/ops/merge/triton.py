@@ -1,6 +1,6 @@
 """Merging by log-sum-exp on GPUs. Decoding merges its splits with the same functions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,38 +15,49 @@ _NUMBERS_IN_TILE = 2048
 _PARTS_AT_ONCE = tl.constexpr(4)
 
 
+class Parts(NamedTuple):
+    """Results over parts of the keys. A part's LSE is `peak + log(mass)`, more exact in two terms."""
+
+    out: Any  # [rows,parts,H,V]
+    peaks: Any  # [rows,parts,H]
+    masses: Any  # None where all are 1
+    closing: None = None
+
+
 def merge_attention(call: Merge, results: Merged) -> None:
-    _launch(_merge, *call, [results.out[:, None]], [results.lse])
+    _launch(_merge, call, vectors={"out": results.out[:, None]}, scalars={"lse": results.lse})
 
 
 def merge_attention_backward(call: MergeBackward, gradients: MergeGradients) -> None:
-    ((outputs, lses, sinks), grad_out, grad_lse), (grad_outputs, grad_lses, grad_sinks) = call, gradients
-    vectors = [grad_out[:, None], grad_outputs.transpose(0, 1)]
-    _launch(_merge_backward, outputs, lses, sinks, vectors, [grad_lse, grad_lses.transpose(0, 1), grad_sinks])
+    vectors = {"grad_out": call.grad_out[:, None], "grad_outputs": gradients.grad_outputs.transpose(0, 1)}
+    scalars = {
+        "grad_lse": call.grad_lse,
+        "grad_lses": gradients.grad_lses.transpose(0, 1),
+        "grad_sinks": gradients.grad_sinks,
+    }
+    _launch(_merge_backward, call.forward, vectors=vectors, scalars=scalars)
 
 
-def _launch(
-    function: Any,
-    outputs: Tensor,
-    lses: Tensor,
-    sinks: Tensor | None,
-    vectors: list[Tensor],
-    scalars: list[Tensor],
-) -> None:
-    """Kernels see outputs [rows,parts,H,V], and take a tile of (row, head) pairs each."""
-    parts, rows, heads, width = outputs.shape
+def _launch(function: Any, call: Merge, *, vectors: dict[str, Tensor], scalars: dict[str, Tensor]) -> None:
+    """Each program takes `at_once` of the rows' heads."""
+    outputs, lses, sinks = call.outputs, call.lses, call.sinks
+    count, rows, heads, width = outputs.shape
     channels = min(tile_width(width), 512)
-    pairs = _NUMBERS_IN_TILE // channels
+    at_once = _NUMBERS_IN_TILE // channels
     launch(
         function,
-        cdiv(rows * heads, pairs),
+        cdiv(rows * heads, at_once),
         outputs.device,
-        *[rows_of(x, channels) for x in (outputs.transpose(0, 1), *vectors)],
-        *[view(x, vectorize=False) for x in (lses.transpose(0, 1), sinks, *scalars)],
-        parts,
-        rows,
-        heads,
-        pairs,
+        parts=Parts(
+            rows_of(outputs.transpose(0, 1), channels), view(lses.transpose(0, 1), vectorize=False), None
+        ),
+        sinks=view(sinks, vectorize=False),
+        **{name: rows_of(x, channels) for name, x in vectors.items()},
+        **{name: view(x, vectorize=False) for name, x in scalars.items()},
+        count=count,
+        rows=rows,
+        heads=heads,
+        at_once=at_once,
         num_warps=8,
     )
 
@@ -64,123 +75,139 @@ def normalise(peak: tl.tensor, mass: tl.tensor, sinks: View, head: tl.tensor, li
 
 
 @triton.jit
-def _weigh_parts(lses: View, place: Place, parts: tl.tensor, at_once: tl.constexpr) -> tl.tuple:
-    """The largest LSE, a finite stand-in for it, and the parts' mass relative to that."""
+def _load_across(
+    numbers: View, place: Place, part: tl.tensor, live: tl.tensor, other: tl.constexpr
+) -> tl.tensor:
+    """[rows, parts] numbers."""
+    starts = at(numbers, (place.page, place.row, place.head))
+    pointers = at(View(starts[:, None], numbers.strides, numbers.alignment), (0, part))
+    return tl.load(pointers, live, other).to(tl.float32)
+
+
+@triton.jit
+def _weigh_parts(parts: Parts, place: Place, count: tl.tensor, at_once: tl.constexpr) -> tl.tuple:
+    """The highest peak, a finite stand-in for it, and the parts' mass relative to that."""
     peak = tl.full(place.live.shape, -float("inf"), tl.float32)
     anchor, mass = tl.zeros(peak.shape, tl.float32), tl.zeros(peak.shape, tl.float32)
-    starts = at(lses, (place.page, place.row, place.head))
-    for first in range(0, parts, at_once):
+    for first in range(0, count, at_once):
         part = tl.arange(0, at_once)[None, :] + first
-        pointers = at(View(starts[:, None], lses.strides, lses.alignment), (0, part))
-        lse = tl.load(pointers, place.live[:, None] & (part < parts), -float("inf")).to(tl.float32)
-        higher = tl.maximum(peak, tl.max(lse, 1))
+        live = place.live[:, None] & (part < count)
+        peaks = _load_across(parts.peaks, place, part, live, -float("inf"))
+        higher = tl.maximum(peak, tl.max(peaks, 1))
         anchor = tl.where(higher == -float("inf"), 0.0, higher)
-        mass = mass * tl.exp(peak - anchor) + tl.sum(tl.exp(lse - anchor[:, None]), 1)
+        weights = tl.exp(peaks - anchor[:, None])
+        if parts.masses is not None:
+            weights *= _load_across(parts.masses, place, part, live, 0.0)
+        mass = mass * tl.exp(peak - anchor) + tl.sum(weights, 1)
         peak = higher
     return peak, anchor, mass
 
 
 @triton.jit
-def _load_part(outputs: Rows, lses: View, place: Place, part: tl.tensor, chunk: tl.tensor) -> tl.tuple:
-    """A part's output, as zeros where it had no keys, and its LSE."""
-    row = place.row + part
-    lse = tl.load(at(lses, (place.page, row, place.head)), place.live, -float("inf")).to(tl.float32)
-    out = load_tile(outputs, Place(place.page, row, place.head, place.live), chunk, tl.float32)
-    return tl.where(lse[:, None] == -float("inf"), 0.0, out), lse
+def _weigh_part(parts: Parts, place: Place, anchor: tl.tensor) -> tl.tuple:
+    """One part's mass relative to `anchor`, and whether it had no keys."""
+    index = (place.page, place.row, place.head)
+    peak = tl.load(at(parts.peaks, index), place.live, -float("inf")).to(tl.float32)
+    weight = tl.exp(peak - anchor)
+    if parts.masses is not None:
+        weight *= tl.load(at(parts.masses, index), place.live, 0.0)
+    return weight, peak == -float("inf")
+
+
+@triton.jit
+def _load_output(parts: Parts, place: Place, slab: tl.tensor, empty: tl.tensor) -> tl.tensor:
+    return tl.where(empty[:, None], 0.0, load_tile(parts.out, place, slab, tl.float32))
 
 
 @triton.jit
 def merge_parts(
-    outputs: Rows,
-    lses: View,
-    place: Place,
-    parts: tl.tensor,
-    chunk: tl.tensor,
-    sinks: View,
-    at_once: tl.constexpr,
+    parts: Parts, place: Place, count: tl.tensor, slab: tl.tensor, sinks: View, at_once: tl.constexpr
 ) -> tl.tuple:
-    """Merges the `parts` rows from `place.row` on, in order. Returns a tile of the output, and the LSE."""
-    peak, anchor, mass = _weigh_parts(lses, place, parts, at_once * at_once)
-    total = tl.zeros((peak.shape[0], outputs.tile), tl.float32)
-    for first in range(0, parts, at_once):
+    """Merges `count` parts from `place.row` on, in order. Returns a tile of the output, and the LSE."""
+    peak, anchor, mass = _weigh_parts(parts, place, count, at_once * at_once)
+    total = tl.zeros((peak.shape[0], parts.out.tile), tl.float32)
+    for first in range(0, count, at_once):
         for offset in tl.static_range(at_once):  # Unrolled, the parts' loads overlap.
-            live = only_if(first + offset < parts, place.live)
-            out, lse = _load_part(
-                outputs, lses, Place(place.page, place.row, place.head, live), first + offset, chunk
+            part = Place(
+                place.page,
+                place.row + first + offset,
+                place.head,
+                only_if(first + offset < count, place.live),
             )
-            total += tl.exp(lse - anchor)[:, None] * out
+            weight, empty = _weigh_part(parts, part, anchor)
+            total += weight[:, None] * _load_output(parts, part, slab, empty)
     factor, merged_lse = normalise(peak, mass, sinks, place.head, place.live)
     return total * factor[:, None], merged_lse
 
 
 @triton.jit
-def _place_pairs(rows: tl.tensor, heads: tl.tensor, pairs: tl.constexpr) -> Place:
-    pair = program_index() * pairs + tl.arange(0, pairs)
-    return Place(pair // heads, pair * 0, pair % heads, pair < rows * heads)
+def _place_heads(rows: tl.tensor, heads: tl.tensor, at_once: tl.constexpr) -> Place:
+    number = program_index() * at_once + tl.arange(0, at_once)
+    return Place(number // heads, number * 0, number % heads, number < rows * heads)
 
 
 @kernel
 def _merge(
-    outputs: Rows,
-    out: Rows,
-    lses: View,
+    parts: Parts,
     sinks: View,
+    out: Rows,
     lse: View,
-    parts: tl.int64,
+    count: tl.int64,
     rows: tl.int64,
     heads: tl.int64,
-    pairs: tl.constexpr,
+    at_once: tl.constexpr,
 ) -> None:
-    place = _place_pairs(rows, heads, pairs)
-    for chunk in range(tl.cdiv(max(outputs.width, 1), outputs.tile)):
-        merged, merged_lse = merge_parts(outputs, lses, place, parts, chunk, sinks, _PARTS_AT_ONCE)
-        store_tile(out, place, chunk, merged)
+    place = _place_heads(rows, heads, at_once)
+    for slab in range(tl.cdiv(max(out.width, 1), out.tile)):
+        merged, merged_lse = merge_parts(parts, place, count, slab, sinks, _PARTS_AT_ONCE)
+        store_tile(out, place, slab, merged)
         tl.store(at(lse, (place.page, place.head)), merged_lse, place.live)
 
 
 @triton.jit
-def _pull(outputs: Rows, lses: View, grad_out: Rows, place: Place, part: tl.tensor) -> tl.tensor:
+def _pull(parts: Parts, part: Place, empty: tl.tensor, grad_out: Rows, place: Place) -> tl.tensor:
     """The product of a part's output with the merged output's gradient."""
     pull = tl.zeros(place.live.shape, tl.float32)
-    for chunk in range(tl.cdiv(outputs.width, outputs.tile)):
-        out, _ = _load_part(outputs, lses, place, part, chunk)
-        pull += tl.sum(out * load_tile(grad_out, place, chunk, tl.float32), 1)
+    for slab in range(tl.cdiv(grad_out.width, grad_out.tile)):
+        pull += tl.sum(
+            _load_output(parts, part, slab, empty) * load_tile(grad_out, place, slab, tl.float32), 1
+        )
     return pull
 
 
 @kernel
 def _merge_backward(
-    outputs: Rows,
+    parts: Parts,
+    sinks: View,
     grad_out: Rows,
     grad_outputs: Rows,
-    lses: View,
-    sinks: View,
     grad_lse: View,
     grad_lses: View,
     grad_sinks: View,
-    parts: tl.int64,
+    count: tl.int64,
     rows: tl.int64,
     heads: tl.int64,
-    pairs: tl.constexpr,
+    at_once: tl.constexpr,
 ) -> None:
-    place = _place_pairs(rows, heads, pairs)
+    place = _place_heads(rows, heads, at_once)
     row, head, live = place.page, place.head, place.live
-    peak, anchor, mass = _weigh_parts(lses, place, parts, _PARTS_AT_ONCE)
+    peak, anchor, mass = _weigh_parts(parts, place, count, _PARTS_AT_ONCE)
     factor, merged_lse = normalise(peak, mass, sinks, head, live)
     mean_pull = tl.zeros(mass.shape, tl.float32)
-    for part in tl.range(parts, disable_licm=True):
-        lse = tl.load(at(lses, (row, part, head)), live, -float("inf")).to(tl.float32)
-        mean_pull += tl.exp(lse - anchor) * factor * _pull(outputs, lses, grad_out, place, part)
+    for number in tl.range(count, disable_licm=True):
+        part = Place(row, place.row + number, head, live)
+        weight, empty = _weigh_part(parts, part, anchor)
+        mean_pull += weight * factor * _pull(parts, part, empty, grad_out, place)
 
     through_lse = tl.load(at(grad_lse, (row, head)), live, 0.0) / tl.where(mass == 0, 1.0, mass)
-    for part in tl.range(parts, disable_licm=True):
-        lse = tl.load(at(lses, (row, part, head)), live, -float("inf")).to(tl.float32)
-        weight = tl.exp(lse - anchor)
-        gradient = weight * (factor * (_pull(outputs, lses, grad_out, place, part) - mean_pull) + through_lse)
-        tl.store(at(grad_lses, (row, part, head)), tl.where(lse == -float("inf"), 0.0, gradient), live)
-        for chunk in range(tl.cdiv(outputs.width, outputs.tile)):
-            share = (weight * factor)[:, None] * load_tile(grad_out, place, chunk, tl.float32)
-            store_tile(grad_outputs, Place(row, place.row + part, head, live), chunk, share)
+    for number in tl.range(count, disable_licm=True):
+        part = Place(row, place.row + number, head, live)
+        weight, empty = _weigh_part(parts, part, anchor)
+        gradient = weight * (factor * (_pull(parts, part, empty, grad_out, place) - mean_pull) + through_lse)
+        tl.store(at(grad_lses, (row, number, head)), tl.where(empty, 0.0, gradient), live)
+        for slab in range(tl.cdiv(grad_out.width, grad_out.tile)):
+            share = (weight * factor)[:, None] * load_tile(grad_out, place, slab, tl.float32)
+            store_tile(grad_outputs, part, slab, share)
 
     sink_share = tl.zeros(mass.shape, tl.float32)
     if sinks is not None:

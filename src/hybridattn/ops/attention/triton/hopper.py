@@ -1,4 +1,4 @@
-"""Latent attention on Hopper, in Gluon: the loop of `triton`, with its steps shared among groups of warps.
+"""Latent attention on Hopper, in Gluon: the loop of `forward`, with warp specialisation.
 
 64 rows of sums over 512 channels fill the registers of two groups, and a warp that waits for memory cannot
 feed the tensor cores. So there are three groups. The loader copies tiles of keys into two buffers in turn.
@@ -15,27 +15,33 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from hybridattn.backends.triton.launch import kernel
-from hybridattn.ops.attention.triton.scores import (
-    LOG2_E,
-    Keys,
-    Operands,
-    Queries,
-    counts,
-    keys_at,
-    queries_at,
-)
-from hybridattn.ops.attention.triton.tiles import Form
+from hybridattn.ops.attention.triton.scores import Operands, key_head_of, with_sign
+from hybridattn.ops.attention.triton.tiling import Tiling
 from hybridattn.ops.attention.triton.work import (
     Results,
+    Softmax,
     Work,
-    entries_of,
     find_work,
+    finish_part,
     finish_rows,
     place_of_part,
+    queries_of,
+    walk_of_split,
     weigh,
 )
+from hybridattn.ops.merge.triton import Parts
 from hybridattn.ops.rows.fp8 import SCALE_GROUP
-from hybridattn.ops.rows.triton.tiles import Layout, Place, Rows, cells_of, from_e4m3, pointers_to
+from hybridattn.ops.rows.triton.source import Source, place_keys
+from hybridattn.ops.rows.triton.tiles import (
+    Place,
+    Rows,
+    cells_of,
+    fraction_bits,
+    from_e4m3,
+    load_remainders,
+    load_scales,
+)
+from hybridattn.ops.rows.triton.visibility import KeyTile, QueryTile, Sight, Walk, keys_at, sees
 
 _ROWS = tl.constexpr(64)  # of queries, and of keys
 _WIDTH, _HALF, _ROPE = tl.constexpr(512), tl.constexpr(256), tl.constexpr(64)
@@ -47,6 +53,8 @@ _PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _MOVED = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _SCORES = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _ROWS.value, 16]))
 _SUMS = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _HALF.value, 16]))
+_NARROW = tl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0]))
+_LEFT = tl.constexpr(gl.DotOperandLayout(0, _SCORES.value, 2))  # a product's left operand in registers
 
 # Triton 3.6 has only the second name.
 _start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -60,6 +68,7 @@ class Buffers(NamedTuple):
     k: Any
     k_rope: Any
     keys: Any  # -1 where not live
+    fractions: Any  # for each key, not zero if one of its FP8 scales is no power of two
     weights: Any
     kept: Any  # and at the end the rows' factors
     loaded: Any  # barriers, like the next two
@@ -70,23 +79,23 @@ class Buffers(NamedTuple):
 @functools.partial(kernel, jit=gluon.jit)
 def attend_in_groups(
     x: Operands,
-    layout: Layout,
+    source: Source,
+    sight: Sight,
     results: Results,
-    partial: Results,
-    scale: tl.float32,
-    form: Form,
-    tiles: tl.int64,
+    parts: Parts | None,
+    tiling: Tiling,
+    tasks: tl.int64,
     wave: tl.int64,
 ) -> None:
-    work = find_work(layout, x.listed, form, tiles, wave)
+    work = find_work(source, sight, tiling, tasks, wave)
     if work.wanted:
-        span = entries_of(x, work, _queries(layout, work, _SCORES, form), form)
+        walk = walk_of_split(sight, work, _queries(sight, work, _SCORES, tiling))
         buffers = _allocate(x.q.view.pointer.dtype.element_ty)
         gl.warp_specialize(
             [
-                (_score, (x, scale, buffers, layout, work, span, results, partial, form)),
-                (_help, (buffers, layout, work, span, results, partial, form)),
-                (_load, (x, buffers, layout, work, span, form)),
+                (_score, (x, buffers, source, sight, work, walk, results, parts, tiling)),
+                (_help, (buffers, sight, work, walk, results, parts, tiling)),
+                (_load, (x, buffers, source, sight, work, walk, tiling)),
             ],
             [4, 4],
             [160, 112 if x.k.scales is None else 144],
@@ -100,6 +109,7 @@ def _allocate(dtype: tl.constexpr) -> Buffers:
         gl.allocate_shared_memory(dtype, [_ROWS, _ROPE], _SWIZZLED),
         gl.allocate_shared_memory(dtype, [2, _ROWS, _WIDTH], _SWIZZLED),
         gl.allocate_shared_memory(dtype, [2, _ROWS, _ROPE], _SWIZZLED),
+        gl.allocate_shared_memory(gl.int32, [2, _ROWS], _PLAIN),
         gl.allocate_shared_memory(gl.int32, [2, _ROWS], _PLAIN),
         gl.allocate_shared_memory(dtype, [_ROWS, _ROWS], _SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [_ROWS], _PLAIN),
@@ -125,13 +135,13 @@ def _channels(first: tl.constexpr, count: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def _queries(layout: Layout, work: Work, registers: tl.constexpr, form: Form) -> Queries:
-    return queries_at(layout, work.sequence, work.token, work.head_block, _rows_in(registers), form)
+def _queries(sight: Sight, work: Work, registers: tl.constexpr, tiling: Tiling) -> QueryTile:
+    return queries_of(sight, work, _rows_in(registers), tiling)
 
 
 @gluon.jit
-def _count_tiles(span: tl.tuple) -> tl.tensor:
-    return gl.cdiv(gl.maximum(span[1] - span[0], 0), _ROWS)
+def _count_tiles(walk: Walk) -> tl.tensor:
+    return gl.cdiv(gl.maximum(walk.end - walk.first, 0), _ROWS)
 
 
 @gluon.jit
@@ -158,10 +168,7 @@ def _fetch(rows: Rows, place: Place, dtype: tl.constexpr) -> tl.tuple:
             pointers, mask = cells_of(rows, place, _channels(first, size))
             numbers += (gl.load(pointers, mask, 0.0),)
             if rows.scales is not None:
-                stored = place.live[:, None] & (first < rows.width)
-                scales += (
-                    gl.load(pointers_to(rows.scales, place, _channels(first // size, 1)), stored, 0.0),
-                )
+                scales += (load_scales(rows, place, _channels(first // size, 1)),)
     return numbers, scales
 
 
@@ -182,16 +189,25 @@ def _deliver(target: gl.shared_memory_descriptor, rows: Rows, place: Place, fetc
 
 
 @gluon.jit
-def _keys(x: Operands, layout: Layout, work: Work, span: tl.tuple, tile: tl.tensor, form: Form) -> Keys:
-    first, end, low, high = span
-    entries = _rows_in(_MOVED) + (first + tile * _ROWS)
-    return keys_at(x, layout, work.sequence, work.token, 0, entries, end, low, high, form)
+def _keys(source: Source, sight: Sight, work: Work, walk: Walk, tile: tl.tensor, tiling: Tiling) -> KeyTile:
+    entries = _rows_in(_MOVED) + (walk.first + tile * _ROWS)
+    return keys_at(source, sight, work.sequence, walk, key_head_of(work.head_block, tiling), entries)
 
 
 @gluon.jit
-def _load(x: Operands, buffers: Buffers, layout: Layout, work: Work, span: tl.tuple, form: Form) -> None:
-    keys = _keys(x, layout, work, span, 0, form)
-    for tile in range(_count_tiles(span)):
+def _any_fraction_bits(scales: tl.tuple) -> tl.tensor:
+    bits = fraction_bits(scales[0])
+    for piece in gl.static_range(1, len(scales)):
+        bits |= fraction_bits(scales[piece])
+    return gl.reshape(bits, [_ROWS])
+
+
+@gluon.jit
+def _load(
+    x: Operands, buffers: Buffers, source: Source, sight: Sight, work: Work, walk: Walk, tiling: Tiling
+) -> None:
+    keys = _keys(source, sight, work, walk, 0, tiling)
+    for tile in range(_count_tiles(walk)):
         turn, main = tile & 1, _fetch(x.k, keys.place, buffers.k.dtype)
         if x.has_rope:
             rope = _fetch(x.k_rope, keys.place, buffers.k.dtype)
@@ -201,8 +217,10 @@ def _load(x: Operands, buffers: Buffers, layout: Layout, work: Work, span: tl.tu
             _deliver(buffers.k_rope.index(turn), x.k_rope, keys.place, rope)
         async_copy.mbarrier_arrive(buffers.loaded.index(turn), increment_count=False)
         buffers.keys.index(turn).store(gl.where(keys.place.live, keys.key, -1))
+        if x.k.scales is not None:
+            buffers.fractions.index(turn).store(_any_fraction_bits(main[1]))
         _signal(buffers.loaded.index(turn))
-        keys = _keys(x, layout, work, span, tile + 1, form)
+        keys = _keys(source, sight, work, walk, tile + 1, tiling)
     async_copy.commit_group()
     async_copy.wait_group(0)  # A thread must outlive its copies.
 
@@ -210,17 +228,17 @@ def _load(x: Operands, buffers: Buffers, layout: Layout, work: Work, span: tl.tu
 @gluon.jit
 def _score(
     x: Operands,
-    scale: tl.tensor,
     buffers: Buffers,
-    layout: Layout,
+    source: Source,
+    sight: Sight,
     work: Work,
-    span: tl.tuple,
+    walk: Walk,
     results: Results,
-    partial: Results,
-    form: Form,
+    parts: Parts | None,
+    tiling: Tiling,
 ) -> None:
     dtype: tl.constexpr = buffers.q.dtype
-    place = _queries(layout, work, _MOVED, form).place
+    place = _queries(sight, work, _MOVED, tiling).place
     _deliver(buffers.q, x.q, place, _fetch(x.q, place, dtype))
     if x.has_rope:
         _deliver(buffers.q_rope, x.q_rope, place, _fetch(x.q_rope, place, dtype))
@@ -229,9 +247,9 @@ def _score(
     hopper.fence_async_shared()
     tl.debug_barrier()
 
-    queries, tiles = _queries(layout, work, _SCORES, form), _count_tiles(span)
-    peak = gl.full([_ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, _SCORES))
-    mass, total = gl.zeros_like(peak), gl.zeros([_ROWS, _HALF], gl.float32, _SUMS)
+    queries, tiles = _queries(sight, work, _SCORES, tiling), _count_tiles(walk)
+    zeros = gl.zeros([_ROWS], gl.float32, gl.SliceLayout(1, _SCORES))
+    softmax, total = Softmax(zeros - float("inf"), zeros, zeros), gl.zeros([_ROWS, _HALF], gl.float32, _SUMS)
     for tile in range(tiles):
         turn = tile & 1
         mbarrier.wait(buffers.loaded.index(turn), (tile >> 1) & 1)
@@ -242,43 +260,83 @@ def _score(
             k_rope = buffers.k_rope.index(turn).permute((1, 0))
             products = hopper.warpgroup_mma(buffers.q_rope, k_rope, products, is_async=True)
         key = buffers.keys.index(turn).load(gl.SliceLayout(0, _SCORES))
-        counted = counts(queries, Keys(Place(0, 0, 0, key >= 0), key), 0, form)
-        logits = hopper.warpgroup_mma_wait(0, (products,)) * (scale * LOG2_E)
-        weights, kept, peak, mass = weigh(gl.where(counted, logits, -float("inf")), peak, mass)
+        seen = sees(sight, queries, KeyTile(Place(0, 0, 0, key >= 0), key), 0)
+        scores = hopper.warpgroup_mma_wait(0, (products,))
+        if x.k.scales is not None:  # noqa: SIM102 (One condition is compiled in, and the other is not.)
+            if gl.max(buffers.fractions.index(turn).load(gl.SliceLayout(0, _SCORES)), 0) != 0:
+                _await_sums(buffers, tile - 1)
+                scores = _add_remainders(scores, x, buffers, source, sight, work, turn, tiling)
+        scores = gl.where(seen, with_sign(scores, x), -float("inf"))
+        weights, kept, softmax = weigh(scores, softmax, x.scale, dtype)
 
         _await_sums(buffers, tile - 1)
-        buffers.weights.store(weights.to(dtype))
+        buffers.weights.store(weights)
         buffers.kept.store(kept)
         hopper.fence_async_shared()
         _signal(buffers.weighed)
         total = _add_tile(total, gl.convert_layout(kept, gl.SliceLayout(1, _SUMS)), buffers, turn, 0)
 
-    if form.decodes and work.splits > 1:
-        factors = finish_rows(partial, place_of_part(work, queries), 0, peak, mass)
+    if tiling.decodes and work.splits > 1:
+        factors = finish_part(parts, place_of_part(work, queries), 0, softmax, x.scale)
     else:
-        factors = finish_rows(results, queries.place, 0, peak, mass)
+        factors = finish_rows(results, queries.place, 0, softmax, x.scale)
     _await_sums(buffers, tiles - 1)
     buffers.kept.store(factors)
     _signal(buffers.weighed)
-    _store_half(total, buffers, layout, work, results, partial, 0, form)
+    _store_half(total, buffers, sight, work, results, parts, 0, tiling)
+
+
+@gluon.jit
+def _add_remainders(
+    scores: tl.tensor,
+    x: Operands,
+    buffers: Buffers,
+    source: Source,
+    sight: Sight,
+    work: Work,
+    turn: tl.tensor,
+    tiling: Tiling,
+) -> tl.tensor:
+    """Adds the part of the scores that rounding FP8 rows to 16 bits lost, through the weights' buffer.
+
+    The scorer has few registers to spare, so it takes 16 channels at a time.
+    """
+    for first in tl.range(0, x.k.width, 16, disable_licm=True):
+        key = buffers.keys.index(turn).load(gl.SliceLayout(1, _NARROW))
+        keys = place_keys(
+            source, work.sequence, gl.maximum(key, 0), key_head_of(work.head_block, tiling), key >= 0
+        )
+        channel, group = (
+            gl.arange(0, 16, gl.SliceLayout(0, _NARROW)),
+            gl.arange(0, 1, gl.SliceLayout(0, _NARROW)),
+        )
+        staged = buffers.weights.slice(0, 16, 1)
+        staged.store(load_remainders(x.k, keys, channel + first, group + first // _PIECE, staged.dtype))
+        hopper.fence_async_shared()
+        tl.debug_barrier()
+        queries = _queries(sight, work, _LEFT, tiling).place
+        pointers, mask = cells_of(x.q, queries, gl.arange(0, 16, gl.SliceLayout(0, _LEFT)) + first)
+        scores = hopper.warpgroup_mma(gl.load(pointers, mask, 0.0), staged.permute((1, 0)), scores)
+        tl.debug_barrier()  # Every warp has read the buffer before any writes it again.
+    return scores
 
 
 @gluon.jit
 def _help(
     buffers: Buffers,
-    layout: Layout,
+    sight: Sight,
     work: Work,
-    span: tl.tuple,
+    walk: Walk,
     results: Results,
-    partial: Results,
-    form: Form,
+    parts: Parts | None,
+    tiling: Tiling,
 ) -> None:
-    total, tiles = gl.zeros([_ROWS, _HALF], gl.float32, _SUMS), _count_tiles(span)
+    total, tiles = gl.zeros([_ROWS, _HALF], gl.float32, _SUMS), _count_tiles(walk)
     for tile in range(tiles):
         mbarrier.wait(buffers.weighed, tile & 1)
         total = _add_tile(total, buffers.kept.load(gl.SliceLayout(1, _SUMS)), buffers, tile & 1, _HALF)
     mbarrier.wait(buffers.weighed, tiles & 1)
-    _store_half(total, buffers, layout, work, results, partial, _HALF, form)
+    _store_half(total, buffers, sight, work, results, parts, _HALF, tiling)
 
 
 @gluon.jit
@@ -295,20 +353,27 @@ def _add_tile(
 def _store_half(
     total: tl.tensor,
     buffers: Buffers,
-    layout: Layout,
+    sight: Sight,
     work: Work,
     results: Results,
-    partial: Results,
+    parts: Parts | None,
     first: tl.constexpr,
-    form: Form,
+    tiling: Tiling,
 ) -> None:
-    factors, staged = buffers.kept.load(gl.SliceLayout(1, _SUMS)), buffers.q.slice(first, _HALF, 1)
-    staged.store((total * factors[:, None]).to(staged.dtype))
-    tl.debug_barrier()
-    queries, channel = _queries(layout, work, _MOVED, form), _channels(first, _HALF)
-    if form.decodes and work.splits > 1:
-        pointers, mask = cells_of(partial.out, place_of_part(work, queries), channel)
-        gl.store(pointers, staged.load(_MOVED), mask)
+    total *= buffers.kept.load(gl.SliceLayout(1, _SUMS))[:, None]
+    if results.out.view.pointer.dtype.element_ty == gl.float32:
+        registers: tl.constexpr = _SUMS
+    else:  # Through shared memory, each thread gets 16 bytes of a row to store at once.
+        registers: tl.constexpr = _MOVED  # type: ignore[no-redef]
+        staged = buffers.q.slice(first, _HALF, 1)
+        staged.store(total.to(staged.dtype))
+        tl.debug_barrier()
+        total = staged.load(_MOVED)
+    queries = _queries(sight, work, registers, tiling)
+    channel = gl.arange(first, first + _HALF, gl.SliceLayout(0, registers))
+    if tiling.decodes and work.splits > 1:
+        pointers, mask = cells_of(parts.out, place_of_part(work, queries), channel)
+        gl.store(pointers, total, mask)
     else:
         pointers, mask = cells_of(results.out, queries.place, channel)
-        gl.store(pointers, staged.load(_MOVED), mask)
+        gl.store(pointers, total, mask)

@@ -1,287 +1,242 @@
-"""What attention's forward and backward kernels share: operands, tiles of queries and keys, and scores."""
+"""What attention's forward and backward kernels share: operands, tiles of queries, and scores.
+
+A *score* is a query's product with a key, and a *logit* is the score times the scale. Kernels subtract the
+largest score first and scale afterwards, because scaling rounds away the differences between large scores.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hybridattn.backends.triton.batches import find_tile
-from hybridattn.backends.triton.views import at, constant, seal, unseal, view
-from hybridattn.ops.attention.triton.tiles import Form, Shape
+from hybridattn.backends.triton.views import constant
+from hybridattn.ops.attention.records import Attention
+from hybridattn.ops.attention.triton.tiling import Shape, Tiling
+from hybridattn.ops.rows.fp8 import SCALE_GROUP
+from hybridattn.ops.rows.triton.source import Sequence, Source
 from hybridattn.ops.rows.triton.tiles import (
-    MOST_KEYS,
-    Layout,
+    Channels,
     Place,
     Rows,
-    Sequence,
+    Slab,
     add_row_products,
-    fp8_fields,
+    cells_of,
+    channels_of,
+    fp8_halves,
+    fraction_bits,
+    load_remainders,
+    load_scales,
     load_tile,
-    place_keys,
+    multiply,
     rows_of,
-    visible_range,
 )
+from hybridattn.ops.rows.triton.visibility import QueryTile, Sight, open_queries
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-_MOST_KEYS = tl.constexpr(MOST_KEYS)
+_SCALE_GROUP = tl.constexpr(SCALE_GROUP)
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
 class Inputs(NamedTuple):
-    """The op's tensors, with rows cut into halves that fill tiles, and FP8 rows into their fields."""
+    """A call's rows, cut into halves that fill tiles."""
 
-    q: Tensor
-    q_rope: Tensor | None
-    k: Tensor
-    k_rope: Tensor | None
-    v: Tensor
-    scales: Tensor | None
-    indices: Tensor | None
+    q: Channels
+    q_rope: Channels | None
+    k: Channels
+    k_rope: Channels | None
+    v: Channels
+    grad_out: Channels | None = None
 
 
 class Operands(NamedTuple):
-    """`Inputs` as a kernel takes them."""
+    """`Inputs` as a kernel takes them, and the call's scale as `sign * scale`."""
 
     q: Any
     q_rope: Any
     k: Any
     k_rope: Any
     v: Any
-    indices: Any
-    listed: Any  # sealed: how many tokens a query's units hold
+    grad_out: Any
+    scale: Any  # positive, so that the largest score has the largest logit
+    sign: Any  # the constant 1, 0 or -1
     has_rope: Any  # a constant
 
 
-class Queries(NamedTuple):
-    place: Place
-    token: Any  # counted within the sequence
-    low: Any  # Each row sees the keys from `low` to before `high`.
-    high: Any
-
-
-class Keys(NamedTuple):
-    place: Place
-    key: Any  # counted within the sequence
-
-
 class Halves(NamedTuple):
+    """The first slab of a tile's main and rope channels, and where its rows lie."""
+
     main: Any
     rope: Any  # repeats `main` where there is no rope half
+    place: Place
 
 
-def prepare(
-    tensors: tuple[Any, ...], paged: bool, value_dim: int, block_size: int, window: int, causal: bool
-) -> tuple[Inputs, Shape]:
-    """Takes the op's (q, q_rope, k, k_rope, v, indices)."""
-    q, q_rope, k, k_rope, v, indices = tensors
-    scales, width = None, q.shape[3]
-    if k.dtype is torch.uint8:
-        k, scales, k_rope = fp8_fields(k, width)
-    elif q_rope is None:
+def prepare(call: Attention) -> tuple[Inputs, Shape]:
+    queries, keys, value_dim = call.queries, call.keys, call.value_dim
+    q, q_rope = channels_of(queries.main), None if queries.rope is None else channels_of(queries.rope)
+    if keys.main.dtype is torch.uint8:
+        k, k_rope = fp8_halves(keys.main, q.width)
+    else:
+        k, k_rope = channels_of(keys.main), None if keys.rope is None else channels_of(keys.rope)
         # 576 channels fill two tiles, of 512 and 64, but would waste most of one of 1024.
-        main = 1 << width.bit_length() - 1
-        if main >= 16 and 0 < width - main <= 64 and (v is not None or value_dim <= main):
-            (q, q_rope), (k, k_rope) = cut(q, main), cut(k, main)
-    if indices is not None and indices.shape[2] * block_size > MOST_KEYS:
-        raise ValueError(
-            f"indices lists over {MOST_KEYS} tokens a query, the most that backend 'triton' takes"
-        )
+        main = 1 << q.width.bit_length() - 1
+        worth_cutting = main >= 16 and 0 < q.width - main <= 64
+        if q_rope is None and worth_cutting and (keys.values is not None or value_dim <= main):
+            (q, q_rope), (k, k_rope) = q.cut(main), k.cut(main)
     shape = Shape(
-        heads=q.shape[2],
-        key_dim=q.shape[3],
-        rope_dim=0 if q_rope is None else q_rope.shape[3],
+        heads=int(queries.main.shape[2]),
+        key_heads=int(keys.main.shape[2]),
+        key_dim=q.width,
+        rope_dim=0 if q_rope is None else q_rope.width,
         value_dim=value_dim,
-        itemsize=q.element_size(),
-        shared=v is None,
-        fp8=scales is not None,
-        paged=paged,
-        block_size=0 if indices is None else block_size,
-        window=min(window, MOST_KEYS),
-        causal=causal,
+        itemsize=queries.main.dtype.itemsize,
+        own_values=keys.values is not None,
+        fp8=k.scales is not None,
+        paged=call.layout.page_table is not None,
+        selects=call.selection.indices is not None,
+        windowed=call.visibility.window > 0,
     )
-    return Inputs(q, q_rope, k, k_rope, k[..., :value_dim] if v is None else v, scales, indices), shape
+    v = k._replace(width=value_dim) if keys.values is None else channels_of(keys.values)
+    return Inputs(q, q_rope, k, k_rope, v), shape
 
 
-def cut(rows: Tensor, main: int) -> tuple[Tensor, Tensor]:
-    return rows[..., :main], rows[..., main:]
-
-
-def listed_by(inputs: Inputs, form: Form) -> int:
-    return seal(0 if inputs.indices is None else inputs.indices.shape[2] * form.block_size)
-
-
-def operands_of(inputs: Inputs, form: Form) -> Operands:
+def operands_of(inputs: Inputs, scale: float, tiling: Tiling) -> Operands:
+    sign = 1 if scale >= _SMALLEST_SCALE else -1 if scale <= -_SMALLEST_SCALE else 0
     return Operands(
-        rows_of(inputs.q, form.key_tile),
-        rows_of(inputs.q_rope, form.rope_tile),
-        rows_of(inputs.k, form.key_tile, inputs.scales),
-        rows_of(inputs.k_rope, form.rope_tile),
-        rows_of(inputs.v, form.value_tile, inputs.scales),
-        view(inputs.indices),
-        listed_by(inputs, form),
+        rows_of(inputs.q, tiling.key_tile),
+        rows_of(inputs.q_rope, tiling.rope_tile),
+        rows_of(inputs.k, tiling.key_tile),
+        rows_of(inputs.k_rope, tiling.rope_tile),
+        rows_of(inputs.v, tiling.value_tile),
+        rows_of(inputs.grad_out, tiling.value_tile),
+        scale * float(sign) if sign else 1.0,
+        constant(sign),
         constant(inputs.q_rope is not None),
     )
 
 
 @triton.jit
-def find_query_tile(layout: Layout, tiles: tl.tensor, form: Form) -> tl.tuple:
-    """This program's sequence, first token, block of heads and chunk of channels.
+def find_query_tile(source: Source, tiles: tl.tensor, tiling: Tiling) -> tl.tuple:
+    """This program's sequence, first token, block of heads and slab of channels.
 
     Programs that read the same keys run side by side, and the last queries, which see the most, run first.
     """
-    program = tl.program_id(0) // form.chunks
-    if form.shared:
-        tile, head_block = program // form.head_blocks, program % form.head_blocks
-    else:
-        tile, head_block = program % tiles, (program // tiles).to(tl.int32)
-    number, token = find_tile(layout.queries, tiles - 1 - tile, form.tokens)
-    return number, token.to(tl.int32), head_block, tl.program_id(0) % form.chunks
+    program = tl.program_id(0) // tiling.slabs
+    tile, head_block = program // tiling.group_blocks, program % tiling.group_blocks
+    if tiling.key_heads > 1:
+        tile, head_block = tile % tiles, head_block + (tile // tiles).to(tl.int32) * tiling.group_blocks
+    number, token = find_tile(source.queries, tiles - 1 - tile, tiling.tokens)
+    return number, token.to(tl.int32), head_block, tl.program_id(0) % tiling.slabs
 
 
 @triton.jit
-def query_tile(
-    layout: Layout, sequence: Sequence, first_token: tl.tensor, head_block: tl.tensor, form: Form
-) -> Queries:
-    return queries_at(
-        layout, sequence, first_token, head_block, tl.arange(0, form.tokens * form.tile_heads), form
-    )
+def key_head_of(head_block: tl.tensor, tiling: Tiling) -> tl.tensor:
+    return head_block // tiling.group_blocks if tiling.key_heads > 1 else head_block * 0
 
 
 @triton.jit
 def queries_at(
-    layout: Layout,
+    sight: Sight,
     sequence: Sequence,
     first_token: tl.tensor,
     head_block: tl.tensor,
     row: tl.tensor,
-    form: Form,
-) -> Queries:
-    token, head = first_token + row // form.tile_heads, head_block * form.tile_heads + row % form.tile_heads
-    live = (token < sequence.queries) & (head < form.heads)
-    low, high = visible_range(layout, sequence, token, form.causal, form.window)
-    place = Place(sequence.query_page, sequence.query_row + token, head, live)
-    return Queries(place, token, tl.where(live, low, _MOST_KEYS), tl.where(live, high, 0))
+    tiling: Tiling,
+) -> QueryTile:
+    """Some rows of a tile of queries. They run through a block of one group's heads, token after token."""
+    key_head = key_head_of(head_block, tiling)
+    in_group = (head_block - key_head * tiling.group_blocks) * tiling.tile_heads + row % tiling.tile_heads
+    live = row < tiling.tokens * tiling.tile_heads
+    if tiling.group % tiling.tile_heads != 0:
+        live = live & (in_group < tiling.group)
+    token = first_token + row // tiling.tile_heads
+    return open_queries(sight, sequence, token, key_head * tiling.group + in_group, live)
 
 
 @triton.jit
-def entries_to_walk(x: Operands, low: tl.tensor, high: tl.tensor, form: Form) -> tl.tuple:
-    """The range of entries that holds the keys from `low` to `high`. Dense entries are the keys."""
-    if form.block_size > 0:
-        low, high = low * 0, tl.where(low < high, unseal(x.listed).to(tl.int32), 0)
-    return low, high
-
-
-@triton.jit
-def keys_at(
-    x: Operands,
-    layout: Layout,
-    sequence: Sequence,
-    token: tl.tensor,
-    head: tl.tensor,
-    entry: tl.tensor,
-    end: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    form: Form,
-) -> Keys:
-    """The keys at some entries. Live ones are listed before `end`, and lie in `low:high`."""
-    key, live = entry, entry < end
-    if form.block_size > 0:
-        entry = entry.to(tl.uint32)
-        listed = (sequence.query_page, sequence.query_row + token, entry // form.block_size)
-        unit = tl.load(at(x.indices, listed), live, -1)
-        live = (unit >= 0) & (unit < (high + form.block_size - 1) // form.block_size)
-        key = tl.where(live, unit, 0).to(tl.int32) * form.block_size + (entry % form.block_size).to(tl.int32)
-        live = live & (key >= low) & (key < high)
-    return Keys(place_keys(layout, sequence, key, head, live), key)
-
-
-@triton.jit
-def counts(queries: Queries, keys: Keys, query_axis: tl.constexpr, form: Form) -> tl.tensor:
-    """A mask of the pairs that count, with queries along `query_axis`."""
-    counted = tl.expand_dims(keys.place.live, query_axis)
-    if form.block_size == 0:
-        key = tl.expand_dims(keys.key, query_axis)
-        counted = counted & (key < tl.expand_dims(queries.high, 1 - query_axis))
-        if form.window > 0:
-            counted = counted & (key >= tl.expand_dims(queries.low, 1 - query_axis))
-    return counted
-
-
-@triton.jit
-def unchain(products: tl.tensor, sequence: Sequence, form: Form) -> tl.tensor:
+def unchain(products: tl.tensor, sequence: Sequence, tiling: Tiling) -> tl.tensor:
     """Returns `products`, through a branch that is never taken.
 
-    Where one product feeds another, Triton shares out the first among warps by rows alone. With too few rows
-    for that, warps repeat each other's work and spill. It does not follow a product through a branch.
+    Where one product feeds another, Triton divides the first among warps by rows alone. With too few rows
+    for that, warps repeat each other's work and spill. Triton does not follow a product through a branch.
     """
-    if form.few_rows:  # noqa: SIM102 (One condition is compiled in, and the other must not be.)
+    if tiling.few_rows:  # noqa: SIM102 (One condition is compiled in, and the other must not be.)
         if sequence.query_row + sequence.length == -1:
             products = -products
     return products
 
 
 @triton.jit
-def drop_unseen(layout: Layout, queries: Queries, keys: Keys, form: Form) -> Keys:
-    """Windows at scattered positions leave gaps, whose rows may hold NaN and so must not be read."""
-    live = keys.place.live
-    if layout.positions is not None and form.window > 0 and form.tokens > 1:
-        live = tl.max(counts(queries, keys, 0, form).to(tl.int32), 0) > 0
-    return Keys(Place(keys.place.page, keys.place.row, keys.place.head, live), keys.key)
-
-
-@triton.jit
-def load_halves(x: Operands, main_rows: Rows, rope_rows: Rows, place: Place, chunk: tl.tensor) -> Halves:
-    main = load_tile(main_rows, place, chunk, x.q.view.pointer.dtype.element_ty)
+def _load_halves(x: Operands, main_rows: Rows, rope_rows: Rows, place: Place, slab: tl.tensor) -> Halves:
+    main = load_tile(main_rows, place, slab, x.q.view.pointer.dtype.element_ty)
     rope = main
     if x.has_rope:
-        rope = load_tile(rope_rows, place, chunk, main.dtype)
-    return Halves(main, rope)
+        rope = load_tile(rope_rows, place, slab, main.dtype)
+    return Halves(main, rope, place)
 
 
 @triton.jit
-def score(
-    x: Operands,
-    q: Halves,
-    queries: Place,
-    k: Halves,
-    keys: Place,
-    scale: tl.tensor,
-    query_axis: tl.constexpr,
-    form: Form,
+def load_queries(x: Operands, place: Place, slab: tl.tensor) -> Halves:
+    return _load_halves(x, x.q, x.q_rope, place, slab)
+
+
+@triton.jit
+def load_keys(x: Operands, place: Place, slab: tl.tensor) -> Halves:
+    return _load_halves(x, x.k, x.k_rope, place, slab)
+
+
+@triton.jit
+def add_apart(products: tl.tensor, more: tl.tensor) -> tl.tensor:
+    """Their sum. Triton would turn a `+` into one product that feeds the other: see `unchain`."""
+    return tl.fma(products, 1.0, more)
+
+
+@triton.jit
+def with_sign(scores: tl.tensor, x: Operands) -> tl.tensor:
+    return scores if x.sign == 1 else scores * x.sign
+
+
+@triton.jit
+def score(x: Operands, q: Halves, k: Halves, query_axis: tl.constexpr, tiling: Tiling) -> tl.tensor:
+    """Scores times the scale's sign, with queries along `query_axis`."""
+    zeros = tl.zeros((tiling.keys, tiling.rows) if query_axis else (tiling.rows, tiling.keys), tl.float32)
+    scores = add_products(zeros, Slab(q.main, q.place), x.q, Slab(k.main, k.place), x.k, query_axis)
+    if x.has_rope:
+        q_rope, k_rope = Slab(q.rope, q.place), Slab(k.rope, k.place)
+        if tiling.few_rows:
+            scores = add_apart(scores, add_products(zeros, q_rope, x.q_rope, k_rope, x.k_rope, query_axis))
+        else:
+            scores = add_products(scores, q_rope, x.q_rope, k_rope, x.k_rope, query_axis)
+    if x.k.scales is not None and q.main.dtype != tl.float32:
+        tl.static_assert(query_axis == 0, "FP8 rows get no gradient")
+        scores = add_apart(scores, _score_remainders(zeros, x, q, k.place))
+    return with_sign(scores, x)
+
+
+@triton.jit
+def add_products(
+    total: tl.tensor, q: Slab, q_rows: Rows, k: Slab, k_rows: Rows, query_axis: tl.constexpr
 ) -> tl.tensor:
-    """Logits in base 2, with queries along `query_axis`."""
-    factor = scale * LOG2_E
+    """Adds each query's product with each key. It is rounded the same way along either axis."""
     if query_axis == 0:
-        logits = _score(x, q, x.q, x.q_rope, queries, k, x.k, x.k_rope, keys, factor, form)
+        total = add_row_products(total, q, q_rows, k, k_rows)
+    elif q.tile.dtype == tl.float32:  # The order of the three TF32 passes follows that of the operands.
+        total = tl.trans(add_row_products(tl.trans(total), q, q_rows, k, k_rows))
     else:
-        logits = _score(x, k, x.k, x.k_rope, keys, q, x.q, x.q_rope, queries, factor, form)
-    return logits
+        total = add_row_products(total, k, k_rows, q, q_rows)
+    return total
 
 
 @triton.jit
-def _score(
-    x: Operands,
-    left: Halves,
-    left_rows: Rows,
-    left_rope: Rows,
-    left_place: Place,
-    right: Halves,
-    right_rows: Rows,
-    right_rope: Rows,
-    right_place: Place,
-    factor: tl.tensor,
-    form: Form,
-) -> tl.tensor:
-    zeros = tl.zeros((left.main.shape[0], right.main.shape[0]), tl.float32)
-    main = add_row_products(zeros, left.main, left_rows, left_place, right.main, right_rows, right_place)
-    if not x.has_rope:
-        logits = main * factor
-    elif form.few_rows:  # Neither product may feed the other: see `unchain`.
-        rope = add_row_products(zeros, left.rope, left_rope, left_place, right.rope, right_rope, right_place)
-        logits = main * factor + rope * factor
-    else:
-        both = add_row_products(main, left.rope, left_rope, left_place, right.rope, right_rope, right_place)
-        logits = both * factor
-    return logits
+def _score_remainders(total: tl.tensor, x: Operands, q: Halves, keys: Place) -> tl.tensor:
+    """The part of the scores that rounding FP8 rows to 16 bits loses. `write_cache`'s rows lose none."""
+    groups: tl.constexpr = (x.k.width + _SCALE_GROUP - 1) // _SCALE_GROUP
+    scales = load_scales(x.k, keys, tl.arange(0, triton.next_power_of_2(groups)))
+    if tl.max(fraction_bits(scales)) != 0:
+        size: tl.constexpr = x.k.tile if x.k.tile < _SCALE_GROUP else _SCALE_GROUP
+        for group in tl.static_range(groups):  # A nested loop would keep the outer one from being pipelined.
+            channel = tl.arange(0, size) + group * size
+            pointers, mask = cells_of(x.q, q.place, channel)
+            remainders = load_remainders(x.k, keys, channel, tl.arange(0, 1) + group, q.main.dtype)
+            total = multiply(tl.load(pointers, mask, 0.0), tl.trans(remainders), total)
+    return total

@@ -15,85 +15,91 @@ _SCRATCH = 3 * 1024  # shared memory for reductions and for prefetched indices
 
 class Shape(NamedTuple):
     heads: int
+    key_heads: int
     key_dim: int
     rope_dim: int
     value_dim: int
     itemsize: int
-    shared: bool  # All heads read one row for each token, which is their key and their value.
+    own_values: bool  # Otherwise the first channels of a key are its value.
     fp8: bool
     paged: bool
-    block_size: int  # 0 for dense attention
-    window: int
-    causal: bool
+    selects: bool
+    windowed: bool
     integer_sums: bool = False  # of key gradients, which then take twice the room
 
+    @property
+    def group(self) -> int:
+        return self.heads // self.key_heads
 
-class Form(NamedTuple):
-    """What is compiled into a kernel. A tile of queries has a row for each of `tokens` x `tile_heads`."""
+
+class Tiling(NamedTuple):
+    """What is compiled into a kernel. A tile of queries holds `tokens` x `tile_heads` of one key head."""
 
     heads: Any
-    shared: Any
-    block_size: Any
-    window: Any
-    causal: Any
+    key_heads: Any
+    group: Any  # query heads for each key head
+    own_values: Any
+    rows: Any  # of a tile of queries, unused ones included
     tokens: Any
     tile_heads: Any
-    head_blocks: Any
+    group_blocks: Any  # blocks of `tile_heads` that cover a group
+    head_blocks: Any  # and that cover all heads
     keys: Any  # in a tile
     key_tile: Any  # channels, like the next two
     rope_tile: Any
     value_tile: Any
-    chunks: Any  # programs that share a result too wide for one tile
+    slabs: Any  # programs that share a result too wide for one tile
     decodes: Any
     most_splits: Any  # of a decoded sequence's keys
     shortest_split: Any
-    in_groups: Any  # whether the kernel is the one in `triton_hopper`
+    in_groups: Any  # whether the kernel is the warp-specialised one in `hopper`
     few_rows: Any  # whether a product has under 16 rows for each warp
     warps: Any
     stages: Any
 
 
 @cache
-def choose_form(shape: Shape, job: Job, device: Device) -> Form:
-    widest = (1024 if shape.shared else 512) // shape.itemsize
+def choose_tiling(shape: Shape, job: Job, device: Device) -> Tiling:
+    widest = (512 if shape.own_values else 1024) // shape.itemsize
     key_tile, rope_tile = _channels(shape.key_dim, widest), min(tile_width(shape.rope_dim), 64)
-    value_tile = key_tile if shape.shared else _channels(shape.value_dim, widest)
-    chunks = cdiv(shape.value_dim, value_tile)
+    value_tile = _channels(shape.value_dim, widest) if shape.own_values else key_tile
+    slabs = cdiv(shape.value_dim, value_tile)
     if job.endswith("gradients"):
-        chunks = max(chunks, cdiv(shape.key_dim, key_tile), cdiv(shape.rope_dim, rope_tile))
+        slabs = max(slabs, cdiv(shape.key_dim, key_tile), cdiv(shape.rope_dim, rope_tile))
     query_width = key_tile + (rope_tile if shape.rope_dim else 0)
-    chunked = shape.key_dim > key_tile or shape.rope_dim > rope_tile or shape.value_dim > value_tile
-    latent = shape.shared and key_tile == 512 and not (chunked or shape.window)
+    in_slabs = shape.key_dim > key_tile or shape.rope_dim > rope_tile or shape.value_dim > value_tile
+    latent = key_tile == 512 and not (shape.own_values or in_slabs or shape.windowed)
     in_groups = latent and device.architecture == 90 and job in ("decode", "prefill")
     if in_groups:
         rows, keys, warps, prefetched, rope_tile = 64, 64, 4, 0, 64
     else:
-        rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile, chunked)
+        rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile, in_slabs)
 
-    tile_heads = min(rows, tile_width(shape.heads, least=1)) if shape.shared else 1
-    if shape.block_size:
-        tile_heads = rows  # Each token has keys of its own.
+    # Under a selection each token has keys of its own, so a tile holds one token.
+    tile_heads = rows if shape.selects else min(rows, shape.group)
+    group_blocks = cdiv(shape.group, tile_heads)
     # Triton spreads its stages evenly over a chain of loads: unit, page, row.
-    chain = 1 if job == "key gradients" else 1 + shape.paged + bool(shape.block_size)
-    return Form(
-        shape.heads,
-        shape.shared,
-        shape.block_size,
-        shape.window,
-        shape.causal,
+    chain = 1 if job == "key gradients" else 1 + shape.paged + shape.selects
+    return Tiling(
+        heads=shape.heads,
+        key_heads=shape.key_heads,
+        group=shape.group,
+        own_values=shape.own_values,
+        rows=rows,
         tokens=rows // tile_heads,
         tile_heads=tile_heads,
-        head_blocks=cdiv(shape.heads, tile_heads),
+        group_blocks=group_blocks,
+        head_blocks=shape.key_heads * group_blocks,
         keys=keys,
         key_tile=key_tile,
         rope_tile=rope_tile,
         value_tile=value_tile,
-        chunks=chunks,
+        slabs=slabs,
         decodes=job == "decode",
+        most_splits=cdiv(_ENOUGH_PROGRAMS, shape.key_heads * group_blocks),
         # A split loads its queries and writes its result, which few keys would not repay.
-        shortest_split=(512 if shape.block_size else 1024) * (2 if min(shape.heads, tile_heads) >= 64 else 1),
+        shortest_split=(512 if shape.selects else 1024) * (2 if min(shape.group, tile_heads) >= 64 else 1),
         in_groups=in_groups,
-        most_splits=cdiv(_ENOUGH_PROGRAMS, cdiv(shape.heads, tile_heads)),
         few_rows=64 <= (keys if job == "key gradients" else rows) < 16 * warps,
         warps=warps,
         stages=1 + prefetched * chain,
@@ -105,35 +111,35 @@ def _channels(width: int, widest: int) -> int:
 
 
 def _fit(
-    shape: Shape, job: Job, device: Device, query_width: int, value_tile: int, chunked: bool
+    shape: Shape, job: Job, device: Device, query_width: int, value_tile: int, in_slabs: bool
 ) -> tuple[int, int, int, int]:
     """Query rows and keys of a tile, warps, and how many steps ahead to load.
 
     A program keeps one side of the scores, and sums for it, while tiles of the other side stream past.
     """
-    key_width = query_width + (0 if shape.shared else value_tile)
+    key_width = query_width + (value_tile if shape.own_values else 0)
     if job.endswith("gradients"):
         summed = key_width if job == "key gradients" else query_width
         query_width += value_tile
     else:
         summed = value_tile
     most_rows = 128
-    if shape.block_size or job == "decode":
-        most_rows = tile_width(shape.heads) if shape.shared else _SMALLEST
+    if shape.selects or job == "decode":
+        most_rows = tile_width(shape.group)
     if job == "key gradients":
         most_kept, most_streamed, kept_width, streamed_width = 128, min(most_rows, 32), key_width, query_width
     else:
         most_kept, most_streamed, kept_width, streamed_width = most_rows, 64, query_width, key_width
 
-    if chunked or (shape.integer_sums and summed > 128):
+    if in_slabs or (shape.integer_sums and summed > 128):
         most_kept = _SMALLEST
-    # TF32 products split each operand in two, and further chunks need tiles of their own.
-    copies = (2 if shape.itemsize == 4 else 1) * (2 if chunked else 1)
+    # TF32 products split each operand in two, and further slabs need tiles of their own.
+    copies = (2 if shape.itemsize == 4 else 1) * (2 if in_slabs else 1)
 
     hopper = device.architecture == 90 and shape.itemsize == 2
     if summed <= (320 if shape.itemsize == 2 else 128):  # A warp's registers hold the sums of 16 whole rows.
         kept = min(most_kept, 128 if hopper or summed <= 128 else 64)
-    else:  # Warps share out the channels. Only Hopper's warp-group products do that well for more rows.
+    else:  # Warps divide the channels. Only Hopper's warp-group products do that well for more rows.
         kept = 64 if hopper and most_kept >= 64 else _SMALLEST
     if shape.fp8 or shape.itemsize == 4 or (summed > 128 and not hopper) or (summed > 320 and kept < 64):
         most_streamed = min(most_streamed, 32)
