@@ -47,6 +47,11 @@ def variants_of(architecture, case, *args):
     return keys
 
 
+def launches_once_warm(architecture, case, *args):
+    """The names of the kernels that `case(*args)` launches when it is not the first call of its kind."""
+    return [name for name, _ in in_compiling_process(architecture, _keys_of_second_call, case, args)]
+
+
 def in_compiling_process(architecture, function, *args):
     return _worker().submit(_result, architecture, function, args).result()
 
@@ -107,6 +112,11 @@ def _keys_asked_for(case, args):
         knobs.runtime.jit_cache_hook = skip_compiling
         case(*args)
     return keys
+
+
+def _keys_of_second_call(case, args):
+    _keys_asked_for(case, args)
+    return _keys_asked_for(case, args)
 
 
 def _inspect(binary):

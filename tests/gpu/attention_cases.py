@@ -21,26 +21,18 @@ def _cache(fp8):
     return meta(999, 64, 656, dtype=torch.uint8) if fp8 else meta(999, 64, LATENT + ROPE)
 
 
-def _first_call(op, *args, **options):
-    """A first call launches every kernel that calls of its kind can need."""
-    from hybridattn.backends.triton.launch import KINDS_SEEN  # Only the compiling process loads Triton.
-
-    KINDS_SEEN.clear()
-    return op(*args, **options)
-
-
 def _backward(result):
     result.backward(torch.empty_like(result))
 
 
 def serve_dense(heads, tokens=4096, sequences=7, pages=512):
     q = meta(1, tokens, heads, LATENT + ROPE)
-    _first_call(hybridattn.mla, q, _cache(False), scale=SCALE, **_served(sequences, pages))
+    hybridattn.mla(q, _cache(False), scale=SCALE, **_served(sequences, pages))
 
 
 def serve_sparse(heads, fp8=True, tokens=4096, sequences=7, pages=512):
     q, units = meta(1, tokens, heads, LATENT + ROPE), _ints(1, tokens, min(2048, 64 * pages))
-    _first_call(hybridattn.sparse_mla, q, _cache(fp8), units, scale=SCALE, **_served(sequences, pages))
+    hybridattn.sparse_mla(q, _cache(fp8), units, scale=SCALE, **_served(sequences, pages))
 
 
 def serve_with_every_option(heads):
@@ -48,21 +40,29 @@ def serve_with_every_option(heads):
     layout = {name: index.long() for name, index in _served(7, 512).items()}
     options = {"seq_starts": _ints(7), "positions": _ints(1, 99), "sinks": meta(heads), "window": 4096}
     q, units = meta(1, 99, heads, LATENT + ROPE), _ints(1, 99, 2048).long()
-    _first_call(hybridattn.sparse_mla, q, _cache(False), units, scale=SCALE, **layout, **options)
+    hybridattn.sparse_mla(q, _cache(False), units, scale=SCALE, **layout, **options)
 
 
 def train_expanded(heads, tokens=4096, sequences=2, pages=None):
     def rows(*shape):
         return meta(sequences, tokens, *shape, grad=True)
 
-    _backward(
-        _first_call(hybridattn.attention, rows(heads, 192), (rows(heads, 128), rows(ROPE)), rows(heads, 128))
-    )
+    _backward(hybridattn.attention(rows(heads, 192), (rows(heads, 128), rows(ROPE)), rows(heads, 128)))
+
+
+def serve_grouped(heads, key_heads=8, width=128, tokens=4096, sequences=7, pages=512):
+    cache = meta(999, 64, key_heads, width)
+    hybridattn.attention(meta(1, tokens, heads, width), cache, cache, **_served(sequences, pages))
+
+
+def train_grouped(heads, key_heads=8, width=128, tokens=4096, sequences=2, pages=None):
+    q, k, v = (meta(sequences, tokens, count, width, grad=True) for count in (heads, key_heads, key_heads))
+    _backward(hybridattn.attention(q, k, v))
 
 
 def train_sparse(heads, deterministic=False, tokens=4096, sequences=2, pages=32):
     q, kv = (meta(sequences, tokens, *shape, LATENT + ROPE, grad=True) for shape in ([heads], []))
-    out = _first_call(hybridattn.sparse_mla, q, kv, _ints(sequences, tokens, 64 * pages), scale=SCALE)
+    out = hybridattn.sparse_mla(q, kv, _ints(sequences, tokens, 64 * pages), scale=SCALE)
     torch.use_deterministic_algorithms(deterministic)
     try:
         _backward(out)

@@ -57,13 +57,3 @@ def small_ops(model, tokens=8192, sequences=7):
     _backward(*hybridattn.causal_conv1d(x, weight, cu_seqlens=_bounds(sequences)))
     pool, slots = meta(64, 3, heads * width), meta(sequences, dtype=torch.int32)
     hybridattn.causal_conv1d_update(x.detach(), weight, pool, slots, cu_seqlens=_bounds(sequences))
-
-
-def from_cold(case, *args):
-    """Runs a case as the first call of a process."""
-    from hybridattn.ops.kda.triton.forward import (
-        _CALLS_SEEN,  # Only the compiling process may load the kernels here.
-    )
-
-    _CALLS_SEEN.clear()
-    case(*args)

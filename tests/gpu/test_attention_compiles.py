@@ -6,9 +6,11 @@ from attention_cases import (
     at_sizes,
     index,
     serve_dense,
+    serve_grouped,
     serve_sparse,
     serve_with_every_option,
     train_expanded,
+    train_grouped,
     train_sparse,
     write_and_merge,
 )
@@ -62,6 +64,17 @@ def test_training_the_expanded_form(architecture):
     check_training(compile_case(architecture, train_expanded, 16), architecture, latent=False)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "shape"), [(89, (8, 2, 256)), (90, (8, 2, 256)), (80, (28, 4, 128))]
+)
+def test_paged_grouped_queries(architecture, shape):
+    check_forward(compile_case(architecture, serve_grouped, *shape), architecture, latent=False)
+
+
+def test_training_grouped_queries():
+    check_training(compile_case(90, train_grouped, 32), 90, latent=False)
+
+
 @pytest.mark.parametrize(("architecture", "deterministic"), [(89, True), (90, False), (90, True)])
 def test_training_sparse_mla(architecture, deterministic):
     check_training(compile_case(architecture, train_sparse, 64, deterministic), architecture)
@@ -92,6 +105,7 @@ def test_a_case_that_launches_nothing_fails():
     [
         (serve_dense, 3),
         (serve_sparse, 3),
+        (serve_grouped, 3),
         (train_expanded, 5),
         (train_sparse, 5),
         (index, 2),

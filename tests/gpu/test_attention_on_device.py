@@ -18,14 +18,7 @@ from support import (
 )
 
 from hybridattn.ops.attention.triton import forward as attention
-from hybridattn.ops.common.dispatch import Operator
 from hybridattn.ops.indexer.triton import forward as indexer
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    """Like GPU tensors, CPU tensors then reach the kernels without their values being checked."""
-    monkeypatch.setattr(Operator, "_check", lambda *_: None)
 
 
 @pytest.fixture
@@ -88,13 +81,13 @@ def test_a_slot_outside_the_cache_writes_nothing(ops):
     assert_same_bits(cache._base, expected)
 
 
-def test_decoding_in_waves_changes_no_bit(ops, monkeypatch):
+def test_decoding_in_waves_changes_no_bit(ops, retune):
     inputs = mla_inputs(
         [1, 2, 1], [1040, 20, 2100], heads=2, latent=16, rope=0, dtype=torch.float16, page_size=64
     )
     inputs["sinks"] = torch.randn(2)
     at_once = ops.check("mla", inputs)
-    monkeypatch.setattr(attention, "SCRATCH_BYTES", 1)
+    retune(attention, "SCRATCH_BYTES", 1)
     assert_same_bits(ops.mla(**inputs), at_once)
 
 
@@ -117,9 +110,9 @@ def test_rows_between_two_windows_may_hold_nan(ops):
     ops.check_gradients("attention", inputs)
 
 
-def test_indexing_in_waves_that_cut_sequences(ops, monkeypatch):
+def test_indexing_in_waves_that_cut_sequences(ops, retune):
     inputs = indexer_inputs([1, 0, 4, 2], [150, 5, 20, 33], 4, dtype=torch.float16, page_size=8)
-    monkeypatch.setattr(indexer, "SCRATCH_BYTES", 6000)  # three queries
+    retune(indexer, "SCRATCH_BYTES", 6000)  # three queries
     assert_same_bits(ops.index_topk(**inputs), exact("index_topk", inputs))
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from ahead_of_time import ARCHITECTURES, assert_fits, compile_case, variants_of
-from delta_rule_cases import from_cold, serve, small_ops, train
+from ahead_of_time import ARCHITECTURES, assert_fits, compile_case, launches_once_warm, variants_of
+from delta_rule_cases import serve, small_ops, train
 
 SPILL_LIMIT = 512  # bytes a thread, in bfloat16 at head width 128
 FEW_HEADS = "Kimi Linear, an eighth of its heads"
@@ -15,14 +15,14 @@ def assert_on_tensor_cores(kernels, architecture):
         assert kernel.wide_loads, kernel
         if kernel.name in ("_decode", "_replay"):
             continue
-        wanted = "wgmma" if architecture == 90 and kernel.name in ("_scan", "_summarise") else "mma.sync"
+        wanted = "wgmma" if architecture == 90 and kernel.name in ("_scan", "summarise") else "mma.sync"
         assert any(x.startswith(wanted) and ".bf16" in x for x in kernel.tensor_core_instructions), kernel
 
 
 @each_architecture
 def test_serving_with_split_sequences_and_saved_states(architecture):
     kernels = compile_case(architecture, serve, FEW_HEADS, 8192, 7, torch.bfloat16, True)
-    assert [x.name for x in kernels] == ["_decode", "_prepare", "_summarise", "_chain", "_scan", "_replay"]
+    assert [x.name for x in kernels] == ["_decode", "_prepare", "summarise", "chain", "_scan", "_replay"]
     assert_fits(kernels, architecture, spill_limit=SPILL_LIMIT)
     assert_on_tensor_cores(kernels, architecture)
 
@@ -32,7 +32,7 @@ def test_serving_with_split_sequences_and_saved_states(architecture):
     [(80, "Kimi Linear"), (89, "Qwen3.5"), (90, "Kimi Linear"), (120, "Kimi Linear")],
 )
 def test_training(architecture, model):
-    kernels = compile_case(architecture, from_cold, train, model)
+    kernels = compile_case(architecture, train, model)
     assert [x.name for x in kernels] == ["_decode", "_prepare", "_scan", "_scan", "_scan", "_gradients"]
     assert_fits(kernels, architecture, spill_limit=SPILL_LIMIT)
     assert_on_tensor_cores(kernels, architecture)
@@ -48,11 +48,10 @@ def test_small_ops(architecture):
 
 @pytest.mark.parametrize("case", [serve, train, small_ops])
 def test_no_length_or_batch_size_compiles_anything_after_the_first_call(case):
-    warm = variants_of(90, from_cold, case, FEW_HEADS, 1, 1)
+    warm = variants_of(90, case, FEW_HEADS, 1, 1)
     for tokens, sequences in [(17, 2), (64, 16), (1025, 3), (5000, 1), (2**24, 2)]:
-        assert variants_of(90, from_cold, case, FEW_HEADS, tokens, sequences) == warm
+        assert variants_of(90, case, FEW_HEADS, tokens, sequences) == warm
 
 
 def test_decoding_is_one_launch():
-    variants_of(90, serve, "Kimi Linear", 4, 4)
-    assert [name for name, _ in variants_of(90, serve, "Kimi Linear", 4, 4)] == ["_decode"]
+    assert launches_once_warm(90, serve, "Kimi Linear", 4, 4) == ["_decode"]

@@ -43,10 +43,10 @@ def test_results_are_checked_timed_printed_and_saved(rehearse):
     assert 0 < cases["mla_decode batch=1 heads=2 keys=64"]["runs"]["compiled PyTorch"]["error"] < 6e-3
 
 
-def test_a_wrong_result_is_not_timed_and_fails_the_run(rehearse, monkeypatch):
+def test_a_wrong_result_is_not_timed_and_fails_the_run(rehearse, retune):
     from hybridattn.ops.attention.triton import forward as launcher
 
-    monkeypatch.setattr(launcher, "_decode_in_waves", lambda _, __, results, *___: results[0].zero_())
+    retune(launcher, "_decode_in_waves", lambda job, *_: job.attended.out.zero_())
     status, cases, table = rehearse("mla_decode")
     assert status == 1
     assert "FAILED: wrong result" in table

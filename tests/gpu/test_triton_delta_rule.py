@@ -19,18 +19,17 @@ from support import (
 from torch.nn.functional import normalize
 
 from hybridattn.backends.triton.device import Device
-from hybridattn.ops.common import checks
 from hybridattn.ops.kda.triton import plan as triton_plan
 
 SMALL = {"heads": 1, "key_dim": 16, "value_dim": 16}
 
 
 @pytest.fixture
-def short_segments(monkeypatch):
+def short_segments(retune):
     """Splits sequences of 64 tokens or more into segments of 32."""
     choose = triton_plan.choose_plan
     shortened = cache(lambda *shape: choose(*shape)._replace(segment=32, shortest_split=64))
-    monkeypatch.setattr(triton_plan, "choose_plan", shortened)
+    retune(triton_plan, "choose_plan", shortened)
 
 
 def lasting(lengths, **options):
@@ -81,9 +80,9 @@ def test_a_sequence_is_split_by_its_own_length(ops, length):
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-def test_the_scans_of_hopper_and_of_other_cards(ops, monkeypatch, stacked):
+def test_the_scans_of_hopper_and_of_other_cards(ops, retune, stacked):
     choose = triton_plan.choose_plan
-    monkeypatch.setattr(triton_plan, "choose_plan", lambda *shape: choose(*shape)._replace(stacked=stacked))
+    retune(triton_plan, "choose_plan", lambda *shape: choose(*shape)._replace(stacked=stacked))
     ops.check("kda", lasting([70, 9], dtype=torch.float16, key_dim=40, value_dim=72))
 
 
@@ -120,8 +119,8 @@ def as_float32(inputs):
 
 
 @pytest.mark.parametrize(("name", "pool"), [("kda_update", "states"), ("causal_conv1d_update", "histories")])
-def test_unchecked_slots_and_bounds_stay_inside_their_tensors(ops, monkeypatch, name, pool):
-    monkeypatch.setattr(checks, "check_pool_values", lambda *_: None)  # As on a GPU.
+@pytest.mark.usefixtures("unchecked")
+def test_unchecked_slots_and_bounds_stay_inside_their_tensors(ops, name, pool):
     wild = pool_inputs(name, [2, 12, 1, 12], [4, 5, -7, 0], pool_size=6)
     wild["save_slots"] = torch.full((1, 27), 4)
     tame = {**copy_of(wild), "slots": ints([-1, -1, -1, 0]), "save_slots": torch.full((1, 27), -1)}

@@ -15,6 +15,8 @@ def stand_in_gpu(architecture, launch):
     from triton.compiler import CompiledKernel
 
     from hybridattn.backends.triton import device
+    from hybridattn.backends.triton.launch import KINDS_SEEN
+    from hybridattn.backends.triton.plans import forget_plans
 
     def run(binary, blocks, _y, _z, _stream, _function, _packed, _metadata, _enter, _exit, *arguments):
         launch(binary, blocks, arguments)
@@ -25,6 +27,8 @@ def stand_in_gpu(architecture, launch):
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     triton.runtime.driver.set_active(driver)
+    KINDS_SEEN.clear()  # Each kind of call is new to this GPU.
+    forget_plans()
     with (
         patch.object(CompiledKernel, "run", run),
         patch.object(CompiledKernel, "_init_handles", lambda _: None),

@@ -11,15 +11,22 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from hybridattn.backends.triton.tracing import untraced
+
 Blocks: TypeAlias = tl.tensor  # or a tensor descriptor
 
 
 def blocks_of(scratch: Tensor, rows: int, bulk: bool) -> Any:
     """Describes `scratch` for `load_block`. All its axes but the last count as rows."""
-    if not bulk:
-        return scratch
-    width = scratch.shape[-1]
-    return TensorDescriptor(scratch, [scratch.numel() // width, width], [width, 1], [rows, width])
+    return _descriptor_of(scratch, rows, int(scratch.shape[-1])) if bulk else scratch
+
+
+@untraced
+def _descriptor_of(scratch: Tensor, rows: int, width: int) -> TensorDescriptor:
+    height = scratch.numel() // width
+    if height >= 2**31:
+        raise ValueError(f"the call needs {height} rows of scratch, but a GPU's copy engine counts to 2**31")
+    return TensorDescriptor(scratch, [height, width], [width, 1], [rows, width])
 
 
 @triton.jit

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 
 from hybridattn.backends.triton import repair
+from hybridattn.backends.triton.plans import record_launch
+from hybridattn.backends.triton.tracing import active_trace
 
 MOST_PROGRAMS = 2**31 - 1
 KINDS_SEEN: set[Hashable] = set()
@@ -22,18 +24,28 @@ def kernel(function: Callable[..., None], jit: Callable[..., Any] = triton.jit) 
     return defined
 
 
-def launch(function: Any, programs: int, device: torch.device, /, *args: Any, **named: Any) -> None:
-    """Runs `programs` programs on the current stream of `device`, along the one grid axis that is long."""
+def launch(function: Any, programs: int, device: torch.device, /, **arguments: Any) -> None:
+    """Runs `programs` programs on the current stream of `device`, along the one grid axis that is long.
+
+    `arguments` has the kernel's by name, and Triton's options.
+    """
     if programs == 0:
         return
     if programs > MOST_PROGRAMS:
         raise ValueError(f"the call needs {programs} programs, but a GPU launches at most {MOST_PROGRAMS}")
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        function[(programs,)](*args, **named)
+    index, trace = device.index if device.type == "cuda" else -1, active_trace.get()
+    with torch.cuda.device(index):
+        if trace is None:
+            function[(programs,)](**arguments)
+        else:
+            trace.device = index
+            record_launch(trace, function, programs, arguments)
 
 
 def is_first_call(call: tuple[Any, ...], *widths: Hashable) -> bool:
     """Whether this kind of call is new. It then launches all its kernels, so no later length compiles one."""
+    if active_trace.get() is not None:  # A plan is made after its call has run.
+        return False
     kind = (_kind_of(call), widths)
     is_new = kind not in KINDS_SEEN
     KINDS_SEEN.add(kind)
@@ -49,12 +61,12 @@ def _kind_of(value: Any) -> Hashable:
 
 
 def cdiv(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + (size - 1)) // size
 
 
 def tile_width(width: int, *, least: int = 16) -> int:
     """The power of two that covers `width`. Tensor cores need at least 16."""
-    return max(least, 1 << max(width - 1, 0).bit_length())
+    return max(least, 1 << max(int(width) - 1, 0).bit_length())
 
 
 @triton.jit

@@ -17,6 +17,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybridattn.backends.triton.tracing import untraced
+
+_gcd = untraced(gcd)
 constant = lru_cache(maxsize=None, typed=True)(tl.constexpr)
 _Fields = TypeVar("_Fields", bound=NamedTuple)
 
@@ -37,6 +40,10 @@ def seal(number: int) -> int:
     return (number + (1 << 32)) << 4
 
 
+def is_sealed(number: int) -> bool:
+    return number >= seal(0) and number % 16 == 0
+
+
 @triton.jit
 def unseal(sealed: tl.tensor) -> tl.tensor:
     return (sealed >> 4) - (1 << 32)
@@ -50,15 +57,25 @@ def view(tensor: Tensor | None, *, vectorize: bool = True) -> View | None:
     """Describes `tensor` for `at`. Pass `vectorize=False` if the size of its last axis is a length."""
     if tensor is None:
         return None
-    return View(tensor, *_describe(tensor.stride(), tensor.shape[-1] if vectorize else 1, tensor.dtype))
+    _refuse_freed(tensor)
+    strides, dtype, alignment = tensor.stride(), tensor.dtype, 1
+    if vectorize and strides[-1] == 1 and (dtype.is_floating_point or dtype is torch.uint8):
+        alignment = int(_gcd(16 // dtype.itemsize, tensor.shape[-1], *strides[:-1]))
+    if alignment > 1:
+        strides = (*[stride // alignment for stride in strides[:-1]], 0)
+    return View(tensor, tuple(map(seal, strides)), constant(alignment))
 
 
-@lru_cache(maxsize=4096)
-def _describe(strides: tuple[int, ...], width: int, dtype: torch.dtype) -> tuple[tuple[int, ...], Any]:
-    alignment = 1
-    if strides[-1] == 1 and (dtype.is_floating_point or dtype is torch.uint8):
-        alignment = gcd(16 // dtype.itemsize, width, *strides[:-1])
-    return tuple(seal(stride // alignment) for stride in strides), constant(alignment)
+def repeated(tensor: Tensor) -> View:
+    """A view with one more axis at the end, along which each number repeats."""
+    pointer, strides, alignment = view(tensor, vectorize=False)
+    return View(pointer, (*strides, seal(0)), alignment)
+
+
+def _refuse_freed(tensor: Tensor) -> None:
+    # A freed storage starts at address 0, so only a low address needs the slower look.
+    if tensor.data_ptr() < 1 << 40 and tensor.untyped_storage().nbytes() == 0 and tensor.numel():
+        raise RuntimeError("a tensor's storage has been freed, as by FSDP or an offloader")
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -67,11 +84,11 @@ def aligned(tensor: Tensor) -> Tensor:
     Alignment decides which thread holds which channel, and with it the order of a sum over channels.
     """
     *strides, step = tensor.stride()
-    size = tensor.element_size()
-    wanted = gcd(16 // size, tensor.shape[-1])
-    if step == 1 and gcd(wanted, *strides) == wanted and tensor.data_ptr() % 16 == 0:
+    size = tensor.dtype.itemsize
+    wanted = _gcd(16 // size, tensor.shape[-1])
+    if step == 1 and _gcd(wanted, *strides) == wanted and tensor.data_ptr() % 16 == 0:
         return tensor
-    return tensor.new_empty(tensor.shape).copy_(tensor)
+    return tensor.new_empty(*tensor.shape).copy_(tensor)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
+from hybridattn.backends.triton.plans import planned
 from hybridattn.backends.triton.views import View, at, view
 from hybridattn.ops.cache_write.call import Call, Results
 from hybridattn.ops.rows.fp8 import SCALE_GROUP
@@ -21,6 +22,7 @@ from hybridattn.ops.rows.triton.tiles import (
 _TOKENS = tl.constexpr(8)
 
 
+@planned
 def write_cache(call: Call, _: Results) -> None:
     cache, rows, rope, slots = call.cache, call.rows, call.rope, call.slots
     width = int(rows.shape[1])

@@ -1,13 +1,15 @@
 """`kda_gate` and its gradients in Triton. A tile is some tokens by some of a token's gates."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hybridattn.backends.triton.activations import sigmoid_and_slope, softplus
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
-from hybridattn.backends.triton.views import View, at, view
+from hybridattn.backends.triton.plans import planned
+from hybridattn.backends.triton.views import View, at, repeated, view
 from hybridattn.ops.gate.call import LARGEST_A_LOG, BackwardCall, Gate, Gradients, Results
 
 _LARGEST_A_LOG = tl.constexpr(LARGEST_A_LOG)
@@ -15,51 +17,60 @@ _TILE = 1024
 _TILES_IN_A_SUM = 32
 
 
-def _sizes(raw: Tensor) -> tuple[int, int, int, int]:
-    """Heads, gates a head, and a tile's tokens and gates."""
-    heads, width = raw.shape[2], raw.shape[3] if raw.ndim == 4 else 1
-    columns = min(tile_width(heads * width, least=1), _TILE)
-    return heads, width, _TILE // columns, columns
+def _arguments(gate: Gate) -> dict[str, Any]:
+    """What both kernels take. A head has `width` gates, and a tile `rows` tokens by `columns` gates."""
+    raw, dt_bias = gate.raw, gate.dt_bias
+    heads, width = int(raw.shape[2]), int(raw.shape[3]) if raw.ndim == 4 else 1
+    columns, describe = min(tile_width(heads * width, least=1), _TILE), view if raw.ndim == 4 else repeated
+    return {
+        "raw": describe(raw),
+        "a_log": view(gate.a_log),
+        "dt_bias": None if dt_bias is None else describe(dt_bias),
+        "lower_bound": gate.lower_bound if gate.bounded else None,
+        "count": raw.shape[0] * raw.shape[1],
+        "tokens": raw.shape[1],
+        "heads": heads,
+        "width": width,
+        "rows": _TILE // columns,
+        "columns": columns,
+    }
 
 
-def _views(raw: Tensor, a_log: Tensor, dt_bias: Tensor | None) -> tuple[View | None, ...]:
-    if raw.ndim == 3:
-        raw, dt_bias = raw[..., None], None if dt_bias is None else dt_bias[:, None]
-    return view(raw), view(a_log), view(dt_bias)
+def _count_programs(arguments: dict[str, Any], parts: int) -> int:
+    return parts * cdiv(arguments["heads"] * arguments["width"], arguments["columns"])
 
 
+@planned
 def kda_gate(call: Gate, results: Results) -> None:
-    raw, a_log, dt_bias, g = call.raw, call.a_log, call.dt_bias, results.g
-    lower_bound = call.lower_bound if call.bounded else None
-    heads, width, rows, columns = sizes = _sizes(raw)
-    count = raw.shape[0] * raw.shape[1]
-    programs = cdiv(count, rows) * cdiv(heads * width, columns)
-    inputs = (*_views(raw, a_log, dt_bias), lower_bound, count, raw.shape[1])
-    launch(_gate, programs, raw.device, *inputs, g, *sizes)
+    arguments = _arguments(call)
+    programs = _count_programs(arguments, cdiv(arguments["count"], arguments["rows"]))
+    launch(_gate, programs, call.raw.device, **arguments, g=results.g)
 
 
 def kda_gate_backward(call: BackwardCall, results: Gradients) -> None:
-    raw, a_log, dt_bias, grad = call.forward.raw, call.forward.a_log, call.forward.dt_bias, call.grad_g
-    lower_bound = call.forward.lower_bound if call.forward.bounded else None
-    grad_raw, grad_a_log, grad_dt_bias = results
-    heads, width, rows, columns = sizes = _sizes(raw)
-    count = raw.shape[0] * raw.shape[1]
-    parts = cdiv(count, rows * _TILES_IN_A_SUM)
-    sums = grad.new_empty(parts, 2, heads, width)
-    inputs = (*_views(raw, a_log, dt_bias), lower_bound, count, raw.shape[1])
-    gradients = (view(grad if grad.ndim == 4 else grad[..., None]), grad_raw, sums)
-    programs = parts * cdiv(heads * width, columns)
-    launch(_gate_gradients, programs, raw.device, *inputs, *gradients, *sizes, _TILES_IN_A_SUM)
+    arguments, grad = _arguments(call.forward), call.grad_g
+    parts = cdiv(arguments["count"], arguments["rows"] * _TILES_IN_A_SUM)
+    sums = grad.new_empty(parts, 2, arguments["heads"], arguments["width"])
+    launch(
+        _gate_gradients,
+        _count_programs(arguments, parts),
+        grad.device,
+        **arguments,
+        grad=view(grad) if grad.ndim == 4 else repeated(grad),
+        grad_raw=results.grad_raw,
+        sums=sums,
+        tiles=_TILES_IN_A_SUM,
+    )
     rate_sums, bias_sums = sums.sum(0)
-    torch.sum(rate_sums, 1, out=grad_a_log)
-    grad_dt_bias.view(heads, width).copy_(bias_sums)
+    torch.sum(rate_sums, 1, out=results.grad_a_log)
+    results.grad_dt_bias.view(bias_sums.shape).copy_(bias_sums)
 
 
 @triton.jit
 def _load_parameters(
     a_log: View, dt_bias: View | None, heads: tl.constexpr, width: tl.constexpr, columns: tl.constexpr
 ) -> tl.tuple:
-    """This program's unit of tokens, and its gates' columns, rates and biases."""
+    """This program's part of the tokens, and its gates' columns, rates and biases."""
     tiles: tl.constexpr = (heads * width + columns - 1) // columns
     program = program_index()
     column = (program % tiles).to(tl.int32) * columns + tl.arange(0, columns)[None, :]
@@ -86,8 +97,8 @@ def _gate(
     rows: tl.constexpr,
     columns: tl.constexpr,
 ) -> None:
-    unit, column, rate, bias = _load_parameters(a_log, dt_bias, heads, width, columns)
-    row = unit * rows + tl.arange(0, rows)[:, None]
+    part, column, rate, bias = _load_parameters(a_log, dt_bias, heads, width, columns)
+    row = part * rows + tl.arange(0, rows)[:, None]
     mask = (row < count) & (column < heads * width)
     index = (row // tokens, row % tokens, column // width, column % width)
     z = tl.load(at(raw, index), mask, 0.0).to(tl.float32) + bias

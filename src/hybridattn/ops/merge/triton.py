@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
+from hybridattn.backends.triton.plans import planned
 from hybridattn.backends.triton.views import View, at, only_if, view
 from hybridattn.ops.merge.records import Merge, MergeBackward, Merged, MergeGradients
 from hybridattn.ops.rows.triton.tiles import Place, Rows, load_tile, rows_of, store_tile
@@ -24,6 +25,7 @@ class Parts(NamedTuple):
     closing: None = None
 
 
+@planned
 def merge_attention(call: Merge, results: Merged) -> None:
     _launch(_merge, call, vectors={"out": results.out[:, None]}, scalars={"lse": results.lse})
 

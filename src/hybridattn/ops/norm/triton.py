@@ -1,11 +1,14 @@
 """`gated_rms_norm` and its gradients in Triton. A tile is some whole rows, each read once."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from hybridattn.backends.triton.activations import sigmoid_and_slope, silu_and_slope
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
+from hybridattn.backends.triton.plans import planned
 from hybridattn.backends.triton.views import View, aligned, at, view
 from hybridattn.ops.norm.call import BackwardCall, Call, Gradients, Results
 
@@ -14,35 +17,49 @@ _TILE = 1024
 _TILES_IN_A_SUM = 32
 
 
-def _choose_tile(width: int) -> tuple[int, int, int]:
-    """Rows, columns and warps."""
+def _arguments(call: Call) -> dict[str, Any]:
+    """What both kernels take. A tile is `rows` by `columns`."""
+    x, width = call.x, int(call.x.shape[3])
     if width > WIDEST_ROW:
         raise ValueError(f"x has {width} channels, but the Triton kernels take at most {WIDEST_ROW}")
     columns = tile_width(width, least=1)
-    return max(_TILE // columns, 1), columns, min(max(columns // 512, 4), 16)
+    return {
+        "x": view(aligned(x)),
+        "gate": view(aligned(call.gate)),
+        "weight": None if call.weight is None else view(aligned(call.weight)),
+        "eps": call.eps,
+        "count": x.shape[0] * x.shape[1] * x.shape[2],
+        "tokens": x.shape[1],
+        "heads": x.shape[2],
+        "width": width,
+        "silu": call.silu,
+        "rows": max(_TILE // columns, 1),
+        "columns": columns,
+        "num_warps": min(max(columns // 512, 4), 16),
+    }
 
 
-def _inputs(call: Call) -> tuple[object, ...]:
-    x = call.x
-    views = (None if tensor is None else view(aligned(tensor)) for tensor in (x, call.gate, call.weight))
-    return *views, call.eps, x.shape[:3].numel(), x.shape[1], x.shape[2], x.shape[3], call.silu
-
-
+@planned
 def gated_rms_norm(call: Call, results: Results) -> None:
-    x = call.x
-    rows, columns, warps = _choose_tile(x.shape[3])
-    programs = cdiv(x.shape[:3].numel(), rows)
-    launch(_norm, programs, x.device, *_inputs(call), rows, columns, results.out, num_warps=warps)
+    arguments = _arguments(call)
+    launch(_norm, cdiv(arguments["count"], arguments["rows"]), call.x.device, **arguments, y=results.out)
 
 
 def gated_rms_norm_backward(call: BackwardCall, gradients: Gradients) -> None:
-    x = call.forward.x
-    rows, columns, warps = _choose_tile(x.shape[3])
-    parts = cdiv(x.shape[:3].numel(), rows * _TILES_IN_A_SUM)
-    sums = gradients.grad_weight.new_empty(parts, x.shape[3])
-    inputs = (*_inputs(call.forward), rows, columns, _TILES_IN_A_SUM, view(aligned(call.grad_out)))
-    outputs = (gradients.grad_x, gradients.grad_gate, sums)
-    launch(_norm_gradients, parts, x.device, *inputs, *outputs, num_warps=warps)
+    arguments = _arguments(call.forward)
+    parts = cdiv(arguments["count"], arguments["rows"] * _TILES_IN_A_SUM)
+    sums = gradients.grad_weight.new_empty(parts, arguments["width"])
+    launch(
+        _norm_gradients,
+        parts,
+        sums.device,
+        **arguments,
+        tiles=_TILES_IN_A_SUM,
+        grad=view(aligned(call.grad_out)),
+        grad_x=gradients.grad_x,
+        grad_gate=gradients.grad_gate,
+        sums=sums,
+    )
     torch.sum(sums, 0, out=gradients.grad_weight)
 
 

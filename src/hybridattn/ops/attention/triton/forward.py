@@ -13,6 +13,7 @@ import triton.language as tl
 from hybridattn.backends.triton.batches import count_sequences, count_tiles
 from hybridattn.backends.triton.device import describe
 from hybridattn.backends.triton.launch import cdiv, is_first_call, kernel, launch, tile_width
+from hybridattn.backends.triton.plans import planned
 from hybridattn.backends.triton.views import at, constants, only_if, view
 from hybridattn.ops.attention.records import Attended, Attention
 from hybridattn.ops.attention.triton.hopper import attend_in_groups
@@ -95,6 +96,7 @@ class _Job(NamedTuple):
         )
 
 
+@planned
 def attend(call: Attention, results: Attended) -> None:
     q, k, layout = call.queries.main, call.keys.main, call.layout
     if not (results.out.numel() and count_sequences(q, layout.cu_seqlens)):

@@ -8,12 +8,13 @@ import triton
 import triton.language as tl
 
 from hybridattn.backends.triton.activations import silu_and_slope
-from hybridattn.backends.triton.batches import Batch, batch_of, count_tiles, sequence_span
-from hybridattn.backends.triton.launch import cdiv, kernel, launch
+from hybridattn.backends.triton.batches import Batch, count_tiles, sequence_span
+from hybridattn.backends.triton.launch import kernel
 from hybridattn.backends.triton.views import View, at, only_if, view
 from hybridattn.ops.conv.call import BackwardCall, Gradients
 from hybridattn.ops.conv.triton.forward import (
     choose_tile,
+    launch_runs,
     load_burst,
     load_filter,
     load_window,
@@ -26,16 +27,24 @@ _BURST = tl.constexpr(4)
 
 
 def causal_conv1d_backward(call: BackwardCall, gradients: Gradients) -> None:
-    ((x, weight, bias, cu_seqlens, silu), history), grad_out, grad_final = call
-    grad_x, grad_weight, grad_bias, grad_history = gradients
-    channels, taps, run, lanes = sizes = choose_tile(weight, run=64, lanes=512)
-    runs = count_tiles(x, cu_seqlens, run)
-    sums = grad_weight.new_empty(runs, taps + 1, channels)
-    views = map(view, (x, weight, bias, history, grad_out, grad_final, grad_x, grad_history, sums))
-    launch(_gradients, runs * cdiv(channels, lanes), x.device, *views, batch_of(x, cu_seqlens), silu, *sizes)
+    inputs = call.forward.inputs
+    sizes = choose_tile(inputs.weight, run=64)
+    runs, taps = count_tiles(inputs.x, inputs.cu_seqlens, sizes["run"]), sizes["taps"]
+    sums = gradients.grad_weight.new_empty(runs, taps + 1, sizes["channels"])
+    launch_runs(
+        _gradients,
+        inputs,
+        sizes,
+        history=view(call.forward.history),
+        grad_out=view(call.grad_out),
+        grad_final=view(call.grad_final_history),
+        grad_x=view(gradients.grad_x),
+        grad_history=view(gradients.grad_history),
+        sums=view(sums),
+    )
     totals = sums.sum(0)
-    grad_weight.copy_(totals[:taps].T)
-    grad_bias.copy_(totals[taps])
+    gradients.grad_weight.copy_(totals[:taps].T)
+    gradients.grad_bias.copy_(totals[taps])
 
 
 @triton.jit
@@ -62,11 +71,11 @@ def _gradients(
     channels: tl.constexpr,
     taps: tl.constexpr,
     run: tl.constexpr,
-    lanes: tl.constexpr,
+    slab: tl.constexpr,
 ) -> None:
-    number, sequence, begin, channel = locate_run(batch, channels, run, lanes)
+    number, sequence, begin, channel = locate_run(batch, channels, run, slab)
     row, start, length = sequence_span(batch, sequence)
-    present, zeros = channel < channels, tl.full([lanes], 0, tl.float32)
+    present, zeros = channel < channels, tl.full([slab], 0, tl.float32)
     weights, biases = load_filter(weight, bias, channel, present, taps)
     source = (row, start, sequence, begin == 0, channel, present)
     window = load_window(x, history, source, tl.minimum(begin, length), taps)

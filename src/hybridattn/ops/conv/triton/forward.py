@@ -5,6 +5,8 @@ token costs one token. Only a sequence's first run reaches back into the history
 one, which makes updating a pool in place safe.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch import Tensor
 from hybridattn.backends.triton.activations import silu_and_slope
 from hybridattn.backends.triton.batches import Batch, batch_of, count_tiles, find_tile, sequence_span
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
+from hybridattn.backends.triton.plans import planned
 from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot, slots_of
 from hybridattn.backends.triton.views import View, at, only_if, view
 from hybridattn.ops.conv.call import Call, Inputs, Results, UpdateCall, UpdateResults
@@ -20,37 +23,55 @@ MOST_TAPS = 64
 _BURST = tl.constexpr(8)
 
 
-def choose_tile(weight: Tensor, *, run: int, lanes: int) -> tuple[int, int, int, int]:
-    """Channels, taps, and a program's tokens and channels: `run` and `lanes`, unless the filter is long."""
-    channels, taps = weight.shape
+def choose_tile(weight: Tensor, *, run: int) -> dict[str, int]:
+    """The kernels' sizes by name. A program takes `run` tokens and a `slab` of channels."""
+    channels, taps = map(int, weight.shape)
     if taps > MOST_TAPS:
         raise ValueError(f"weight has {taps} taps, but the Triton kernels take at most {MOST_TAPS}")
-    return channels, taps, max(run, taps), min(tile_width(channels), lanes if taps <= 4 else 128)
+    slab = min(tile_width(channels), 512 if taps <= 4 else 128)
+    return {"channels": channels, "taps": taps, "run": max(run, taps), "slab": slab}
 
 
+def launch_runs(function: Any, inputs: Inputs, sizes: dict[str, int], **own: Any) -> None:
+    x, cu_seqlens = inputs.x, inputs.cu_seqlens
+    launch(
+        function,
+        count_tiles(x, cu_seqlens, sizes["run"]) * cdiv(sizes["channels"], sizes["slab"]),
+        x.device,
+        x=view(x),
+        weight=view(inputs.weight),
+        bias=view(inputs.bias),
+        batch=batch_of(x, cu_seqlens),
+        silu=inputs.silu,
+        **sizes,
+        **own,
+    )
+
+
+@planned
 def causal_conv1d(call: Call, results: Results) -> None:
     _run(call.inputs, call.history, results.final_history, slots_of(results.final_history), results.out)
 
 
+@planned
 def causal_conv1d_update(call: UpdateCall, results: UpdateResults) -> None:
-    _run(call.inputs, call.pool.states, call.pool.states, slots_of(*call.pool), results.out)
+    pool = call.pool
+    slots = slots_of(pool.states, pool.slots, pool.fresh, pool.save_slots)
+    _run(call.inputs, pool.states, pool.states, slots, results.out)
 
 
 def _run(inputs: Inputs, before: Tensor | None, after: Tensor, slots: Slots, y: Tensor) -> None:
-    x, weight, bias, cu_seqlens, silu = inputs
-    channels, _, run, lanes = sizes = choose_tile(weight, run=32, lanes=512)
-    programs = count_tiles(x, cu_seqlens, run) * cdiv(channels, lanes)
-    views = map(view, (x, weight, bias, before, after, y))
-    launch(_convolve, programs, x.device, *views, batch_of(x, cu_seqlens), slots, silu, *sizes)
+    sizes = choose_tile(inputs.weight, run=32)
+    launch_runs(_convolve, inputs, sizes, before=view(before), after=view(after), y=view(y), slots=slots)
 
 
 @triton.jit
-def locate_run(batch: Batch, channels: tl.constexpr, run: tl.constexpr, lanes: tl.constexpr) -> tl.tuple:
+def locate_run(batch: Batch, channels: tl.constexpr, run: tl.constexpr, slab: tl.constexpr) -> tl.tuple:
     """This program's run number, its sequence, its first token in that sequence, and its channels."""
-    tiles: tl.constexpr = (channels + lanes - 1) // lanes
+    tiles: tl.constexpr = (channels + slab - 1) // slab
     program = program_index()
     sequence, begin = find_tile(batch, program // tiles, run)
-    return program // tiles, sequence, begin, (program % tiles).to(tl.int32) * lanes + tl.arange(0, lanes)
+    return program // tiles, sequence, begin, (program % tiles).to(tl.int32) * slab + tl.arange(0, slab)
 
 
 @triton.jit
@@ -137,9 +158,9 @@ def _convolve(
     channels: tl.constexpr,
     taps: tl.constexpr,
     run: tl.constexpr,
-    lanes: tl.constexpr,
+    slab: tl.constexpr,
 ) -> None:
-    _number, sequence, begin, channel = locate_run(batch, channels, run, lanes)
+    _number, sequence, begin, channel = locate_run(batch, channels, run, slab)
     row, start, length = sequence_span(batch, sequence)
     if (begin > 0) & (begin >= length):
         return

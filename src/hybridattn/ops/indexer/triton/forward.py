@@ -14,6 +14,7 @@ import triton.language as tl
 from hybridattn.backends.triton.batches import count_sequences, find_sequence, sequence_span
 from hybridattn.backends.triton.device import Device, describe
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index, tile_width
+from hybridattn.backends.triton.plans import planned
 from hybridattn.backends.triton.views import View, at, constants, unseal, view
 from hybridattn.ops.indexer.records import Indexed, Indexing
 from hybridattn.ops.indexer.triton.select import select_units, write_all_units
@@ -59,6 +60,7 @@ def choose_tiling(heads: int, width: int, itemsize: int, block_size: int, device
     return Tiling(heads, tile_heads, keys, channels, block_size, gcd(block_size, keys), warps, stages)
 
 
+@planned
 def index_topk(call: Indexing, results: Indexed) -> None:
     q, k, out = call.queries.main, call.keys.main, results.indices
     queries, sequences = q.shape[0] * q.shape[1], count_sequences(q, call.layout.cu_seqlens)

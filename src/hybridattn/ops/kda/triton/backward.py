@@ -1,4 +1,4 @@
-"""The delta rule's gradients in Triton. The names are those of `triton_chunks`.
+"""The delta rule's gradients in Triton. The names are those of `chunks`.
 
 The chunks are prepared again. One scan records the state before each chunk, and a reverse scan the gradient
 of the state after it. With those, every chunk finds its gradients alone, so there are no atomic sums.
@@ -13,50 +13,60 @@ import triton
 import triton.language as tl
 
 from hybridattn.backends.triton.batches import Batch, count_tiles, find_tile, sequence_span
-from hybridattn.backends.triton.launch import kernel, launch, program_index
+from hybridattn.backends.triton.launch import is_first_call, kernel, launch, program_index
 from hybridattn.backends.triton.operands import exact_product, load_operand, operand, product, transposed
 from hybridattn.backends.triton.pools import slots_of
 from hybridattn.backends.triton.views import View, aligned, at, view
 from hybridattn.ops.kda.call import BackwardCall, Gradients
 from hybridattn.ops.kda.triton.chunks import count_chunks, first_chunk, prepare_chunks
 from hybridattn.ops.kda.triton.cuts import cut_masks, gate_operand, is_behind_cut
-from hybridattn.ops.kda.triton.forward import is_first_call
-from hybridattn.ops.kda.triton.plan import plan_for
-from hybridattn.ops.kda.triton.scan import Trace, scan
-from hybridattn.ops.kda.triton.tokens import inverse_norms, load_rows, scratch_rows, tokens_of
+from hybridattn.ops.kda.triton.scan import Trail, scan
+from hybridattn.ops.kda.triton.tokens import Pass, inverse_norms, load_rows, scratch_rows, tokens_of
 
 
 def kda_backward(call: BackwardCall, gradients: Gradients) -> None:
-    (given, initial_state), grad_out, grad_state = call
-    q, k, v, cu_seqlens = given.q, given.k, given.v, given.cu_seqlens
-    grad_q, grad_k, grad_v, grad_g, grad_beta, grad_initial_state = gradients
-    plan, tokens = plan_for(k, v), tokens_of(given)
-    seed = None if q is None else aligned(grad_out)
+    given, initial_state = call.forward.tokens, call.forward.initial_state
+    tokens, v = tokens_of(given), given.v
+    plan, count = tokens.plan, count_chunks(tokens, 0)
+    grad_out = None if given.q is None else aligned(call.grad_out)
     start = None if initial_state is None else aligned(initial_state)
-    count = count_chunks(v, cu_seqlens, plan, 0)
     new_planes = partial(v.new_empty, dtype=plan.plane_dtype)
     forward, reverse = (
-        Trace(
+        Trail(
             new_planes(count, plan.heads, plan.planes, plan.padded_values, plan.key_tile),
             new_planes(*v.shape[:3], plan.planes, plan.padded_values),
         )
         for _ in range(2)
     )
-    first_call = is_first_call(v, "backward", plan, tensors=(q, start, cu_seqlens))
-    chunks = prepare_chunks(tokens, v, cu_seqlens, plan, 0)
-    layout = (slots_of(grad_state), cu_seqlens, plan)
-    scan_all = partial(scan, shortest=0, may_split=first_call or v.shape[1] >= plan.shortest_split)
-    scan_all(chunks, v, aligned(v), None, start, None, *layout, trace=forward)
+    may_split = (v.numel() > 0 and is_first_call(call, plan)) or v.shape[1] >= plan.shortest_split
+    grad_state, slots = aligned(call.grad_final_state), slots_of(call.grad_final_state)
+    scan_all = partial(scan, prepare_chunks(tokens, 0), tokens, shortest=0, may_split=may_split)
+    scan_all(Pass(aligned(v), None, start, None, slots), trail=forward)
     scan_all(
-        chunks, v, seed, grad_v, aligned(grad_state), grad_initial_state, *layout, trace=reverse, reverse=True
+        Pass(grad_out, gradients.grad_v, grad_state, gradients.grad_initial_state, slots),
+        trail=reverse,
+        reverse=True,
     )
-    del chunks
+    del scan_all  # which frees the prepared chunks
 
-    pairs = v.new_empty(count, plan.heads, 2, plan.chunk, plan.chunk, dtype=torch.float32)
-    views = map(view, (seed, None if q is None else grad_q, grad_k, grad_g, grad_beta))
-    options = {"num_warps": plan.gradient_warps, "num_stages": plan.gradient_stages}
-    programs = count_tiles(v, cu_seqlens, plan.chunk) * plan.heads
-    launch(_gradients, programs, v.device, *tokens, *forward, *reverse, pairs, *views, plan, **options)
+    launch(
+        _gradients,
+        count_tiles(v, given.cu_seqlens, plan.chunk) * plan.heads,
+        v.device,
+        **tokens.arguments,
+        states=forward.states,
+        updates=forward.updates,
+        grad_states=reverse.states,
+        grad_v=reverse.updates,
+        squares=v.new_empty(count, plan.heads, 2, plan.chunk, plan.chunk, dtype=torch.float32),
+        grad_out=view(grad_out),
+        grad_q=None if given.q is None else view(gradients.grad_q),
+        grad_k=view(gradients.grad_k),
+        grad_g=view(gradients.grad_g),
+        grad_beta=view(gradients.grad_beta),
+        num_warps=plan.gradient_warps,
+        num_stages=plan.gradient_stages,
+    )
 
 
 @triton.jit
@@ -75,15 +85,15 @@ def _store_tile(tensor: View, rows: tl.tuple, tile: tl.tensor, plan: tl.constexp
 
 @triton.jit
 def _load_values(
-    traced: tl.tuple, grad_out: View | None, rows: tl.tuple, column: tl.tensor, plan: tl.constexpr
+    trails: tl.tuple, grad_out: View | None, rows: tl.tuple, column: tl.tensor, plan: tl.constexpr
 ) -> tl.tuple:
-    """[token, value] operands: E, and the gradients of v and of the output, for which v's stands in."""
-    errors = load_operand(traced[0][:, None] + column[None, :], plan.padded_values, rows[3][:, None])
-    grad_v = load_operand(traced[1][:, None] + column[None, :], plan.padded_values, rows[3][:, None])
+    """Z, v's gradient and the output's, as [token, value] operands. With no output, the third is unused."""
+    updates = load_operand(trails[0][:, None] + column[None, :], plan.padded_values, rows[3][:, None])
+    grad_v = load_operand(trails[1][:, None] + column[None, :], plan.padded_values, rows[3][:, None])
     seed = grad_v
     if grad_out is not None:
         seed = operand(load_rows(grad_out, rows, column, plan.value_dim, False), plan.planes)
-    return errors, grad_v, seed
+    return updates, grad_v, seed
 
 
 @triton.jit
@@ -98,12 +108,12 @@ def _whole(planes: tl.tuple) -> tl.tensor:
 def _sum_over_values(
     states: tl.tensor,
     grad_states: tl.tensor,
-    traced: tl.tuple,
+    trails: tl.tuple,
     grad_out: View | None,
     rows: tl.tuple,
     plan: tl.constexpr,
 ) -> tl.tuple:
-    """The gradients of the reads, queries, writes and decay, and with no mask those of L and the scores."""
+    """The gradients of the reads, queries, writes and decay, and the unmasked ones of A and the scores."""
     size: tl.constexpr = plan.padded_values * plan.key_tile
     grad_reads = tl.full([plan.key_tile, plan.chunk], 0, tl.float32)
     grad_lower = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
@@ -113,25 +123,25 @@ def _sum_over_values(
         column = first + tl.arange(0, plan.value_slab)
         cells = tl.arange(0, plan.key_tile)[:, None] + column[None, :] * plan.key_tile
         before, after = load_operand(states + cells, size), load_operand(grad_states + cells, size)
-        errors, grad_v, seed = _load_values(traced, grad_out, rows, column, plan)
+        updates, grad_v, seed = _load_values(trails, grad_out, rows, column, plan)
         overlaps += _whole(before) * _whole(after)
         grad_reads = product(before, transposed(grad_v), grad_reads)
-        grad_lower = product(grad_v, transposed(errors), grad_lower)
+        grad_lower = product(grad_v, transposed(updates), grad_lower)
         if grad_out is not None:
             grad_queries = product(before, transposed(seed), grad_queries)
-            grad_scores = exact_product(seed, transposed(errors), grad_scores)
+            grad_scores = exact_product(seed, transposed(updates), grad_scores)
         # Adding waits for the products. Otherwise the next loads overwrite what they are still reading.
-        grad_writes += product(after, transposed(errors))
+        grad_writes += product(after, transposed(updates))
     return grad_reads, grad_queries, grad_writes, tl.sum(overlaps, 1), -grad_lower, grad_scores
 
 
 @triton.jit
-def _pairs_by_level(grad_pairs: tl.tensor, betas: tl.tensor, plan: tl.constexpr) -> tl.tuple:
-    """Each level's planes in turn: they lead from readers to writers, and from writers to readers."""
+def _mask_by_level(square: tl.tensor, betas: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+    """The gradient of A or the scores, mirrored above the diagonal, as an operand masked for each level."""
     levels: tl.constexpr = plan.levels
     i, j = tl.arange(0, plan.chunk)[:, None], tl.arange(0, plan.chunk)[None, :]
-    upper = tl.load(grad_pairs + j * plan.chunk + i) * betas[:, None]
-    both_ways = operand(tl.where(j < i, tl.load(grad_pairs + i * plan.chunk + j), upper), plan.planes)
+    upper = tl.load(square + j * plan.chunk + i) * betas[:, None]
+    both_ways = operand(tl.where(j < i, tl.load(square + i * plan.chunk + j), upper), plan.planes)
     planes: tl.tuple = ()
     for level in tl.static_range(levels):
         for plane in tl.static_range(len(both_ways)):
@@ -153,10 +163,10 @@ def _credit_gates(
 
 
 @triton.jit
-def _through_pairs(
-    vectors: tl.tensor, pairs: tl.tuple, level: tl.constexpr, planes: tl.constexpr
+def _through_level(
+    vectors: tl.tensor, masked: tl.tuple, level: tl.constexpr, planes: tl.constexpr
 ) -> tl.tensor:
-    return product(operand(vectors, planes), pairs[level * planes : (level + 1) * planes])
+    return product(operand(vectors, planes), masked[level * planes : (level + 1) * planes])
 
 
 @triton.jit
@@ -186,10 +196,10 @@ def _gradients(
     l2norm: tl.constexpr,
     per_head: tl.constexpr,
     states: tl.tensor,
-    errors: tl.tensor,
+    updates: tl.tensor,
     grad_states: tl.tensor,
     grad_v: tl.tensor,
-    pairs: tl.tensor,
+    squares: tl.tensor,
     grad_out: View | None,
     grad_q: View | None,
     grad_k: View,
@@ -213,23 +223,23 @@ def _gradients(
     scratch = scratch_rows(batch, row, token, head, plan) * plan.padded_values
     state = number * (planes * plan.padded_values * plan.key_tile)
     grad_reads, grad_queries, grad_writes, grad_decay, grad_lower, grad_scores = _sum_over_values(
-        states + state, grad_states + state, (errors + scratch, grad_v + scratch), grad_out, rows, plan
+        states + state, grad_states + state, (updates + scratch, grad_v + scratch), grad_out, rows, plan
     )
-    # Several warps hold each of these numbers. Through memory, they are shared out.
+    # Several warps hold copies of these two gradients. Reloaded from scratch, each number has one owner.
     area: tl.constexpr = plan.chunk * plan.chunk
-    pairs += number * (2 * area)
-    tl.store(pairs + i * plan.chunk + j, grad_lower)
+    squares += number * (2 * area)
+    tl.store(squares + i * plan.chunk + j, grad_lower)
     if q is not None:
-        tl.store(pairs + area + i * plan.chunk + j, grad_scores * scale)
+        tl.store(squares + area + i * plan.chunk + j, grad_scores * scale)
     tl.debug_barrier()
     betas = tl.load(at(beta, (row, token, head)), present, 0.0).to(tl.float32)
     keys, key_factors = _load_normalised(k, key_rows, l2norm, plan)
     gates = gate_operand(_load_tile(g, rows, plan), planes)
     if q is not None:
         queries, query_factors = _load_normalised(q, key_rows, l2norm, plan)
-        grad_diagonal = tl.load(pairs + area + j * (plan.chunk + 1))
-        query_pairs = _pairs_by_level(pairs + area, betas, plan)
-    key_pairs, betas = _pairs_by_level(pairs, betas, plan), betas[None, :]
+        grad_diagonal = tl.load(squares + area + j * (plan.chunk + 1))
+        query_levels = _mask_by_level(squares + area, betas, plan)
+    key_levels, betas = _mask_by_level(squares, betas, plan), betas[None, :]
     level_spans: tl.tuple = ()
     for level in tl.static_range(levels):
         level_spans += operand(cut_masks(level, plan.chunk)[1], planes)
@@ -251,11 +261,11 @@ def _gradients(
     for level in tl.static_range(levels):
         spans, reading = (level_spans[level],), is_behind_cut(j, level)
         to_cut = _decay_over(spans, gates)
-        pulls = _through_pairs(keys * to_cut, key_pairs, level, planes) * to_cut
+        pulls = _through_level(keys * to_cut, key_levels, level, planes) * to_cut
         grad_keys, terms = tl.where(reading, grad_keys + pulls, grad_keys), pulls * keys
         if q is not None:
             vectors = tl.where(reading, queries, keys)
-            query_pulls = _through_pairs(vectors * to_cut, query_pairs, level, planes) * to_cut
+            query_pulls = _through_level(vectors * to_cut, query_levels, level, planes) * to_cut
             grad_queries = tl.where(reading, grad_queries + query_pulls, grad_queries)
             pulls, terms = pulls + query_pulls, terms + query_pulls * vectors
         grad_w = tl.where(reading, grad_w, grad_w + pulls)

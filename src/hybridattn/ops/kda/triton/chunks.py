@@ -2,11 +2,12 @@
 
 With `w = beta k`, and `D(j, i)` the decay from after token `j` through token `i`, a chunk computes:
 
-    E  = inverse (V + reads S)      reads[i]   = -k[i] D(start, i)    inverse = (I + L)^-1
-    O  = queries S + scores E       queries[i] =  q[i] D(start, i)    L[i,j] = k[i] D(j, i) w[j], j < i
-    S' = decay S + writes^T E       writes[j]  =  w[j] D(j, end)      scores[i,j] = q[i] D(j, i) w[j], j <= i
+    Z  = inverse (V + reads S)      reads[i]   = -k[i] D(start, i)    inverse = (I + A)^-1
+    O  = queries S + scores Z       queries[i] =  q[i] D(start, i)    A[i,j] = k[i] D(j, i) w[j], j < i
+    S' = decay S + writes^T Z       writes[j]  =  w[j] D(j, end)      scores[i,j] = q[i] D(j, i) w[j], j <= i
 
-Since `scores E` is a product with `inverse` too, the scan is given `answers = scores inverse`.
+Z holds the *updates* to the state, and `V + reads S` the *misses*: what the old state leaves unexplained.
+Since `scores Z` is a product with `inverse` too, the scan is given `answers = scores inverse`.
 """
 
 from functools import partial
@@ -37,7 +38,6 @@ from hybridattn.backends.triton.operands import (
 from hybridattn.backends.triton.views import View, at
 from hybridattn.ops.kda.triton.cuts import cut_masks, gate_operand, is_behind_cut
 from hybridattn.ops.kda.triton.inverse import BLOCK, BLOCK_LEVELS, invert, on_diagonal
-from hybridattn.ops.kda.triton.plan import Plan
 from hybridattn.ops.kda.triton.tokens import (
     Tokens,
     decay_of,
@@ -57,15 +57,16 @@ class Chunks(NamedTuple):
     decays: Tensor  # [chunk number,HV,K], in float32
 
 
-def count_chunks(v: Tensor, cu_seqlens: Tensor | None, plan: Plan, shortest: int) -> int:
+def count_chunks(tokens: Tokens, shortest: int) -> int:
+    k, cu_seqlens, chunk = tokens.k, tokens.cu_seqlens, tokens.plan.chunk
     if cu_seqlens is None:
-        return count_tiles(v, None, plan.chunk) if v.shape[1] >= shortest else 0
-    return v.shape[1] // plan.chunk + min(count_sequences(v, cu_seqlens), v.shape[1] // max(shortest, 1))
+        return count_tiles(k, None, chunk) if k.shape[1] >= shortest else 0
+    return k.shape[1] // chunk + min(count_sequences(k, cu_seqlens), k.shape[1] // max(shortest, 1))
 
 
 @triton.jit
 def first_chunk(batch: Batch, sequence: tl.tensor, shortest: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    """Chunks are numbered like tiles, but a crowd of sequences under `shortest` tokens takes little room."""
+    """Chunks are numbered like tiles, less the numbers of many sequences too short to be chunked."""
     number = first_tile(batch, sequence, plan.chunk)
     if batch.bounds is not None:
         _row, start, _length = sequence_span(batch, sequence)
@@ -73,20 +74,21 @@ def first_chunk(batch: Batch, sequence: tl.tensor, shortest: tl.tensor, plan: tl
     return number
 
 
-def prepare_chunks(tokens: Tokens, v: Tensor, cu_seqlens: Tensor | None, plan: Plan, shortest: int) -> Chunks:
+def prepare_chunks(tokens: Tokens, shortest: int) -> Chunks:
     """Prepares the sequences of at least `shortest` tokens."""
-    count = max(count_chunks(v, cu_seqlens, plan, shortest), 1), plan.heads
-    new_planes = partial(v.new_empty, *count, plan.planes, dtype=plan.plane_dtype)
+    k, plan = tokens.k, tokens.plan
+    count = max(count_chunks(tokens, shortest), 1), plan.heads
+    new_planes = partial(k.new_empty, *count, plan.planes, dtype=plan.plane_dtype)
     chunks = Chunks(
         new_planes(2 * plan.chunk, plan.key_tile),
         new_planes(plan.chunk, plan.key_tile),
         new_planes(2 * plan.chunk, plan.chunk),
-        v.new_empty(*count, plan.key_tile, dtype=torch.float32),
+        k.new_empty(*count, plan.key_tile, dtype=torch.float32),
     )
-    programs = count_tiles(v, cu_seqlens, plan.chunk) * plan.heads
-    # Left to fuse multiplies with adds, the compiler picks other pairs for packed batches, and changes bits.
+    programs = count_tiles(k, tokens.cu_seqlens, plan.chunk) * plan.heads
+    # The compiler would fuse other multiplies with adds in a packed batch, which changes bits.
     options = {"num_warps": plan.chunk // BLOCK.value, "num_stages": 1, "enable_fp_fusion": False}
-    launch(_prepare, programs, v.device, *tokens, *chunks, shortest, plan, **options)
+    launch(_prepare, programs, k.device, **tokens.arguments, **chunks._asdict(), shortest=shortest, **options)
     return chunks
 
 
@@ -99,8 +101,10 @@ def _decay_over(spans: tl.tensor, gates: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _add_pairs(sums: tl.tuple, keys: tl.tensor, queries: tl.tensor | None, planes: tl.constexpr) -> tl.tuple:
-    """Adds the products of keys with keys, and with queries, to the sums for L and the scores."""
+def _add_overlaps(
+    sums: tl.tuple, keys: tl.tensor, queries: tl.tensor | None, planes: tl.constexpr
+) -> tl.tuple:
+    """Adds the products of keys with keys, and with queries, to the sums for A and the scores."""
     overlaps, scores = sums
     left = operand(keys, planes)
     if queries is not None:
@@ -112,11 +116,11 @@ def _add_pairs(sums: tl.tuple, keys: tl.tensor, queries: tl.tensor | None, plane
 def _add_level(
     sums: tl.tuple, keys: tl.tensor, queries: tl.tensor | None, gates: tl.tuple, level: tl.constexpr
 ) -> tl.tuple:
-    """`_add_pairs` with their decays, for the pairs that one level's cuts part."""
+    """`_add_overlaps` with their decays, for the tokens that one level's cuts part."""
     parted, spans = cut_masks(level, keys.shape[-2])
     parted &= is_behind_cut(tl.arange(0, keys.shape[-2])[:, None], level)
     to_cut = _decay_over(spans, gates)
-    overlaps, scores = _add_pairs(
+    overlaps, scores = _add_overlaps(
         sums, keys * to_cut, None if queries is None else queries * to_cut, len(gates)
     )
     return tl.where(parted, overlaps, sums[0]), tl.where(parted, scores, sums[1])
@@ -126,8 +130,8 @@ def _add_level(
 def _slab_order(plan: tl.constexpr) -> tl.tuple:
     """The tokens and channels of a slab, as it is loaded and stored.
 
-    In this order each thread moves the very numbers that tensor cores have it hold. Spelled with a quotient
-    and a remainder, the channels are moved four at a time.
+    In this order each thread loads the numbers that it holds in a tensor-core operand, so none passes through
+    shared memory. Writing the channels as a quotient and a remainder makes Triton load four at a time.
     """
     row, column = tl.arange(0, plan.chunk), tl.arange(0, SLAB)
     token = row // 8 % (plan.chunk // BLOCK) * BLOCK + row // (plan.chunk // 2) * 8 + row % 8
@@ -136,7 +140,7 @@ def _slab_order(plan: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _from_slab_order(slab: tl.tensor) -> tl.tensor:
-    """Tokens in their own order. Channels are shuffled, which no product minds."""
+    """Tokens in their own order. Channels are shuffled, which changes no sum over them."""
     parts = tl.reshape(slab, (2, slab.shape[0] // BLOCK, 8, 4, 2, 2))
     return tl.reshape(tl.permute(parts, 1, 0, 2, 4, 3, 5), slab.shape).to(tl.float32)
 
@@ -230,7 +234,7 @@ def _prepare(
             queries = _from_slab_order(slab[0]) * query_factors[:, None]
             store_operand(readers + size + cells, 2 * size, _to_slab_order(queries * from_start))
         if per_head:
-            across = _add_pairs(across, keys, queries, planes)
+            across = _add_overlaps(across, keys, queries, planes)
         else:
             for level in tl.static_range(BLOCK_LEVELS, levels):
                 across = _add_level(across, keys, queries, gates, level)

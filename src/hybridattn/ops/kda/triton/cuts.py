@@ -1,8 +1,8 @@
 """Decays between a chunk's tokens, as matrix products that hold for any gates.
 
 To be a matrix product, the decay from token `j` to token `i` must be a factor of `i` times a factor of `j`,
-and neither may exceed 1 if gates are unbounded. So the chunk is halved again and again. Each pair of tokens
-is parted by exactly one cut, and its decay is split at that cut. One product serves all the cuts of a level.
+and neither may exceed 1 if gates are unbounded. So the chunk is halved again and again. Any two tokens
+are parted by exactly one cut, and their decay is split at that cut. One product serves a level's cuts.
 """
 
 import triton
@@ -14,9 +14,9 @@ from hybridattn.backends.triton.operands import operand
 
 @triton.jit
 def cut_masks(level: tl.tensor, tokens: tl.constexpr) -> tl.tuple:
-    """For cuts between runs of `2 ** level` tokens: the pairs parted, and each token's span to its cut.
+    """For cuts between runs of `2 ** level` tokens: which tokens are parted, and each one's span to its cut.
 
-    Pairs are marked on both sides of the diagonal. Row `i` of the spans marks the gates that token `i` meets.
+    The first mask is symmetric. Row `i` of the second marks the gates between token `i` and its cut.
     """
     i, j = tl.arange(0, tokens)[:, None], tl.arange(0, tokens)[None, :]
     apart = (i ^ j) >> level

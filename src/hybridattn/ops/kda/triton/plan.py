@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     shortest_split: int
     chain_slab: int  # rows of a segment's transition that are applied at once
     summary_tiles: int  # value tiles that cover a segment's map
-    stacked: bool  # whether a scan finds its output in the same products as its errors
+    stacked: bool  # whether a scan finds its output in the same products as its updates
     bulk_loads: bool  # whether the scans use the copy engine
     scan_warps: int
     scan_stages: int
@@ -51,7 +51,8 @@ class Plan(NamedTuple):
 
 
 def plan_for(k: Tensor, v: Tensor) -> Plan:
-    return choose_plan(*k.shape[2:], *v.shape[2:], k.dtype, describe(k.device))
+    key_heads, key_dim, heads, value_dim = map(int, (*k.shape[2:], *v.shape[2:]))
+    return choose_plan(key_heads, key_dim, heads, value_dim, k.dtype, describe(k.device))
 
 
 @cache

@@ -1,40 +1,51 @@
 """The delta rule a token at a time, in float32: for decoding, and for states saved inside a chunk."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hybridattn.backends.triton.batches import Batch, count_sequences, count_tiles, find_tile, sequence_span
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index
 from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot
 from hybridattn.backends.triton.views import View, at, only_if, view
-from hybridattn.ops.kda.triton.plan import SHORTEST_CHUNKED, Plan
-from hybridattn.ops.kda.triton.tokens import NORM_EPSILON, Tokens, decay_terms
+from hybridattn.ops.kda.triton.plan import SHORTEST_CHUNKED
+from hybridattn.ops.kda.triton.tokens import NORM_EPSILON, Pass, Tokens, decay_terms
 
 
-def step_short_sequences(
-    tokens: Tokens,
-    v: Tensor,
-    out: Tensor | None,
-    first_states: Tensor | None,
-    last_states: Tensor,
-    slots: Slots,
-    cu_seqlens: Tensor | None,
-    plan: Plan,
-) -> None:
-    programs = count_sequences(v, cu_seqlens) * plan.heads * cdiv(plan.value_dim, plan.step_tile)
+def step_short_sequences(tokens: Tokens, run: Pass) -> None:
     # Even a zero state is loaded, fully masked: the compiler takes the layout of the state from that load.
-    has_first = int(first_states is not None)
-    views = map(view, (v, out, first_states if has_first else last_states, last_states))
-    launch(_decode, programs, v.device, *tokens, *views, has_first, slots, SHORTEST_CHUNKED, plan)
+    has_first = run.first_states is not None
+    _launch(
+        _decode,
+        count_sequences(tokens.k, tokens.cu_seqlens),
+        tokens,
+        run,
+        out=view(run.out),
+        first_states=view(run.first_states if has_first else run.last_states),
+        last_states=view(run.last_states),
+        has_first=int(has_first),
+    )
 
 
-def replay_saved_chunks(
-    tokens: Tokens, v: Tensor, pool: Tensor, slots: Slots, cu_seqlens: Tensor | None, plan: Plan
-) -> None:
+def replay_saved_chunks(tokens: Tokens, run: Pass) -> None:
     """Fills the save slots of chunked sequences, from the states that the scan left in `replay_slot`."""
-    programs = count_tiles(v, cu_seqlens, plan.chunk) * plan.heads * cdiv(plan.value_dim, plan.step_tile)
-    launch(_replay, programs, v.device, *tokens, view(v), view(pool), slots, SHORTEST_CHUNKED, plan)
+    chunks = count_tiles(tokens.k, tokens.cu_seqlens, tokens.plan.chunk)
+    _launch(_replay, chunks, tokens, run, pool=view(run.last_states))
+
+
+def _launch(function: Any, stretches: int, tokens: Tokens, run: Pass, **own: Any) -> None:
+    plan = tokens.plan
+    launch(
+        function,
+        stretches * (plan.heads * cdiv(plan.value_dim, plan.step_tile)),
+        tokens.k.device,
+        **tokens.arguments,
+        v=view(run.values),
+        slots=run.slots,
+        shortest_chunked=SHORTEST_CHUNKED,
+        **own,
+    )
 
 
 @triton.jit
@@ -45,7 +56,7 @@ def replay_slot(slots: Slots, row: tl.tensor, token: tl.tensor, mask: tl.tensor)
 
 @triton.jit
 def _locate(plan: tl.constexpr) -> tl.tuple:
-    """This program's unit of work, head and cells of the state, and the mask of those cells."""
+    """This program's sequence or chunk; its head, keys and columns of the state; and the mask of those."""
     tiles: tl.constexpr = (plan.value_dim + plan.step_tile - 1) // plan.step_tile
     program = program_index()
     key = tl.arange(0, plan.key_tile)

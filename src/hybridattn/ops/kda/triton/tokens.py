@@ -1,39 +1,56 @@
 """Reads the delta rule's per-token inputs, for all its Triton kernels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from hybridattn.backends.triton.batches import Batch, batch_of
-from hybridattn.backends.triton.views import View, aligned, at, unseal, view
+from hybridattn.backends.triton.pools import Slots
+from hybridattn.backends.triton.views import View, aligned, at, repeated, unseal, view
 from hybridattn.ops.kda import call
+from hybridattn.ops.kda.triton.plan import Plan, plan_for
 
 NORM_EPSILON = tl.constexpr(1e-6)
 
 
 class Tokens(NamedTuple):
-    """The arguments with which kernels that read keys and gates begin."""
+    """What all launches of a call share."""
 
-    q: View | None
-    k: View
-    g: View  # [B,T,HV,K], also where a head has one gate
-    beta: View
+    k: Tensor  # which gives the device, and the batch's [B,T] axes
+    cu_seqlens: Tensor | None
     batch: Batch
-    scale: float
-    l2norm: bool
-    per_head: bool
+    plan: Plan
+    arguments: dict[str, Any]  # by name, for each kernel that reads keys and gates
+
+
+class Pass(NamedTuple):
+    """What one pass over the tokens reads and fills. A reverse pass has gradients in their places."""
+
+    values: Tensor | None  # in reverse, the output's gradient
+    out: Tensor | None  # in reverse, v's gradient
+    first_states: Tensor | None
+    last_states: Tensor | None
+    slots: Slots
 
 
 def tokens_of(given: call.Tokens) -> Tokens:
-    q, k, g, beta, cu_seqlens = given.q, given.k, given.g, given.beta, given.cu_seqlens
+    k, g, beta = given.k, given.g, given.beta
     assert g is not None and beta is not None
-    scale, norm = given.scale, given.qk_l2norm
-    per_head = g.ndim == 3
-    gates = view(g[..., None].expand(*g.shape, 2), vectorize=False) if per_head else view(aligned(g))
-    queries = None if q is None else view(aligned(q))
-    batch = batch_of(k, cu_seqlens)
-    return Tokens(queries, view(aligned(k)), gates, view(beta, vectorize=False), batch, scale, norm, per_head)
+    plan, batch, per_head = plan_for(k, given.v), batch_of(k, given.cu_seqlens), g.ndim == 3
+    arguments = {
+        "q": None if given.q is None else view(aligned(given.q)),
+        "k": view(aligned(k)),
+        "g": repeated(g) if per_head else view(aligned(g)),  # [B,T,HV,K] either way
+        "beta": view(beta, vectorize=False),
+        "batch": batch,
+        "scale": given.scale,
+        "l2norm": given.qk_l2norm,
+        "per_head": per_head,
+        "plan": plan,
+    }
+    return Tokens(k, given.cu_seqlens, batch, plan, arguments)
 
 
 @triton.jit

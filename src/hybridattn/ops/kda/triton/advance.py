@@ -1,0 +1,157 @@
+"""One chunk of a scan, forward and in reverse. The formulas and their names are in `chunks`.
+
+A state's columns evolve independently, so a program owns a few and holds them transposed, as [value, key].
+Every left operand is then a result that is already in registers, and every right operand streams from memory.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from hybridattn.backends.triton.blocks import Blocks, load_block
+from hybridattn.backends.triton.operands import exact_product, operand, product, transposed
+
+
+class Prepared(NamedTuple):
+    """`Chunks` as a kernel takes them."""
+
+    readers: Any
+    writes: Any
+    solvers: Any
+    decays: Any
+
+
+@triton.jit
+def _load_planes(
+    blocks: Blocks,
+    first: tl.tensor,
+    stride: tl.constexpr,
+    rows: tl.constexpr,
+    width: tl.constexpr,
+    plan: tl.constexpr,
+) -> tl.tuple:
+    planes: tl.constexpr = plan.planes
+    result: tl.tuple = ()
+    for plane in tl.static_range(planes):
+        result += (load_block(blocks, first + plane * stride, rows, width),)
+    return result
+
+
+@triton.jit
+def _load_writes(chunks: Prepared, number: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+    return _load_planes(
+        chunks.writes, number * (plan.planes * plan.chunk), plan.chunk, plan.chunk, plan.key_tile, plan
+    )
+
+
+@triton.jit
+def _load_half(
+    blocks: Blocks, number: tl.tensor, half: tl.constexpr, width: tl.constexpr, plan: tl.constexpr
+) -> tl.tuple:
+    """The upper (0) or lower (1) matrix of a chunk's readers or solvers."""
+    first = number * (2 * plan.planes * plan.chunk) + half * plan.chunk
+    return _load_planes(blocks, first, 2 * plan.chunk, plan.chunk, width, plan)
+
+
+@triton.jit
+def _times_upper(
+    left: tl.tuple,
+    blocks: Blocks,
+    number: tl.tensor,
+    total: tl.tensor | None,
+    stacked: tl.constexpr,
+    plan: tl.constexpr,
+) -> tl.tuple:
+    """`total + left @ upper^T`, and what `_times_lower` needs.
+
+    If `stacked`, one product takes both matrices, and that second result is `left @ lower^T`.
+    """
+    columns: tl.constexpr = left[0].shape[0]
+    width: tl.constexpr = left[0].shape[1]
+    if stacked:
+        rows: tl.constexpr = 2 * plan.chunk
+        both = _load_planes(blocks, number * (plan.planes * rows), rows, rows, width, plan)
+        if total is not None:
+            total = tl.reshape(tl.permute(tl.join(total, tl.zeros_like(total)), 0, 2, 1), (columns, rows))
+        halves = tl.reshape(product(left, transposed(both), total), (columns, 2, rows // 2))
+        upper, lower = tl.split(tl.permute(halves, 0, 2, 1))
+    else:
+        upper = product(left, transposed(_load_half(blocks, number, 0, width, plan)), total)
+        lower = upper
+    return upper, lower
+
+
+@triton.jit
+def _times_lower(
+    left: tl.tuple,
+    blocks: Blocks,
+    number: tl.tensor,
+    total: tl.tensor | None,
+    known: tl.tensor,
+    plan: tl.constexpr,
+) -> tl.tensor:
+    """`total + left @ lower^T`. A stacked plan has `known` the product since `_times_upper`."""
+    if not plan.stacked:
+        result = product(left, transposed(_load_half(blocks, number, 1, left[0].shape[1], plan)), total)
+    elif total is None:
+        result = known
+    else:
+        result = total + known
+    return result
+
+
+@triton.jit
+def forward_step(
+    state: tl.tensor,
+    values: tl.tensor,
+    decay: tl.tensor,
+    chunks: Prepared,
+    number: tl.tensor,
+    with_queries: tl.constexpr,
+    plan: tl.constexpr,
+) -> tl.tuple:
+    """The next state, the updates Z and the output."""
+    planes: tl.constexpr = plan.planes
+    stacked: tl.constexpr = plan.stacked and with_queries
+    before, out = operand(state, planes), values
+    misses, known = _times_upper(before, chunks.readers, number, values.to(tl.float32), stacked, plan)
+    misses = operand(misses, planes)
+    if with_queries:
+        out = _times_lower(before, chunks.readers, number, None, known, plan)
+    updates, known = _times_upper(misses, chunks.solvers, number, None, stacked, plan)
+    writes = _load_writes(chunks, number, plan)
+    # The last product decides whether warps divide the state's columns or, for wide keys, its channels.
+    if plan.key_tile <= 128:
+        state = product(operand(updates, planes), writes, state * decay[None, :])
+    if with_queries:
+        out = _times_lower(misses, chunks.solvers, number, out, known, plan)
+    if plan.key_tile > 128:
+        state = product(operand(updates, planes), writes, state * decay[None, :])
+    return state, updates, out
+
+
+@triton.jit
+def reverse_step(
+    grad_state: tl.tensor,
+    grad_out: tl.tensor,
+    decay: tl.tensor,
+    chunks: Prepared,
+    number: tl.tensor,
+    with_queries: tl.constexpr,
+    plan: tl.constexpr,
+) -> tl.tuple:
+    """The gradients of the state before the chunk, and of v."""
+    planes: tl.constexpr = plan.planes
+    writes = _load_writes(chunks, number, plan)
+    inverse = _load_half(chunks.solvers, number, 0, plan.chunk, plan)
+    reads = _load_half(chunks.readers, number, 0, plan.key_tile, plan)
+    grad_updates = product(operand(grad_state, planes), transposed(writes))
+    grad_v = product(operand(grad_updates, planes), inverse)
+    grad_state *= decay[None, :]
+    if with_queries:
+        seed = operand(grad_out, planes)
+        answers = _load_half(chunks.solvers, number, 1, plan.chunk, plan)
+        queries = _load_half(chunks.readers, number, 1, plan.key_tile, plan)
+        grad_v, grad_state = exact_product(seed, answers, grad_v), exact_product(seed, queries, grad_state)
+    return product(operand(grad_v, planes), reads, grad_state), grad_v
