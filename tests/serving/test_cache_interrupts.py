@@ -184,7 +184,6 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_an_interrupted_call_has_its_whole_effect_or_none(name):
     outcomes = Counter()
-    CALLS[name](World())[0]()  # The first call runs more lines, to lay out its batch.
     for visit in visits_of(CALLS[name](World())[0]):
         world = World()
         idle = world.cache.usage.evictable_pages

@@ -15,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from serving.books import expect_balanced, poison_what_is_free
-from serving.tiny_hybrid import TinyHybrid, tensors_of
+from serving.tiny_hybrid import TinyHybrid, gqa_layer, tensors_of
 
 from hybridattn.cache import OutOfPagesError, OutOfSlotsError
 
@@ -177,20 +177,21 @@ class Machine(RuleBasedStateMachine):
         assert self.cache.usage == (0, 0, 0, PAGES, 0, CHECKPOINTS * self.forgets)
 
 
-@pytest.mark.parametrize(
-    ("layers", "dtype"),
-    [
-        (("kda", "sparse"), torch.float64),
-        (("mla", "kda", "kda"), torch.float32),
-        (("mla",), torch.float32),
-        (("pooled",), torch.float64),
-        (("sum", "pooled"), torch.float64),
-    ],
-    ids=["sparse hybrid in float64", "hybrid", "pages only", "windows and pooled rows", "every kind of part"],
-)
-def test_any_life_of_the_cache_equals_recomputing(layers, dtype):
-    model, seen = TinyHybrid(*layers, dtype=dtype), Counter()
+MODELS = {
+    "sparse hybrid in float64": lambda: TinyHybrid("kda", "sparse"),
+    "hybrid": lambda: TinyHybrid("mla", "kda", "gdn", dtype=torch.float32),
+    "pages only": lambda: TinyHybrid("mla", "gqa", dtype=torch.float32),
+    "windows": lambda: TinyHybrid(gqa_layer(window=4), "pooled"),
+    "every kind of part": lambda: TinyHybrid(
+        "sum", "pooled", "gdn", gqa_layer(window=2), dtype=torch.float32
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_any_life_of_the_cache_equals_recomputing(name):
+    model, seen = MODELS[name](), Counter()
     options = settings(max_examples=30, stateful_step_count=40)
-    run_state_machine_as_test(lambda: Machine(model, seen, forgets=layers != ("mla",)), settings=options)
+    run_state_machine_as_test(lambda: Machine(model, seen, forgets=name != "pages only"), settings=options)
     events = {"hit", "fork", "partial rollback", "eviction", "OutOfPagesError", "OutOfSlotsError"}
     assert set(+seen) == events

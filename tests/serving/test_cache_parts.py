@@ -3,7 +3,7 @@
 import pytest
 import torch
 from serving.own_layers import PooledRows
-from serving.tiny_hybrid import TinyHybrid, tensors_of
+from serving.tiny_hybrid import TinyHybrid, gqa_layer, tensors_of
 
 from hybridattn.cache import DeltaSpec, HybridCache, LayerSpec, PagedRows, Slot
 
@@ -37,7 +37,7 @@ def test_a_window_can_take_back_only_drafts():
 
 @pytest.mark.parametrize("fixed", [False, True], ids=["new tensors", "buffers"])
 def test_compiled_layers_write_the_cache_in_place(fixed):
-    model = TinyHybrid("pooled", dtype=torch.float32)
+    model = TinyHybrid("pooled", gqa_layer(window=5), "gdn", dtype=torch.float32)
     compiled = torch.compile(model, fullgraph=True, dynamic=False, backend="aot_eager")
     cache = model.cache(step_tokens=20 if fixed else 4)
     buffers = cache.buffers(tokens=20, sequences=1, max_length=64) if fixed else None

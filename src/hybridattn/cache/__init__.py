@@ -1,6 +1,6 @@
 """The serving cache of hybrid models: pages, windows, recurrent states, prefix reuse and rollback."""
 
-from hybridattn.cache.batch import Batch, BatchBuffers, LayerCache, RowLayout
+from hybridattn.cache.batch import Batch, LayerCache, RowLayout
 from hybridattn.cache.errors import CacheFullError, OutOfPagesError, OutOfSlotsError
 from hybridattn.cache.hybrid import HybridCache, Usage
 from hybridattn.cache.parts import DraftLog, LayerSpec, LayerStore, PagedRows, Slot, Spec
@@ -13,6 +13,7 @@ from hybridattn.cache.storage import (
     LatentSpec,
     LatentStore,
 )
+from hybridattn.cache.transfer import BatchBuffers
 
 __all__ = [
     "Batch",

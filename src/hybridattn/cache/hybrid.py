@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hybridattn.cache.batch import Batch, BatchBuffers, BatchShape
+from hybridattn.cache.batch import Batch
 from hybridattn.cache.checkpoints import Checkpoints
 from hybridattn.cache.journal import Journal, WatchedExit
 from hybridattn.cache.parts import Spec, check_count
@@ -19,6 +19,7 @@ from hybridattn.cache.sequences import Reuse, Sequences, Tokens, read_tokens
 from hybridattn.cache.sizes import Sizes
 from hybridattn.cache.step import Step
 from hybridattn.cache.tensors import Tensors
+from hybridattn.cache.transfer import BatchBuffers
 from hybridattn.cache.windows import Copies
 from hybridattn.cache.wishes import Fork
 from hybridattn.ops.common import checks
@@ -122,7 +123,7 @@ class HybridCache:
         undo = [partial(sequences.remove, sequence)]
         try:
             self._journal.open(undo)
-            reuse = Reuse(namespace, {}, anchored=len(tokens) >= self.page_size)
+            reuse = Reuse(namespace, {}, len(tokens))
             row = sequences.add(sequence, pages, length, reuse)
             if checkpoints.capacity:
                 if pages:
@@ -263,10 +264,7 @@ class HybridCache:
                 f"make the cache with step_tokens={tokens}"
             )
         pages = min(self._sequences.page_count(max_length), sizes.pages)
-        drafts = sizes.recurrent and sizes.max_drafts > 0
-        saves = drafts or (sizes.recurrent and sizes.checkpoints > 0)
-        shape = BatchShape(tokens, sequences + 1, pages, saves, drafts, sizes.spacings)
-        return BatchBuffers(self._tensors, shape, self._tensors.device)
+        return BatchBuffers(sizes, tokens, sequences, pages, self._tensors.device)
 
     def _expect_no_step(self, method: str) -> None:
         if not self._journal.settle():

@@ -12,13 +12,15 @@ them. So a call that succeeds pays almost nothing, and the recovery can itself b
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 Task = Callable[[], object]
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     tasks: deque[Task]
     sequences: Collection[int]  # They are lost if a task cannot succeed.
     block: Callable[[], object] | None  # returns None once the `with` block of a step has been left
@@ -38,7 +40,7 @@ class Journal:
     def wait_for(self, block: Callable[[], object]) -> None:
         """Holds the tasks back for as long as the weak reference `block` is alive."""
         assert self._entry is not None
-        self._entry = _Entry(self._entry.tasks, self._entry.sequences, block)
+        self._entry.block = block
 
     def close(self) -> None:
         self._entry = None

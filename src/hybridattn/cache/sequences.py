@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from itertools import chain, count, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +22,19 @@ Tokens = Collection[int] | Tensor | np.ndarray
 
 def read_tokens(runs: Iterable[Tokens]) -> tuple[np.ndarray, list[int]]:
     """Runs of token ids, end to end, and the length of each."""
-    lists: list[Any] = [
-        run if type(run) is list or not hasattr(run, "tolist") else run.tolist() for run in runs
-    ]
+    lists: list[Any] = list(runs)
+    if set(map(type, lists)) != {list}:
+        lists = [run.tolist() if hasattr(run, "tolist") else run for run in lists]
     try:
         lengths = list(map(len, lists))
         return np.frombuffer(array("i", list(chain.from_iterable(lists))), np.int32), lengths
     except (TypeError, OverflowError) as error:
         raise type(error)(f"tokens must be flat lists, arrays or tensors of 32-bit ids: {error}") from None
+
+
+def _look_up(values: dict[int, Any], keys: Collection[int]) -> list[Any]:
+    # `itemgetter` is the fastest way, but returns no tuple for a single key.
+    return list(itemgetter(*keys)(values)) if len(keys) > 1 else [values[key] for key in keys]
 
 
 @dataclass(slots=True)
@@ -37,7 +43,7 @@ class Reuse:
 
     namespace: Hashable
     wishes: dict[int, Wish]  # the checkpoints that its prompt asks for, by length
-    anchored: bool  # whether its prompt is long enough to have an anchor
+    prompt_length: int
     latest_checkpoint: int = -1  # a page
 
 
@@ -98,7 +104,7 @@ class Sequences:
             lost = min(self.lost.intersection(sequences))
             raise RuntimeError(f"sequence {lost} lost its state in a call that failed halfway; free it")
         try:
-            return list(map(self.rows.__getitem__, sequences))
+            return _look_up(self.rows, sequences)
         except KeyError as error:
             raise KeyError(f"the cache holds no sequence {error}") from None
 
@@ -107,8 +113,8 @@ class Sequences:
 
     def page_table(self, rows: list[int], width: int) -> np.ndarray:
         """The pages of `rows`, filled up with zeros."""
-        own = map(array.tobytes, map(self.pages.__getitem__, rows))
-        table = b"".join(map(bytes.ljust, own, repeat(4 * width), repeat(b"\0")))
+        own = map(array.tobytes, _look_up(self.pages, rows))
+        table = bytearray().join(map(bytes.ljust, own, repeat(4 * width), repeat(b"\0")))
         return np.ndarray((len(rows), width), np.int32, table)
 
     def truncate(self, row: int, length: int) -> None:

@@ -1,16 +1,16 @@
 """One step from its plan to its end: the batch's arrays, and the tasks that commit or undo it."""
 
 from functools import partial
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from hybridattn.cache.batch import Batch, BatchBuffers, BatchShape, HostBatch, Lease
+from hybridattn.cache.batch import Batch, Lease
 from hybridattn.cache.journal import Task
 from hybridattn.cache.sequences import Sequences
 from hybridattn.cache.tensors import Tensors
+from hybridattn.cache.transfer import Arrays, BatchBuffers, HostBatch, make_batch, to_device
 from hybridattn.cache.windows import Copies, WindowStep
 from hybridattn.cache.wishes import ANCHOR, BET, LIKELY, Wish
 
@@ -22,7 +22,7 @@ class _Checkpoint(NamedTuple):
     place: int  # of its sequence in the batch
     length: int
     wish: Wish
-    slot: int = -1
+    slot: int
 
 
 class Step:
@@ -42,14 +42,16 @@ class Step:
         buffers: BatchBuffers | None,
     ) -> None:
         self.ids, self._sequences, self._tensors, self._buffers = ids, sequences, tensors, buffers
-        self._row_list, self._rows = rows, np.array(rows, np.int64)
-        self._counts, self._drafts = np.array(counts, np.int64), drafts
+        self._row_list, self._rows = rows, np.fromiter(rows, np.int64, len(rows))
+        self._counts, self._drafts = np.fromiter(counts, np.int64, len(rows)), drafts
         self._starts = sequences.lengths[self._rows]
         self._ends = self._starts + self._counts
         self._host_lengths = tuple(counts), tuple(self._ends.tolist())
         self._pages = sequences.page_count(self._ends.item(self._ends.argmax())) if rows else 0
         if buffers is not None:
-            buffers.check_room(tensors, sum(counts), len(rows), min(self._pages, sequences.pool.capacity))
+            buffers.check_room(
+                tensors.sizes, sum(counts), len(rows), min(self._pages, sequences.pool.capacity)
+            )
         self._tails, self._short = sequences.plan_room(self._rows, self._ends)
         self._filling = (self._ends % sequences.page_size < self._counts).nonzero()[0].tolist()
         self._layers, self._lease = tensors.layers, Lease(tensors.layers.stores)
@@ -70,17 +72,12 @@ class Step:
             self._plan_checkpoints()
         if tensors.windowed:
             self._plan_windows()
-        sizes = tensors.sizes
-        drafting = self._drafts is not None and sizes.recurrent
-        saving = drafting or (bool(self._planned) and sizes.recurrent)
-        shape = BatchShape(len(tokens), len(self._rows), self._pages, saving, drafting, sizes.spacings)
-        host = HostBatch(shape if buffers is None else buffers.shape)
-        self._describe(host, tokens)
-        if drafting:
-            self._describe_drafts(host)
-        if saving:
-            self._describe_checkpoints(host)
-        batch = host.finish(tensors.device, buffers, self._host_lengths, self._lease)
+        arrays = self._describe(tokens)
+        if buffers is None:
+            parts, lengths = to_device(arrays, tensors.device), self._host_lengths
+        else:
+            parts, lengths = buffers.fill(arrays), None
+        batch = make_batch(parts, tensors.sizes.spacings, lengths, self._lease)
         self._versions = self._layers.versions()
         return batch
 
@@ -99,22 +96,24 @@ class Step:
     def _plan_checkpoints(self) -> None:
         sequences, checkpoints = self._sequences, self._sequences.checkpoints
         page_size, interval = sequences.page_size, checkpoints.interval
-        wanted: list[_Checkpoint] = []
+        wanted: list[tuple[Wish, int, int]] = []
         for n in self._filling:
             row, start, end = self._row_list[n], self._starts.item(n), self._ends.item(n)
             reuse = sequences.reuse[row]
             checkpoints.outgrow(reuse.latest_checkpoint, row)
-            wishes = {length: wish for length, wish in reuse.wishes.items() if start < length <= end}
+            wishes = {}
+            if start < reuse.prompt_length:
+                wishes = {length: wish for length, wish in reuse.wishes.items() if start < length <= end}
             for length in range(end // interval * interval, start, -interval):
                 wishes.setdefault(length, _REGULAR)
             # The last full page, whether the drafts are kept or not.
             for last in (end,) if self._drafts is None else (end, end - self._drafts.item(n)):
                 length = last - last % page_size
                 if length > start and wishes.get(length, _REGULAR) is _REGULAR:
-                    wishes[length] = _LATEST if reuse.anchored else _LATEST_AND_ONLY
-            wanted += [_Checkpoint(n, length, wish) for length, wish in wishes.items()]
-        wanted.sort(key=attrgetter("wish.rank"), reverse=True)
-        for n, length, wish, _ in wanted:
+                    wishes[length] = _LATEST if reuse.prompt_length >= page_size else _LATEST_AND_ONLY
+            wanted += [(wish, n, length) for length, wish in wishes.items()]
+        wanted.sort(key=lambda entry: -entry[0].rank)
+        for wish, n, length in wanted:
             slot = checkpoints.reserve(wish.rank)
             if slot is None:
                 break
@@ -133,56 +132,71 @@ class Step:
             self._layers = tensors.layers_with(self._borrowed)
             self._lease.stores = self._layers.stores
 
-    def _describe(self, host: HostBatch, tokens: np.ndarray) -> None:
-        sequences, counts, ends = self._sequences, self._counts, self._ends
+    def _describe(self, tokens: np.ndarray) -> Arrays:
+        sequences, sizes, counts, ends = self._sequences, self._tensors.sizes, self._counts, self._ends
         total, size, page_size = len(tokens), len(counts), sequences.page_size
         owners = np.arange(size)
         if total == size:  # Pure decoding is the common step, and the one that cannot wait.
-            bounds, lasts, positions = owners + 1, owners, self._starts
+            bounds, lasts, positions = np.arange(size + 1, dtype=np.int32), owners, self._starts
         else:
-            bounds = counts.cumsum()
-            lasts, owners = bounds - 1, owners.repeat(counts)
-            positions = np.arange(total) + (ends - bounds).repeat(counts)
+            bounds = np.zeros(size + 1, np.int32)
+            bounds[1:] = stops = counts.cumsum()
+            lasts, owners = stops - 1, owners.repeat(counts)
+            positions = np.arange(total) + (ends - stops).repeat(counts)
         page_index, page_row = np.divmod(positions, page_size)
         table = sequences.page_table(self._row_list, self._pages)
         row_slots = table[owners, page_index] * page_size + page_row
         sequences.pool.tokens.put(row_slots, tokens)
-        host.tokens[0, :total], host.positions[0, :total] = tokens, positions
-        host.row_slots[:total] = row_slots
-        host.cu_seqlens[1 : size + 1], host.last_tokens[:size] = bounds, lasts
-        host.seq_lens[:size], host.fresh[:size] = ends, self._starts == 0
-        host.state_slots[:size] = sequences.slots[self._rows]
-        host.page_table[:size, : self._pages] = table
-        for (every, window), layout in host.layouts.items():
+        save_slots = draft_slots = None
+        if sizes.recurrent and (self._planned or self._drafts is not None):
+            save_slots = np.full((1, total), -1, np.int32)
+            if self._drafts is not None:
+                draft_slots = self._describe_drafts(self._drafts, lasts, save_slots[0])
+            self._describe_checkpoints(lasts, save_slots[0])
+        arrays = list(
+            HostBatch(
+                tokens[None],
+                positions.astype(np.int32)[None],
+                row_slots.astype(np.int32),
+                bounds,
+                ends.astype(np.int32),
+                lasts.astype(np.int32),
+                sequences.slots[self._rows],
+                np.logical_not(self._starts).astype(np.int32),
+                table,
+                save_slots,
+                draft_slots,
+            )
+        )
+        for every, window in sizes.spacings:
             own = table if window is None else self._windows[window].table
-            token_slots = own[owners, page_index] * page_size + page_row
-            layout.row_slots[:total] = np.where((positions + 1) % every, -1, token_slots // every)
-            layout.seq_lens[:size], layout.page_table[:size, : self._pages] = ends // every, own
+            slots = own[owners, page_index] * page_size + page_row
+            if every > 1:
+                slots = np.where((positions + 1) % every, -1, slots // every)
+            arrays += slots.astype(np.int32), (ends // every).astype(np.int32), own.copy()
+        return arrays
 
-    def _describe_drafts(self, host: HostBatch) -> None:
+    def _describe_drafts(self, drafts: np.ndarray, lasts: np.ndarray, save_slots: np.ndarray) -> np.ndarray:
+        """Sees to it that the state before the drafts reaches the spare slot. Returns `draft_slots`."""
         sequences, tensors, rows, counts = self._sequences, self._tensors, self._rows, self._counts
-        drafts = self._drafts
-        assert drafts is not None
-        first_drafts = counts.cumsum() - drafts
-        place = np.arange(counts.sum()) - first_drafts.repeat(counts)
-        log_rows = (rows * tensors.sizes.max_drafts).repeat(counts)
-        host.draft_slots[: len(place)] = np.where(place >= 0, log_rows + place, -1)
-        # The state before the drafts goes to the spare slot: from the kernel if it passes through that state.
-        passing = (drafts > 0) & (drafts < counts)
-        host.save_slots[0, first_drafts[passing] - 1] = sequences.spare_slots[rows[passing]]
+        last_certain = lasts - drafts
+        passing = (drafts > 0) & (drafts < counts)  # The kernel passes through that state, and can save it.
+        save_slots[last_certain[passing]] = sequences.spare_slots[rows[passing]]
         copied = rows[drafts == counts]
         # If this step is undone, the last one's drafts can still be taken back.
         for slot in sequences.spare_slots[copied[sequences.drafts[copied] > 0]].tolist():
             self._old_spares.append((slot, [tensor[slot].clone() for tensor in tensors.slotted]))
         copies = Copies(sequences.slots[copied].tolist(), sequences.spare_slots[copied].tolist())
         tensors.copy(tensors.slotted, copies)
+        place = np.arange(len(save_slots)) - (last_certain + 1).repeat(counts)
+        log_rows = (rows * tensors.sizes.max_drafts).repeat(counts)
+        return np.where(place >= 0, log_rows + place, -1).astype(np.int32)
 
-    def _describe_checkpoints(self, host: HostBatch) -> None:
+    def _describe_checkpoints(self, lasts: np.ndarray, save_slots: np.ndarray) -> None:
         for checkpoint in self._planned:
-            n = checkpoint.place
-            token = host.last_tokens.item(n) - (self._ends.item(n) - checkpoint.length)
-            if host.save_slots.item(0, token) < 0:
-                host.save_slots[0, token] = checkpoint.slot
+            token = lasts.item(checkpoint.place) - (self._ends.item(checkpoint.place) - checkpoint.length)
+            if save_slots.item(token) < 0:
+                save_slots[token] = checkpoint.slot
             else:  # A token saves to one slot, and this one already fills the spare.
                 self._also_spare.append(checkpoint)
 
