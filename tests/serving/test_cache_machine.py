@@ -139,8 +139,10 @@ class Machine(RuleBasedStateMachine):
         self.cache.free(sequence)
         del self.tokens[sequence]
 
-    @rule(pages=st.integers(1, 3))
-    def evict(self, pages):
+    @rule(data=st.data(), pages=st.integers(1, 3))
+    def evict(self, data, pages):
+        if self.tokens and not self.cache.usage.evictable_pages:
+            self.free(data)
         expected = min(pages, self.cache.usage.evictable_pages)
         assert self.cache.evict(pages) == expected
         self.seen["eviction"] += expected > 0

@@ -132,9 +132,8 @@ class HybridCache:
             self._journal.close()
             return sequence
         except BaseException:
-            self._journal.open(
-                undo
-            )  # Even after `close`: nobody could free a sequence whose id never arrived.
+            # Even after `close`: nobody would free a sequence whose id never arrived.
+            self._journal.open(undo)
             raise
 
     def fork(self, sequence: int) -> int:

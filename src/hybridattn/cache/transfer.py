@@ -48,7 +48,7 @@ def make_batch(
     for every, window in spacings:
         layouts[every, window] = RowLayout(*tensors[at : at + _LAYOUT_FIELDS])
         at += _LAYOUT_FIELDS
-    return Batch(*tensors[:_FIELDS], layouts, lengths, lease)  # type: ignore[arg-type, call-arg]
+    return Batch(*tensors[:_FIELDS], layouts, lengths, lease)  # type: ignore[call-arg]
 
 
 class BatchBuffers:
