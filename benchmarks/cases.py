@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-from torch.nn.functional import normalize, softplus
 
 import hybridattn as ha
-from hybridattn.ops.common.accuracy import relative_error
 from hybridattn.ops.linear.api import linear
+from hybridattn.testing import inputs as make
+from hybridattn.testing.accuracy import relative_error
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "fp8": torch.bfloat16}
 SCALE = 192**-0.5
@@ -26,10 +26,7 @@ class Problem:
 
 
 def randn(*shape, dtype):
-    """Drawing a billion numbers would take longer than the benchmark, so large tensors repeat a prime few."""
-    count = torch.Size(shape).numel()
-    drawn = torch.randn(min(count, 4_000_037)).to(DTYPES[dtype])
-    return drawn.repeat(-(-count // len(drawn)))[:count].view(shape)
+    return make.normal(*shape, dtype=DTYPES[dtype])
 
 
 def uneven(total, sequences):
@@ -38,10 +35,6 @@ def uneven(total, sequences):
     lengths = (shares * (total - sequences)).long() + 1
     lengths[0] += total - lengths.sum()
     return lengths
-
-
-def bounds(lengths):
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
 
 
 def head_major(x):
@@ -53,13 +46,14 @@ def nbytes(*tensors):
     return sum(x.nbytes for x in tensors)
 
 
+def _given(inputs):
+    return {name: x for name, x in inputs.items() if x is not None}
+
+
 def _delta_inputs(batch, tokens, heads, width, dtype, gate, per_head=False):
-    q, k = (
-        normalize(randn(batch, tokens, heads, width, dtype="f32"), dim=-1).to(DTYPES[dtype]) for _ in "qk"
-    )
-    g = -gate * softplus(randn(batch, tokens, heads, *([] if per_head else [width]), dtype="f32"))
-    v, beta = randn(batch, tokens, heads, width, dtype=dtype), torch.rand(batch, tokens, heads)
-    return {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    widths = {"heads": heads, "key_dim": width, "value_dim": width}
+    inputs = make.kda_inputs((batch, tokens), **widths, dtype=DTYPES[dtype], gate=gate, per_head=per_head)
+    return _given(inputs)
 
 
 def kda(tokens=2048, heads=32, width=128, sequences=1, dtype="f32", gate=0.1, per_head=False, view=False):
@@ -67,7 +61,7 @@ def kda(tokens=2048, heads=32, width=128, sequences=1, dtype="f32", gate=0.1, pe
     if view:
         inputs = {name: head_major(x) for name, x in inputs.items()}
     lengths = uneven(tokens, sequences)
-    cu_seqlens, checked = bounds(lengths), min(int(lengths[0]), 1024)
+    cu_seqlens, checked = make.bounds(lengths.tolist()), min(int(lengths[0]), 1024)
 
     def error(out):
         expected = ha.kda(*(x.detach()[:, :checked, -1:].double() for x in inputs.values()))[0]
@@ -100,7 +94,10 @@ def attention(tokens=4096, heads=16, width=192, value=128, sequences=1, cached=0
     inputs = {"q": q, "k": k, "v": randn(1, keys, heads, value, dtype=dtype)}
     if view:
         inputs = {name: head_major(x) for name, x in inputs.items()}
-    layout = {"cu_seqlens": bounds(lengths), "cu_seqlens_k": bounds(lengths + cached)}
+    layout = {
+        "cu_seqlens": make.bounds(lengths.tolist()),
+        "cu_seqlens_k": make.bounds((lengths + cached).tolist()),
+    }
     end = int(lengths[0])
     checked = slice(max(end - 4, 0), end)
 
@@ -236,21 +233,18 @@ def _streaming(op, inputs, per_token, written):
 
 
 def conv(tokens=2048, channels=4096, dtype="f32"):
-    inputs = {"x": randn(1, tokens, channels, dtype=dtype), "weight": randn(channels, 4, dtype=dtype)}
+    inputs = _given(make.conv_inputs((1, tokens), channels=channels, dtype=DTYPES[dtype], bias=False))
     return _streaming(lambda **x: ha.causal_conv1d(**x)[0], inputs, ["x"], inputs["x"].nbytes)
 
 
 def gate(tokens=2048, heads=32, width=128, dtype="f32"):
-    raw = randn(1, tokens, heads, width, dtype=dtype)
-    inputs = {"raw": raw, "a_log": torch.randn(heads), "dt_bias": torch.randn(heads, width)}
-    return _streaming(ha.kda_gate, inputs, ["raw"], 4 * raw.numel())
+    inputs = make.gate_inputs((1, tokens, heads, width), dtype=DTYPES[dtype])
+    return _streaming(ha.kda_gate, inputs, ["raw"], 4 * inputs["raw"].numel())
 
 
 def norm(tokens=2048, heads=32, width=128, dtype="f32"):
-    inputs = {name: randn(1, tokens, heads, width, dtype=dtype) for name in ("x", "gate")}
-    return _streaming(
-        ha.gated_rms_norm, inputs | {"weight": torch.randn(width)}, list(inputs), inputs["x"].nbytes
-    )
+    inputs = make.norm_inputs((1, tokens, heads, width), dtype=DTYPES[dtype])
+    return _streaming(ha.gated_rms_norm, inputs, ["x", "gate"], inputs["x"].nbytes)
 
 
 def write(tokens=8192, page=64, dtype="f32"):
@@ -268,7 +262,7 @@ def write(tokens=8192, page=64, dtype="f32"):
 
 
 def merge(tokens=512, heads=32, width=512, parts=4, dtype="f32"):
-    outputs, lses = randn(parts, tokens, heads, width, dtype=dtype), torch.randn(parts, tokens, heads)
+    outputs, lses = make.merge_inputs(parts, (tokens, heads, width), dtype=DTYPES[dtype]).values()
     expected = ha.merge_attention(outputs[:, :8].double(), lses[:, :8])[0]
     return Problem(
         lambda: ha.merge_attention(outputs, lses)[0],

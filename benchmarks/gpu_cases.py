@@ -12,7 +12,8 @@ import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import hybridattn
-from hybridattn.ops.common.accuracy import relative_error
+from hybridattn.testing.accuracy import relative_error
+from hybridattn.testing.inputs import kda_inputs, norm_inputs, normal
 
 LATENT, ROPE, PAGE, WIDTH = 512, 64, 64, 128
 SCALE = 192**-0.5
@@ -30,10 +31,6 @@ class Problem(NamedTuple):
     graphed: bool = False  # Decode steps are timed in a CUDA graph, as servers run them.
 
 
-def _random(dtype, *shape):
-    return torch.randn(shape, dtype=dtype)
-
-
 def _bytes(*tensors):
     return sum(tensor.nbytes for tensor in tensors)
 
@@ -46,15 +43,15 @@ def _trained(forward, leaves, seed, leaf=1):
 
 def kda(dtype, tokens, heads, decay, train=False):
     """From raw gates, because FlashKDA takes nothing else."""
-    q, k, v, raw, seed = _random(dtype, 5, 1, tokens, heads, WIDTH)
+    q, k, v, raw, seed = normal(5, 1, tokens, heads, WIDTH, dtype=dtype)
     bias, a_log, bound = DECAYS[decay]
     bias, a_log = torch.full((heads, WIDTH), bias), torch.full((heads,), a_log)
-    leaves = (q, k, v, raw, _random(dtype, 1, tokens, heads))
+    leaves = (q, k, v, raw, normal(1, tokens, heads, dtype=dtype))
 
     def ours(q, k, v, raw, beta, backend="triton"):
         used = q.shape[2]
-        g = hybridattn.kda_gate(raw, a_log[:used], bias[:used], lower_bound=bound, backend=backend)
-        return hybridattn.kda(q, k, v, g, beta.float().sigmoid(), qk_l2norm=True, backend=backend)[0]
+        g = hybridattn.RawGate(raw, a_log[:used], bias[:used], bound)
+        return hybridattn.kda(q, k, v, g, hybridattn.BetaLogits(beta), qk_l2norm=True, backend=backend)[0]
 
     def timed(forward, leaves=leaves, seed=seed):
         return _trained(forward, leaves, seed) if train else partial(forward, *leaves)
@@ -94,10 +91,11 @@ def kda(dtype, tokens, heads, decay, train=False):
 
 
 def kda_decode(dtype, batch, heads):
-    q, k, v = _random(dtype, 3, batch, 1, heads, WIDTH)
-    g, beta = -torch.rand(q.shape), torch.rand(batch, 1, heads)
-    states, slots = torch.randn(batch, heads, WIDTH, WIDTH), torch.arange(batch, dtype=torch.int32)
-    inputs = (q, k, v, g, beta)
+    made = kda_inputs(
+        (batch, 1), heads=heads, key_dim=WIDTH, value_dim=WIDTH, dtype=dtype, gate=0.6, state=True
+    )
+    states, slots = made["initial_state"], torch.arange(batch, dtype=torch.int32)
+    inputs = [made[name] for name in ("q", "k", "v", "g", "beta")]
     expected, _ = hybridattn.kda(*(x.double() for x in inputs), initial_state=states.double(), qk_l2norm=True)
 
     def fla():
@@ -133,17 +131,17 @@ def _streamed(op, inputs, train):
 
 
 def conv(dtype, tokens, heads, train=False):
-    inputs = _random(dtype, 1, tokens, 3 * heads * WIDTH), _random(dtype, 3 * heads * WIDTH, 4)
+    inputs = normal(1, tokens, 3 * heads * WIDTH, dtype=dtype), normal(3 * heads * WIDTH, 4, dtype=dtype)
     return _streamed(lambda *x, backend: hybridattn.causal_conv1d(*x, backend=backend)[0], inputs, train)
 
 
 def norm(dtype, tokens, heads, train=False):
-    inputs = *_random(dtype, 2, 1, tokens, heads, WIDTH), _random(dtype, WIDTH)
+    inputs = tuple(norm_inputs((1, tokens, heads, WIDTH), dtype=dtype).values())
     return _streamed(hybridattn.gated_rms_norm, inputs, train)
 
 
 def _paged_cache(dtype, batch, keys):
-    kv = _random(dtype, batch * keys // PAGE, PAGE, LATENT + ROPE)
+    kv = normal(batch * keys // PAGE, PAGE, LATENT + ROPE, dtype=dtype)
     table = torch.randperm(len(kv), dtype=torch.int32).view(batch, -1)
     return kv, table, torch.full((batch,), keys, dtype=torch.int32)
 
@@ -159,7 +157,10 @@ def _padded_heads(q):
 
 
 def mla_decode(dtype, batch, heads, keys):
-    q, (kv, table, lengths) = _random(dtype, batch, 1, heads, LATENT + ROPE), _paged_cache(dtype, batch, keys)
+    q, (kv, table, lengths) = (
+        normal(batch, 1, heads, LATENT + ROPE, dtype=dtype),
+        _paged_cache(dtype, batch, keys),
+    )
 
     def flash_mla():
         from flash_mla import flash_mla_with_kvcache, get_mla_metadata
@@ -184,8 +185,8 @@ def mla_decode(dtype, batch, heads, keys):
 
 
 def expanded(dtype, tokens, heads, train=False):
-    q, k = _random(dtype, 2, 1, tokens, heads, WIDTH + ROPE)
-    v, seed = _random(dtype, 2, 1, tokens, heads, WIDTH)
+    q, k = normal(2, 1, tokens, heads, WIDTH + ROPE, dtype=dtype)
+    v, seed = normal(2, 1, tokens, heads, WIDTH, dtype=dtype)
 
     def timed(forward, tensors=(q, k, v, seed)):
         return _trained(forward, tensors[:3], tensors[3]) if train else partial(forward, *tensors[:3])
@@ -211,7 +212,7 @@ def _selections(queries, keys, topk):
 
 
 def sparse_prefill(dtype, tokens, heads, keys, topk, train=False):
-    q, kv = _random(dtype, 1, tokens, heads, LATENT + ROPE), _random(dtype, 1, keys, LATENT + ROPE)
+    q, kv = normal(1, tokens, heads, LATENT + ROPE, dtype=dtype), normal(1, keys, LATENT + ROPE, dtype=dtype)
     indices = _selections(tokens, keys, topk)[None]
     attend = partial(hybridattn.sparse_mla, scale=SCALE, causal=False)
 
@@ -229,7 +230,7 @@ def sparse_prefill(dtype, tokens, heads, keys, topk, train=False):
         forward = partial(attend, indices=indices, backend=backend)
         return _trained(forward, (q, kv), seed, leaf=0) if train else partial(forward, q, kv)
 
-    seed = _random(dtype, 1, tokens, heads, LATENT)
+    seed = normal(1, tokens, heads, LATENT, dtype=dtype)
     expected = timed("reference", q[:, -2:].double(), kv.double(), indices[:, -2:], seed[:, -2:].double())()
     return Problem(
         timed("triton", q, kv, indices, seed),
@@ -243,7 +244,7 @@ def sparse_prefill(dtype, tokens, heads, keys, topk, train=False):
 
 def sparse_fp8_decode(dtype, batch, heads, keys, topk):
     q, (rows, table, lengths) = (
-        _random(dtype, batch, 1, heads, LATENT + ROPE),
+        normal(batch, 1, heads, LATENT + ROPE, dtype=dtype),
         _paged_cache(dtype, batch, keys),
     )
     kv = torch.empty(*rows.shape[:2], hybridattn.fp8_row_bytes(LATENT, ROPE), dtype=torch.uint8)
@@ -276,7 +277,7 @@ def sparse_fp8_decode(dtype, batch, heads, keys, topk):
 
 
 def indexer(dtype, batch, tokens, keys, topk, heads=64):
-    q, k = _random(dtype, batch, tokens, heads, WIDTH), _random(dtype, batch, keys, WIDTH)
+    q, k = normal(batch, tokens, heads, WIDTH, dtype=dtype), normal(batch, keys, WIDTH, dtype=dtype)
     weights = torch.randn(batch, tokens, heads)
     select = partial(hybridattn.index_topk, topk=topk, causal=False)
 

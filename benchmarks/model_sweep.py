@@ -27,7 +27,7 @@ from hybridattn.backends.cpu.target import describe
 from hybridattn.cli import loading
 from hybridattn.cli.isolation import keep_freed_memory
 from hybridattn.cli.presets import PRESETS, Preset
-from hybridattn.ops.common.accuracy import relative_error
+from hybridattn.testing.accuracy import relative_error
 
 _SMALL = {"hidden_size": 640, "intermediate_size": 1728, "vocab_size": 8000, "num_hidden_layers": 2}
 _EXPERTS = {"moe_intermediate_size": 320, "num_experts_per_tok": 4}

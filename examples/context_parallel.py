@@ -14,7 +14,7 @@ from torch import nn
 
 import hybridattn
 from hybridattn import distributed
-from hybridattn.ops.common.accuracy import relative_error
+from hybridattn.testing.accuracy import relative_error
 
 HIDDEN, HEADS, WIDTH, LATENT = 64, 2, 32, 48
 TOLERANCE = 1e-4

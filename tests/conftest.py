@@ -1,10 +1,17 @@
 """Chooses the back ends under test, and makes every run repeatable."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+import hybridattn
+
+# An older release that is first on PYTHONPATH can be tested too: it finds `hybridattn.testing` in this tree.
+if not Path(hybridattn.__file__).with_name("testing").exists():
+    hybridattn.__path__.append(str(Path(__file__).parents[1] / "src" / "hybridattn"))
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

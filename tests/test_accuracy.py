@@ -14,7 +14,7 @@ from support import (
 )
 
 import hybridattn
-from hybridattn.ops.common import accuracy
+from hybridattn.testing import accuracy
 
 
 def test_the_library_states_the_bounds_that_are_tested():

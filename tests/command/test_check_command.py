@@ -15,6 +15,9 @@ NOT_KERNELS |= {"BetaLogits", "RawGate"}
 NOT_KERNELS |= {"latent_attention"}  # It calls `attention` or `mla`.
 
 
+RECORDS = {"BetaLogits", "RawGate"}
+
+
 def check(*arguments):
     return CliRunner().invoke(app, ["check", *arguments], catch_exceptions=False, env={"COLUMNS": "200"})
 
@@ -32,7 +35,7 @@ def test_every_op_passes_on_the_cpu(capsys):
     result = json.loads(finished.stdout)
     assert (finished.exit_code, result["passed"]) == (0, True)
     checked = {row["op"] for row in result["devices"][0]["results"]}
-    assert checked >= {name for name in hybridattn.__all__ if "patch" not in name} - NOT_KERNELS
+    assert checked >= {name for name in hybridattn.__all__ if "patch" not in name} - NOT_KERNELS - RECORDS
     self_check.show(result)
     assert target.describe() in capsys.readouterr().out
 

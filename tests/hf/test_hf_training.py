@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 from hf_models import ALL, MAIN, assert_same, build_pair, padding, prompts, shared_pair
+from support import relative_error
 
 BOUNDS = (0, 13, 14, 31, 40)
 
@@ -75,13 +76,11 @@ def gradients(model, loss):
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
-def relative_error(actual, expected):
+def errors_by_name(actual, expected):
     assert actual.keys() == expected.keys()
     # A gradient whose terms all but cancel is mostly rounding, so it is measured against the largest.
-    floor = 1e-3 * max(x.norm() for x in expected.values())
-    return {
-        name: float((actual[name] - x).norm() / x.norm().clamp(min=floor)) for name, x in expected.items()
-    }
+    floor = 1e-3 * max(float(x.norm()) for x in expected.values())
+    return {name: relative_error(actual[name], x, floor / x.numel() ** 0.5) for name, x in expected.items()}
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
@@ -93,7 +92,7 @@ def test_gradients_match(name, checkpointing):
     ids = prompts()
     mask = padding(ids, slice(15, None))
     batch = {"attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100), "use_cache": False}
-    errors = relative_error(*(gradients(model, model(ids, **batch).loss) for model in (patched, stock)))
+    errors = errors_by_name(*(gradients(model, model(ids, **batch).loss) for model in (patched, stock)))
     assert max(errors.values()) < 1e-4, errors
 
 
@@ -102,7 +101,7 @@ def test_packed_gradients_are_the_sum_of_each_sequences(name):
     stock, patched = (model.train() for model in build_pair(name))
     ids = prompts(1, BOUNDS[-1])
     actual = gradients(patched, patched(ids, position_ids=packed_positions(BOUNDS)).logits.square().mean())
-    errors = relative_error(actual, gradients(stock, separately(stock, ids, BOUNDS).square().mean()))
+    errors = errors_by_name(actual, gradients(stock, separately(stock, ids, BOUNDS).square().mean()))
     assert max(errors.values()) < 1e-4, errors
 
 

@@ -8,6 +8,7 @@ import torch
 
 import hybridattn
 from hybridattn.jax import prefill_write_and_attend_ragged
+from hybridattn.testing import accuracy
 
 RANK, ROPE, WIDTH, PADDED_WIDTH = 512, 64, 576, 640
 HEADS, PAGE_SIZE, SCALE = 8, 128, 192**-0.5
@@ -46,7 +47,7 @@ def assert_close(actual, expected):
 
 
 def relative_error(actual, expected):
-    return np.linalg.norm(np.asarray(actual) - expected) / max(np.linalg.norm(expected), 1e-30)
+    return accuracy.relative_error(as_float64(actual), as_float64(expected))
 
 
 @dataclass(frozen=True)

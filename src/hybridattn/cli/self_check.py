@@ -10,13 +10,14 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hybridattn
 from hybridattn.backends.cpu import target
 from hybridattn.cli.check_cases import Case, cases
 from hybridattn.cli.job import CommandError
 from hybridattn.cli.output import console, finite, format_error, progress_display
-from hybridattn.ops.common import accuracy
+from hybridattn.testing import accuracy
 
 _BOUNDS = {"forward": accuracy.RESULT_BOUNDS, "backward": accuracy.GRADIENT_BOUNDS}
 
@@ -83,14 +84,12 @@ def _check_case(case: Case, device: dict[str, Any], dtype: str, which: str) -> d
 def _run(case: Case, backend: str, device: str, which: str) -> list[Tensor]:
     """The results and what was written in place, or the gradients of all float inputs."""
 
-    def prepare(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
+    def prepare(value: Tensor) -> Tensor:
         widen = backend == "reference" and value.is_floating_point()
         value = value.to(device, torch.float64 if widen else value.dtype, copy=True)
         return value.requires_grad_(which == "backward" and value.is_floating_point())
 
-    inputs = {name: prepare(value) for name, value in case.inputs.items()}
+    inputs = tree_map_only(Tensor, prepare, case.inputs)
     results = getattr(hybridattn, case.op)(**inputs, backend=backend)
     results = [results] if isinstance(results, Tensor) else list(results or ())
     if which == "forward":
@@ -98,7 +97,7 @@ def _run(case: Case, backend: str, device: str, which: str) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     # Multiples of 1/8 are the same numbers in every dtype.
     seeds = [(8 * torch.randn(x.shape, generator=generator)).round().div(8).to(x) for x in results]
-    leaves = [value for value in inputs.values() if isinstance(value, Tensor) and value.requires_grad]
+    leaves = [value for value in tree_leaves(inputs) if isinstance(value, Tensor) and value.requires_grad]
     return list(torch.autograd.grad(results, leaves, seeds))
 
 

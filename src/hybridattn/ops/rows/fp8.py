@@ -27,12 +27,6 @@ def scale_count(latent_dim: int) -> int:
     return -(-latent_dim // SCALE_GROUP)
 
 
-def infer_latent_dim(name: str, cache: Tensor, width: int) -> int:
-    """Checks a uint8 cache whose rows hold `width` numbers, and returns its R."""
-    expect_aligned(name, cache)
-    return latent_dim_of(name, cache.shape[-1], width)
-
-
 def expect_aligned(name: str, cache: Tensor) -> None:
     page_stride, row_stride, byte_stride = cache.stride()
     start = 0 if torch.compiler.is_compiling() else cache.storage_offset()  # The compiler cannot trace it.
