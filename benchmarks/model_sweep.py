@@ -56,9 +56,10 @@ PRECISIONS = {
     "float16": torch.float16,
     "autocast": torch.float32,
 }
-# Kernels change their method at powers of two.
-PROMPTS = [1, *(2**power + more for power in range(1, 10) for more in (0, 1)), 1024, 2048, 4096]
-BATCHES = [1, 2, 3, 4, 5, 8, 9, 16, 17, 32]
+# Kernels change their method at these numbers of tokens, so both sides of each are timed.
+THRESHOLDS = [2, 4, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024]
+PROMPTS = [1, *(tokens + more for tokens in THRESHOLDS for more in (0, 1)), 2048, 4096]
+BATCHES = [1, 2, 3, 4, 5, 8, 9, 16, 17, 25, 32]
 SECONDS_A_CASE, MOST_TURNS = 0.12, 15
 HEAP_BYTES = 3 << 30
 # In 16 bits a token may go to another expert, so only gross errors show. The test suite has the fine ones.
