@@ -106,7 +106,8 @@ def _time(model: Any, tokens: Tokens, steps: int, progress: Progress) -> dict[st
         return output
 
     progress("warming up on {} x {:,} tokens".format(*tokens.prompt.shape))
-    logits, output = logits_of(model, tokens), None
+    logits = logits_of(model, tokens)
+    output: Any = None
     progress("timing prefill")
     while sum(seconds["prefill"]) < _ENOUGH_SECONDS and len(seconds["prefill"]) < _MOST_PREFILLS:
         del output  # Two caches at once would count towards the peak.
