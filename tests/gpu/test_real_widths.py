@@ -67,6 +67,21 @@ def test_training_expanded_keys(ops):
     ops.check_gradients("attention", inputs)
 
 
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(8, 2, 256), (6, 1, 128)])
+def test_training_grouped_queries(ops, heads, key_heads, width):
+    shape = {"heads": heads, "key_heads": key_heads, "key_dim": width, "value_dim": width, **BFLOAT16}
+    inputs = attention_inputs(QUERIES, KEYS, page_size=64, **shape)
+    ops.check("attention", inputs)
+    ops.check_gradients("attention", inputs)
+
+
+def test_sharp_attention_over_fp8_latents_with_any_scales(ops):
+    q = torch.randn(1, 2, 16, 576).bfloat16()
+    inputs = {"q": q, "kv": fp8_rows(150, 512, 64)[0][None], "scale": 30 / 24}
+    ops.check("mla", inputs)
+    ops.check_gradients("mla", inputs)
+
+
 def test_indexer(ops):
     inputs = indexer_inputs([1, 5], [900, 600], 100, heads=64, width=128, page_size=64, **BFLOAT16)
     assert_same_bits(ops.index_topk(**inputs), exact("index_topk", inputs))

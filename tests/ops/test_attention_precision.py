@@ -90,7 +90,7 @@ def test_an_infinite_value_behind_padding_gives_infinity(kernels, dtype, tokens)
 
 @each_path
 @pytest.mark.parametrize("scale", [1, -1, 0.3])
-@pytest.mark.parametrize("gap", [0, 700], ids=["together", "in different splits"])
+@pytest.mark.parametrize("gap", [0, 1100], ids=["together", "in different splits"])
 def test_large_logits_keep_their_difference(kernels, tokens, scale, gap):
     logits = [math.copysign(x, scale) for x in (100_001, *[0] * gap, 100_000)]
     out, _ = attend_to(kernels, logits, [1] + [0] * (gap + 1), torch.float32, tokens, scale=scale)

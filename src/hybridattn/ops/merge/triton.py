@@ -17,11 +17,12 @@ _PARTS_AT_ONCE = tl.constexpr(4)
 
 
 class Parts(NamedTuple):
-    """Results over parts of the keys. A part's LSE is `peak + log(mass)`, more exact in two terms."""
+    """Results over some keys each. A part's LSE is `peak * scale + log(mass)`, kept apart for accuracy."""
 
     out: Any  # [rows,parts,H,V]
     peaks: Any  # [rows,parts,H]
     masses: Any  # None where all are 1
+    scale: Any
     closing: None = None
 
 
@@ -51,7 +52,7 @@ def _launch(function: Any, call: Merge, *, vectors: dict[str, Tensor], scalars: 
         cdiv(rows * heads, at_once),
         outputs.device,
         parts=Parts(
-            rows_of(outputs.transpose(0, 1), channels), view(lses.transpose(0, 1), vectorize=False), None
+            rows_of(outputs.transpose(0, 1), channels), view(lses.transpose(0, 1), vectorize=False), None, 1.0
         ),
         sinks=view(sinks, vectorize=False),
         **{name: rows_of(x, channels) for name, x in vectors.items()},
@@ -65,14 +66,16 @@ def _launch(function: Any, call: Merge, *, vectors: dict[str, Tensor], scalars: 
 
 
 @triton.jit
-def normalise(peak: tl.tensor, mass: tl.tensor, sinks: View, head: tl.tensor, live: tl.tensor) -> tl.tuple:
-    """What turns weights relative to `peak`, which add up to `mass`, into a softmax; and their LSE."""
+def normalise(
+    peak: tl.tensor, scale: tl.tensor, mass: tl.tensor, sinks: View, head: tl.tensor, live: tl.tensor
+) -> tl.tuple:
+    """For weights relative to `peak * scale` that sum to `mass`: their softmax's factor, and their LSE."""
     empty = mass == 0
     mass = tl.where(empty, 1.0, mass)
-    lse = peak + tl.log(mass)
+    lse = peak * scale + tl.log(mass)
     if sinks is not None:
         sink = tl.load(at(sinks, (head,)), live, 0.0).to(tl.float32)
-        mass += tl.exp(sink - tl.where(empty, 0.0, peak))
+        mass += tl.exp(tl.fma(tl.where(empty, 0.0, -peak), scale, sink))
     return tl.where(empty, 0.0, 1.0 / mass), lse
 
 
@@ -97,10 +100,10 @@ def _weigh_parts(parts: Parts, place: Place, count: tl.tensor, at_once: tl.const
         peaks = _load_across(parts.peaks, place, part, live, -float("inf"))
         higher = tl.maximum(peak, tl.max(peaks, 1))
         anchor = tl.where(higher == -float("inf"), 0.0, higher)
-        weights = tl.exp(peaks - anchor[:, None])
+        weights = tl.exp((peaks - anchor[:, None]) * parts.scale)
         if parts.masses is not None:
             weights *= _load_across(parts.masses, place, part, live, 0.0)
-        mass = mass * tl.exp(peak - anchor) + tl.sum(weights, 1)
+        mass = mass * tl.exp((peak - anchor) * parts.scale) + tl.sum(weights, 1)
         peak = higher
     return peak, anchor, mass
 
@@ -110,7 +113,7 @@ def _weigh_part(parts: Parts, place: Place, anchor: tl.tensor) -> tl.tuple:
     """One part's mass relative to `anchor`, and whether it had no keys."""
     index = (place.page, place.row, place.head)
     peak = tl.load(at(parts.peaks, index), place.live, -float("inf")).to(tl.float32)
-    weight = tl.exp(peak - anchor)
+    weight = tl.exp((peak - anchor) * parts.scale)
     if parts.masses is not None:
         weight *= tl.load(at(parts.masses, index), place.live, 0.0)
     return weight, peak == -float("inf")
@@ -138,7 +141,7 @@ def merge_parts(
             )
             weight, empty = _weigh_part(parts, part, anchor)
             total += weight[:, None] * _load_output(parts, part, slab, empty)
-    factor, merged_lse = normalise(peak, mass, sinks, place.head, place.live)
+    factor, merged_lse = normalise(peak, parts.scale, mass, sinks, place.head, place.live)
     return total * factor[:, None], merged_lse
 
 
@@ -194,7 +197,7 @@ def _merge_backward(
     place = _place_heads(rows, heads, at_once)
     row, head, live = place.page, place.head, place.live
     peak, anchor, mass = _weigh_parts(parts, place, count, _PARTS_AT_ONCE)
-    factor, merged_lse = normalise(peak, mass, sinks, head, live)
+    factor, merged_lse = normalise(peak, parts.scale, mass, sinks, head, live)
     mean_pull = tl.zeros(mass.shape, tl.float32)
     for number in tl.range(count, disable_licm=True):
         part = Place(row, place.row + number, head, live)

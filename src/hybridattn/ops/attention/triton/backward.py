@@ -32,6 +32,8 @@ def attend_backward(call: AttentionBackward, results: AttentionGradients) -> Non
     if not q.numel():
         return
     (inputs, shape), device = prepare(forward), describe(q.device)
+    if shape.paged or shape.selects:
+        shape = shape._replace(integer_sums=torch.are_deterministic_algorithms_enabled())
     # The gradient of a sum is a view of one number, which `aligned` spreads out.
     inputs = inputs._replace(grad_out=channels_of(aligned(call.grad_out)))
     statistics = Statistics(*(_by_query(call.lse.new_empty(call.lse.shape)) for _ in range(3)))
@@ -68,8 +70,7 @@ def attend_backward(call: AttentionBackward, results: AttentionGradients) -> Non
     if shape.fp8:
         return
 
-    in_integers = (shape.paged or shape.selects) and torch.are_deterministic_algorithms_enabled()
-    tiling = choose_tiling(shape._replace(integer_sums=in_integers), "key gradients", device)
+    tiling = choose_tiling(shape, "key gradients", device)
     tiles = _count_key_tiles(forward, tiling)
     grad_k, grad_k_rope = _halves(results.grad_k, results.grad_k_rope, inputs)
     # Key heads share the rope half that the call gives. Each finds its own part of that half's gradient.
@@ -89,7 +90,7 @@ def attend_backward(call: AttentionBackward, results: AttentionGradients) -> Non
         run(key_gradients, tiling, tiles, shape.key_heads, whole=whole, **dict.fromkeys(widths) | sums)
 
     wanted = {name: x for name, x in gradients.items() if x is not None}
-    if in_integers:
+    if shape.integer_sums:
         _sum_in_integers(add_to, wanted, most_terms=tiles * tiling.keys)
     else:
         add_to(wanted, {}, 0.0)

@@ -27,6 +27,7 @@ from hybridattn.ops.attention.triton.scores import (
     operands_of,
     prepare,
     score,
+    split_scale,
     unchain,
 )
 from hybridattn.ops.attention.triton.tiling import Tiling, choose_tiling
@@ -131,8 +132,10 @@ def _decode_in_waves(job: _Job, tiling: Tiling, splits: int) -> None:
     else:  # Nothing is written to the parts, so tensors of their types stand in.
         wave, outs, peaks, masses = sequences, out, job.attended.lse, job.attended.lse
 
+    scale, _sign = split_scale(job.call.scale)
+
     def parts(tile: int) -> Parts:
-        return Parts(rows_of(outs, tile), view(peaks, vectorize=False), view(masses, vectorize=False))
+        return Parts(rows_of(outs, tile), view(peaks, vectorize=False), view(masses, vectorize=False), scale)
 
     first, merged_tile = 0, min(tile_width(value_dim), 512)
     while first < sequences:
@@ -171,7 +174,7 @@ def _attend(
         softmax, total = _walk_keys(x, source, sight, work, queries, tiling)
         if tiling.decodes and work.splits > 1:
             place = place_of_part(work, queries)
-            factor = finish_part(parts, place, work.slab, softmax, x.scale)
+            factor = finish_part(parts, place, work.slab, softmax)
             store_tile(parts.out, place, work.slab, total * factor[:, None])
         else:
             factor = finish_rows(results, queries.place, work.slab, softmax, x.scale)

@@ -277,7 +277,7 @@ def _score(
         total = _add_tile(total, gl.convert_layout(kept, gl.SliceLayout(1, _SUMS)), buffers, turn, 0)
 
     if tiling.decodes and work.splits > 1:
-        factors = finish_part(parts, place_of_part(work, queries), 0, softmax, x.scale)
+        factors = finish_part(parts, place_of_part(work, queries), 0, softmax)
     else:
         factors = finish_rows(results, queries.place, 0, softmax, x.scale)
     _await_sums(buffers, tiles - 1)

@@ -180,7 +180,7 @@ def _find_statistics(
                 tl.where(seen, scores, -float("inf")), softmax, x.scale, tl.float32
             )
             total_pull = total_pull * kept + tl.sum(tl.where(seen, weights * pulls, 0.0), 1)
-        factor, _lse = normalise(softmax.peak * x.scale, softmax.mass, upstream.sinks, place.head, place.live)
+        factor, _lse = normalise(softmax.peak, x.scale, softmax.mass, upstream.sinks, place.head, place.live)
         anchor = tl.where(large, softmax.peak, anchor)
         offset = tl.where(large, tl.log2(tl.where(large, softmax.mass, 1.0)), offset)
         delta = tl.where(large, total_pull * factor, delta)

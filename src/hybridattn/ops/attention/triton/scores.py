@@ -100,8 +100,14 @@ def prepare(call: Attention) -> tuple[Inputs, Shape]:
     return Inputs(q, q_rope, k, k_rope, v), shape
 
 
-def operands_of(inputs: Inputs, scale: float, tiling: Tiling) -> Operands:
+def split_scale(scale: float) -> tuple[float, int]:
+    """A positive number and a sign, whose product is `scale` in float32."""
     sign = 1 if scale >= _SMALLEST_SCALE else -1 if scale <= -_SMALLEST_SCALE else 0
+    return scale * float(sign) if sign else 1.0, sign
+
+
+def operands_of(inputs: Inputs, scale: float, tiling: Tiling) -> Operands:
+    scale, sign = split_scale(scale)
     return Operands(
         rows_of(inputs.q, tiling.key_tile),
         rows_of(inputs.q_rope, tiling.rope_tile),
@@ -109,7 +115,7 @@ def operands_of(inputs: Inputs, scale: float, tiling: Tiling) -> Operands:
         rows_of(inputs.k_rope, tiling.rope_tile),
         rows_of(inputs.v, tiling.value_tile),
         rows_of(inputs.grad_out, tiling.value_tile),
-        scale * float(sign) if sign else 1.0,
+        scale,
         constant(sign),
         constant(inputs.q_rope is not None),
     )

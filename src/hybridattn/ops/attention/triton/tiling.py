@@ -74,6 +74,11 @@ def choose_tiling(shape: Shape, job: Job, device: Device) -> Tiling:
         rows, keys, warps, prefetched, rope_tile = 64, 64, 4, 0, 64
     else:
         rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile, in_slabs)
+    if job.endswith("gradients") and shape.itemsize == 4:
+        # Large float32 scores must round alike in both kernels, so both multiply tiles of one shape.
+        other: Job = "query gradients" if job == "key gradients" else "key gradients"
+        other_rows, other_keys, _, _ = _fit(shape, other, device, query_width, value_tile, in_slabs)
+        rows, keys, warps = min(rows, other_rows), min(keys, other_keys), 4
 
     # Under a selection each token has keys of its own, so a tile holds one token.
     tile_heads = rows if shape.selects else min(rows, shape.group)
@@ -131,7 +136,7 @@ def _fit(
     else:
         most_kept, most_streamed, kept_width, streamed_width = most_rows, 64, query_width, key_width
 
-    if in_slabs or (shape.integer_sums and summed > 128):
+    if in_slabs or (job == "key gradients" and shape.integer_sums and summed > 128):
         most_kept = _SMALLEST
     # TF32 products split each operand in two, and further slabs need tiles of their own.
     copies = (2 if shape.itemsize == 4 else 1) * (2 if in_slabs else 1)

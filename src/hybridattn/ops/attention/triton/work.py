@@ -125,16 +125,16 @@ def finish_rows(
     results: Results, place: Place, slab: tl.tensor, softmax: Softmax, scale: tl.tensor
 ) -> tl.tensor:
     """Stores the rows' LSE, and returns the factors that turn their weighted sums into outputs."""
-    factor, lse = normalise(softmax.peak * scale, softmax.mass, results.sinks, place.head, place.live)
+    factor, lse = normalise(softmax.peak, scale, softmax.mass, results.sinks, place.head, place.live)
     tl.store(at(results.lse, (place.page, place.row, place.head)), lse, only_if(slab == 0, place.live))
     return factor * softmax.mass * _inverse(softmax.rounded_mass)
 
 
 @triton.jit
-def finish_part(parts: Parts, place: Place, slab: tl.tensor, softmax: Softmax, scale: tl.tensor) -> tl.tensor:
+def finish_part(parts: Parts, place: Place, slab: tl.tensor, softmax: Softmax) -> tl.tensor:
     """`finish_rows` for one of several splits."""
     index, stored = (place.page, place.row, place.head), only_if(slab == 0, place.live)
-    tl.store(at(parts.peaks, index), softmax.peak * scale, stored)
+    tl.store(at(parts.peaks, index), softmax.peak, stored)
     tl.store(at(parts.masses, index), softmax.mass, stored)
     return _inverse(softmax.rounded_mass)
 
