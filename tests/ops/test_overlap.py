@@ -112,6 +112,21 @@ def test_pools_may_interleave_in_one_allocation(ops):
     assert_same_bits((outputs[0], delta["states"], outputs[1], conv["histories"]), expected)
 
 
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_strided_view_compiles_with_dynamic_sizes(cpu_kernels, name):
+    op = getattr(hybridattn, name)
+    compiled = torch.compile(lambda **inputs: op(**inputs), fullgraph=True, dynamic=True, backend="aot_eager")
+    inputs = sample(name)
+    expected = outcome(cpu_kernels, name, inputs)
+    inputs[WRITTEN[name]] = inputs[WRITTEN[name]].mT.contiguous().mT
+    assert_same_bits(run_in_place(compiled, name, inputs), expected)
+    with pytest.raises(ValueError, match="is written in place"):
+        torch.compile(op, dynamic=True, backend="aot_eager")(
+            **inputs | {WRITTEN[name]: overlapping_itself(inputs[WRITTEN[name]])}
+        )
+    torch.compiler.reset()
+
+
 def test_only_inputs_that_reach_the_written_tensor_are_copied(cpu_kernels):
     arena = torch.randn(3, 4, 8)
 

@@ -29,7 +29,8 @@ def write_cache(cache: Tensor, rows: Rows, slots: Tensor, *, backend: Backend | 
     device = cache.device
     rows, rope = halves("rows", rows)
     tokens, width = checks.leading("rows", rows, "T,D")
-    checks.expect("rows", rows, (tokens, width), checks.FLOATS, device)
+    if rows.device != device:
+        checks.expect("rows", rows, (tokens, width), checks.FLOATS, device)
     if rope is not None:
         rope_dim = checks.leading("rows' rope half", rope, "T,P")[1]
         checks.expect("rows' rope half", rope, (tokens, rope_dim), (rows.dtype,), device)

@@ -8,7 +8,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_KERNEL_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (*_KERNEL_FLOATS, torch.float64)
 INDICES = (torch.int32, torch.int64)
 LARGEST_BLOCK = 2**20
 _MOST_CHANNELS = 2**30  # It leaves room to round up to whole tiles.
@@ -45,7 +46,15 @@ def expect(
 
 def side_input(name: str, tensor: Tensor, shape: tuple[int, ...], main: Tensor) -> Tensor:
     """Checks a tensor that may have any float dtype, and narrows float64 where `main` goes to a kernel."""
-    expect(name, tensor, shape, FLOATS, main.device)
+    device = main.device
+    if (
+        isinstance(tensor, Tensor)
+        and tensor.dtype in _KERNEL_FLOATS
+        and tensor.shape == shape
+        and tensor.device == device
+    ):
+        return tensor  # The usual case reads each attribute once, which matters to a decode step.
+    expect(name, tensor, shape, FLOATS, device)
     return tensor.float() if tensor.dtype is torch.float64 and main.dtype is not torch.float64 else tensor
 
 

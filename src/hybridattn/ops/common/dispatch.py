@@ -15,7 +15,7 @@ from hybridattn.backends.cpu.pages import prefer_huge_pages
 from hybridattn.backends.interrupts import uninterrupted
 from hybridattn.backends.triton.support import require_support
 from hybridattn.ops.common.modes import in_forward_mode, is_watched
-from hybridattn.ops.common.overlap import copy_inputs, copy_overlapping_inputs, may_share_memory
+from hybridattn.ops.common.overlap import copy_inputs, copy_overlapping_inputs, reaches_inputs
 
 Backend = Literal["cpu", "triton", "reference"]
 
@@ -163,7 +163,7 @@ class Operator(Generic[Call, Results]):
         self._check(call, tensors)
         if self._written is not None:
             written = self._read_written(call)
-            if may_share_memory(written, tensors):
+            if reaches_inputs(written, tensors):
                 call = copy_overlapping_inputs(call, self._written)
         results = self._allocate(call)
         if backend == "cpu":

@@ -35,26 +35,21 @@ def refuse_self_overlap(name: str, written: Tensor) -> None:
             )
 
 
-def may_share_memory(written: Tensor, tensors: list[Tensor]) -> bool:
-    """A quick test that errs towards yes. `written` is one of `tensors`."""
+def reaches_inputs(written: Tensor, tensors: list[Tensor]) -> bool:
+    """Whether the addresses of `written`, which is one of `tensors`, meet those of another."""
     storage = written.untyped_storage()
     start = storage.data_ptr()
     # Whatever overlaps an allocation of PyTorch's own starts inside it. Borrowed memory, such as a NumPy
     # array's, may be the middle of a larger block.
     lowest = start if storage.resizable() else 0
     starts = sorted(map(Tensor.data_ptr, tensors))
-    return bisect_left(starts, start + storage.nbytes()) - bisect_left(starts, lowest) > 1
+    if bisect_left(starts, start + storage.nbytes()) - bisect_left(starts, lowest) <= 1:
+        return False
+    return sum(map(_meets(written), tensors)) > 1
 
 
 def copy_overlapping_inputs(call: Call, written: records.Leaf) -> Call:
-    """The call with a copy of each input whose range of addresses meets that of the written tensor."""
-    first, end = _addresses(written.of(call))
-
-    def is_reached(other: Tensor) -> bool:
-        other_first, other_end = _addresses(other)
-        return other_first < end and first < other_end
-
-    return copy_inputs(call, written, is_reached)
+    return copy_inputs(call, written, _meets(written.of(call)))
 
 
 def copy_inputs(call: Call, written: records.Leaf, chosen: Callable[[Tensor], bool] = lambda _: True) -> Call:
@@ -65,6 +60,17 @@ def copy_inputs(call: Call, written: records.Leaf, chosen: Callable[[Tensor], bo
         x.clone() if leaf != written and isinstance(x, Tensor) and chosen(x) else x for leaf, x in values
     ]
     return records.rebuild(kind, iter(copied))
+
+
+def _meets(written: Tensor) -> Callable[[Tensor], bool]:
+    """Compares whole ranges of addresses. So an input in the gaps of a strided pool is copied needlessly."""
+    first, end = _addresses(written)
+
+    def meets(other: Tensor) -> bool:
+        other_first, other_end = _addresses(other)
+        return other_first < end and first < other_end
+
+    return meets
 
 
 def _addresses(tensor: Tensor) -> tuple[int, int]:

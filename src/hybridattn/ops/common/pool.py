@@ -25,7 +25,9 @@ def check_pool(
     """`needed` is the shape [N,...] of the states of the sequences in `tokens`."""
     states, slots, fresh, save_slots = pool
     device, sequences = tokens.device, needed[:1]
-    checks.expect(name, states, (checks.leading(name, states, axes)[0], *needed[1:]), dtypes, device)
+    shape = checks.leading(name, states, axes, dtypes)
+    if shape[1:] != needed[1:] or states.device != device:
+        checks.expect(name, states, (shape[0], *needed[1:]), dtypes, device)
     refuse_self_overlap(name, states)
     checks.expect("slots", slots, sequences, checks.INDICES, device)
     if fresh is not None:

@@ -151,10 +151,12 @@ def checked_tokens(
 ) -> tuple[Tokens, tuple[int, int, int, int]]:
     """The tokens' record, and the shape [N,HV,K,V] of their sequences' states."""
     batch, length, heads, key_dim = key_shape = checks.leading("k", k, "B,T,H,K")
-    _, _, value_heads, value_dim = checks.leading("v", v, "B,T,HV,V")
     dtypes, device = (k.dtype,), k.device
-    checks.expect("v", v, (batch, length, value_heads, value_dim), dtypes, device)
-    scale = _plan(heads, key_dim, value_heads, value_dim, scale)
+    value_batch, value_length, value_heads, value_dim = checks.leading("v", v, "B,T,HV,V", dtypes)
+    if value_batch != batch or value_length != length or v.device != device:
+        checks.expect("v", v, (batch, length, value_heads, value_dim), dtypes, device)
+    limit = beta.limit if isinstance(beta, BetaLogits) else 1.0
+    scale, limit = _plan(heads, key_dim, value_heads, value_dim, scale, limit)
     checks.expect("q", q, key_shape, dtypes, device)
 
     per_head = (batch, length, value_heads)
@@ -167,30 +169,27 @@ def checked_tokens(
         log_decay, gate = gates, None
     if isinstance(beta, BetaLogits):
         strength, logits = None, checks.side_input("beta.logits", beta.logits, per_head, v)
-        limit = _checked_limit(beta.limit)
     else:
-        strength, logits, limit = checks.side_input("beta", beta, per_head, v), None, 1.0
+        strength, logits = checks.side_input("beta", beta, per_head, v), None
 
     tokens = Tokens(q, k, v, log_decay, gate, strength, logits, limit, cu_seqlens, scale, bool(qk_l2norm))
     return tokens, (checks.count_sequences(batch, cu_seqlens, device), value_heads, key_dim, value_dim)
 
 
 @planned
-def _plan(heads: int, key_dim: int, value_heads: int, value_dim: int, scale: float | None) -> float:
-    """Checks the widths, and returns the scale."""
+def _plan(
+    heads: int, key_dim: int, value_heads: int, value_dim: int, scale: float | None, limit: float
+) -> tuple[float, float]:
+    """Checks the widths, and returns the scale and the limit of beta as floats."""
     for name, count, width in (("k", heads, key_dim), ("v", value_heads, value_dim)):
         if count == 0 or width == 0:
             raise ValueError(f"{name} must have at least one head and channel, not {count} and {width}")
         checks.countable(name, count * width)
     if value_heads % heads:
         raise ValueError(f"v has {value_heads} heads, which is no multiple of the {heads} heads of q and k")
-    return key_dim**-0.5 if scale is None else checks.finite("scale", scale)
-
-
-def _checked_limit(limit: float) -> float:
     if not 0 <= (limit := checks.finite("beta.limit", limit)) <= 2:
         raise ValueError(f"beta.limit must be from 0 to 2, not {limit}")
-    return limit
+    return key_dim**-0.5 if scale is None else checks.finite("scale", scale), limit
 
 
 def _for_kernels(backend: Backend, tokens: Tokens) -> Tokens:
