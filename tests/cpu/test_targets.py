@@ -78,7 +78,7 @@ def test_the_op_suite_passes_in_another_machines_shape(shape):
         pytest.skip("needs an x86 CPU")
     names = ["*_precision.py", "test_attention_forward.py"]
     if shape != "AVX-512":  # It differs from "AVX-512 BF16" only in the products of bfloat16 numbers.
-        names += ["*_forward.py", "test_index_topk.py", "test_write_cache.py"]
+        names += ["*_forward.py", "test_delta_rule.py", "test_index_topk.py", "test_write_cache.py"]
     if shape in ("AVX2", "AVX-512 BF16"):
         names += ["*_gradients.py", "test_invariance.py", "test_attention_semantics.py"]
     files = sorted({str(path) for name in names for path in OPS.glob(name)})
