@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from op_cases import ATTENTION_MAKERS
+from op_cases import ATTENTION_MAKERS, sample
 from support import (
     assert_close,
     assert_same_bits,
@@ -21,6 +21,8 @@ from support import (
     without,
 )
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
+
+from hybridattn.ops.rows import operands
 
 
 def average(ops, values, *, queries=1, units=None, page_size=4, **options):
@@ -198,6 +200,27 @@ def test_queries_and_keys_are_packed_independently(ops):
     packed, batched = attention_inputs([2, 2], [7, 3]), attention_inputs((2, 2), [7, 3])
     ops.check("attention", {**without(packed, "cu_seqlens"), "q": batched["q"], "seq_lens": ints([5, 3])})
     ops.check("attention", {**batched, "q": packed["q"], "cu_seqlens": bounds([3, 1])})
+
+
+@pytest.mark.parametrize("name", ["mla", "sparse_mla"])
+def test_packed_rows_equal_a_flat_cache(ops, name):
+    flat = mla_inputs([2, 3], [7, 4]) if name == "mla" else sparse_inputs([2, 3], [7, 4], 3)
+    packed = {"kv": torch.cat([flat["kv"][0, :7], flat["kv"][1, :4]])[None], "cu_seqlens_k": bounds([7, 4])}
+    assert_close(getattr(ops, name)(**without(flat, "seq_lens") | packed), exact(name, flat))
+
+
+@pytest.mark.parametrize("name", [*ATTENTION_MAKERS, "index_topk"])
+def test_widths_are_checked_once_for_all_lengths(cpu_kernels, name, monkeypatch):
+    op = getattr(cpu_kernels, name)
+    op(**sample(name, (1, 1)))
+    checked, check = [], operands._widths
+    monkeypatch.setattr(operands, "_widths", lambda *args: checked.append(args) or check(*args))
+    op(**sample(name, [2, 7], cached=90))
+    assert not checked
+    inputs = sample(name, (1, 1))
+    with pytest.raises(TypeError, match="q must have dtype"):
+        op(**{**inputs, "q": inputs["q"].int()})
+    assert checked
 
 
 def test_a_batch_of_no_sequences(ops):

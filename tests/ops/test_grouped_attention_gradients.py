@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import attention_inputs, ints
+from support import assert_same_bits, attention_inputs, differentiable, gradients, ints
 
 
 @pytest.mark.parametrize("page_size", [None, 8])
@@ -29,3 +29,13 @@ def test_a_page_that_sequences_share_sums_their_gradients(kernels):
     inputs = attention_inputs((3, 4), [20, 18, 17], heads=4, key_heads=2, page_size=8)
     inputs["page_table"][1:, :2] = inputs["page_table"][0, :2]
     kernels.check_gradients("attention", inputs)
+
+
+def test_training_and_compiling_change_no_bit(cpu_kernels):
+    """A bfloat16 call that needs a gradient has a float32 output inside."""
+    inputs = attention_inputs([1, 20], [70, 20], heads=4, key_heads=2, dtype=torch.bfloat16, page_size=8)
+    op = cpu_kernels.attention
+    assert_same_bits(op(**differentiable(inputs)), op(**inputs))
+    seeds = [torch.randn_like(result) for result in op(**inputs)]
+    compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
+    assert_same_bits(gradients(compiled, inputs, seeds), gradients(op, inputs, seeds))

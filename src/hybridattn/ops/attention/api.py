@@ -56,8 +56,7 @@ def attention(
     if cu_seqlens is not None and cu_seqlens_k is None and page_table is None:
         cu_seqlens_k = _packed_like_queries(queries.main, keys.main, cu_seqlens)
     layout = Layout(page_table, seq_lens, cu_seqlens, cu_seqlens_k)
-    scale, window = _checked_options(scale, window)
-    visibility = Visibility(causal, window, positions, seq_starts)
+    scale, visibility = _options(scale, causal, window, positions, seq_starts)
     call = Attention(queries, keys, layout, visibility, _EVERY_KEY, sinks, scale, v.shape[3])
     return _attend(backend, call, "k", return_lse)
 
@@ -112,8 +111,7 @@ def mla(
     """
     queries, keys, value_dim = latent_operands(q, kv, value_dim)
     layout = Layout(page_table, seq_lens, cu_seqlens, cu_seqlens_k)
-    scale, window = _checked_options(scale, window)
-    visibility = Visibility(causal, window, positions, seq_starts)
+    scale, visibility = _options(scale, causal, window, positions, seq_starts)
     call = Attention(queries, keys, layout, visibility, _EVERY_KEY, sinks, scale, value_dim)
     return _attend(backend, call, "kv", return_lse)
 
@@ -149,8 +147,7 @@ def sparse_mla(
     queries, keys, value_dim = latent_operands(q, kv, value_dim)
     selection = checked_selection(queries.main, indices, block_size)
     layout = Layout(page_table, seq_lens, cu_seqlens, cu_seqlens_k)
-    scale, window = _checked_options(scale, window)
-    visibility = Visibility(causal, window, positions, seq_starts)
+    scale, visibility = _options(scale, causal, window, positions, seq_starts)
     call = Attention(queries, keys, layout, visibility, selection, sinks, scale, value_dim)
     return _attend(backend, call, "kv", return_lse)
 
@@ -160,19 +157,27 @@ def masked_attention(q: Rows, k: Rows, v: Tensor, chosen: Tensor, **keywords: An
     queries, keys = headed_operands(q, k, v)
     if keys.main.shape[2] != queries.main.shape[2]:
         raise ValueError("k must have a head for each query head under a selection mask")
-    scale, window = _checked_options(keywords["scale"], keywords["window"])
+    scale, visibility = _options(keywords["scale"], True, keywords["window"], None, keywords["seq_starts"])
     layout, selection = Layout(seq_lens=keywords["seq_lens"]), Selection(mask=chosen)
-    visibility = Visibility(window=window, seq_starts=keywords["seq_starts"])
     call = Attention(queries, keys, layout, visibility, selection, keywords["sinks"], scale, v.shape[3])
     return _attend(keywords["backend"], call, "k", keywords["return_lse"])
 
 
+def _options(
+    scale: float, causal: bool, window: int | None, positions: Tensor | None, seq_starts: Tensor | None
+) -> tuple[float, Visibility]:
+    scale, visibility = _plan_options(scale, causal, window)
+    if positions is None and seq_starts is None:
+        return scale, visibility
+    return scale, Visibility(visibility.causal, visibility.window, positions, seq_starts)
+
+
 @planned
-def _checked_options(scale: float, window: int | None) -> tuple[float, int]:
+def _plan_options(scale: float, causal: bool, window: int | None) -> tuple[float, Visibility]:
     scale = checks.finite("scale", scale)
     if abs(scale) > _LARGEST_SCALE:
         raise ValueError(f"scale must be at most {_LARGEST_SCALE} in size, not {scale}")
-    return scale, checked_window(window)
+    return scale, Visibility(bool(causal), checked_window(window))
 
 
 def _attend(backend: Backend | None, call: Attention, keys_name: str, return_lse: bool) -> Any:

@@ -120,8 +120,11 @@ def _check_positions(rows: list[list[int]], queries: list[int], lengths: list[in
 
 def _check_pages(page_table: Tensor, lengths: list[int], pages: int, page_size: int) -> None:
     if page_table.numel() <= _FEW_PAGES:
-        used = [row[: -(-length // page_size)] for row, length in zip(page_table.tolist(), lengths)]
-        if all(min(row) >= 0 and max(row) < pages for row in used if row):
+        for row, length in zip(page_table.tolist(), lengths):
+            used = row[: -(-length // page_size)]
+            if used and (min(used) < 0 or max(used) >= pages):
+                break
+        else:
             return
     table = page_table.numpy()[:, : -(-max(lengths, default=0) // page_size)]
     # Viewed as unsigned, one comparison finds negative pages too.

@@ -4,6 +4,7 @@ All that follows from dtypes, devices and widths is checked once, by a `planned`
 *kinds*. Only their lengths are compared on every call.
 """
 
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -127,6 +128,7 @@ def _widths(
         raise ValueError(f"{name} must be on {device} like the other inputs, not {own_device}")
     if 0 in widths:
         raise ValueError(f"{name} must have at least one head and channel, but ends in sizes {list(widths)}")
+    checks.countable(name, math.prod(widths))
     return widths
 
 

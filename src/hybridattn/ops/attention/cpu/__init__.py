@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel, thread_count
 from hybridattn.ops.attention.records import Attended, Attention, AttentionBackward, AttentionGradients
-from hybridattn.ops.rows.cpu import operand_fields
+from hybridattn.ops.rows.cpu import job_size, operand_fields
 
 _STRIPE_BYTES = 1 << 30
 
@@ -41,7 +41,7 @@ _BACKWARD = Kernel(
 
 def attend(call: Attention, results: Attended) -> None:
 
-    _FORWARD(call, results)
+    _FORWARD(call, results, size=job_size(call))
 
 
 def attend_backward(call: AttentionBackward, gradients: AttentionGradients) -> None:

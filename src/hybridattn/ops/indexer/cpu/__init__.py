@@ -2,7 +2,7 @@
 
 from hybridattn.backends.cpu.launch import Kernel
 from hybridattn.ops.indexer.records import Indexed, Indexing
-from hybridattn.ops.rows.cpu import operand_fields
+from hybridattn.ops.rows.cpu import job_size, operand_fields
 
 _SELECT = Kernel(
     "hybridattn.ops.indexer.cpu.forward:select",
@@ -14,4 +14,4 @@ _SELECT = Kernel(
 
 
 def index_topk(call: Indexing, results: Indexed) -> None:
-    _SELECT(call, results)
+    _SELECT(call, results, size=job_size(call))

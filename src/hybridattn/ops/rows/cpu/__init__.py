@@ -4,8 +4,19 @@
 (the product with the queries) -> `schedule` (who does what) -> `walk` (the loops that kernels write).
 """
 
+from hybridattn.ops.rows.layout import KeyedCall
+
 
 def operand_fields(prefix: str = "") -> dict[str, str]:
     """For each operand of a `KeyedJob`, the leaf of the call that fills it."""
     leaves = {"q": "queries_main", "q_rope": "queries_rope", "k": "keys_main", "k_rope": "keys_rope"}
     return {field: prefix + leaf for field, leaf in (leaves | {"v": "keys_values"}).items()}
+
+
+def job_size(call: KeyedCall) -> int:
+    """A bound on a call's work as `Kernel` counts it, so that a tiny one wakes no other thread."""
+    room, page_table = call.keys.main.shape[1], call.layout.page_table
+    if page_table is not None:
+        room *= page_table.shape[1]
+    # Multiplying a query with 8 keys takes about as long as packing it.
+    return call.queries.main.numel() * (room // 8 + 1)

@@ -22,11 +22,13 @@ from hybridattn.backends.cpu.tensors import (
     write_row,
 )
 from hybridattn.backends.cpu.vectors import (
+    PAIR,
     address_of,
     ceil_div,
     copy_quad,
     corner,
     fill,
+    floats_at,
     load,
     matrix,
     store,
@@ -130,8 +132,13 @@ def _write_pairs(out: Floats, source: Floats, width: int) -> None:
 
 @inline
 def _stage_row(operands: Operands, out: Floats, row: Row, width: int) -> None:
-    read_row(operands.spare if operands.paired else out, row, width)
-    if operands.paired:
+    if not operands.paired:
+        read_row(out, row, width)
+    elif row.step == 2 and width % PAIR == 0:  # Whole vectors of pairs already.
+        for word in range(0, width // 2, LANES):
+            store(out + word, load(floats_at(row.address) + word))
+    else:
+        read_row(operands.spare, row, width)
         _write_pairs(out, operands.spare, width)
 
 
