@@ -44,6 +44,8 @@ GDN = {
     "linear_num_value_heads": 4,
 }
 QWEN = {**GDN, "num_key_value_heads": 2, "head_dim": 32}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 24}
+WINDOWS = {"layer_types": ["sliding_attention", FULL], "sliding_window": 6}
 QWEN_EXPERTS = {**EXPERTS, "num_experts": 2, "shared_expert_intermediate_size": 32}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
 YARN = {
@@ -88,6 +90,10 @@ FIELDS = {
     "qwen3_5_moe": {**QWEN, **QWEN_EXPERTS, "rope_parameters": MROPE},
     "qwen3_next": {**QWEN, **QWEN_EXPERTS},
     "youtu": MLA,
+    "llama": GROUPED,
+    "mistral": {**GROUPED, "sliding_window": 6},
+    "gemma3": {**GROUPED, **WINDOWS},
+    "gpt_oss": {**GROUPED, **WINDOWS, "num_local_experts": 2, "num_experts_per_tok": 2},
     "lara_mini": {**QWEN, **QWEN_EXPERTS},
     "mistral_large4": {**SHARED_DSA, "head_dim": 8, "no_rope_layers": [1, 1, 0]},
     "dots3_note": {**DSA, "head_dim": 8, "layer_types": [INDEXED, "sliding_attention"], "sliding_window": 6},

@@ -4,13 +4,14 @@ import copy
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 from hf_models import assert_same, build, padding, prompts, shared_pair
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hybridattn
-from hybridattn.hf import patches
+from hybridattn.hf import growing, patches
 from hybridattn.hf.batch import stack
 
 
@@ -33,9 +34,15 @@ class LargestAllocation(TorchDispatchMode):
         return results
 
 
-@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v3", "deepseek_v32", "glm5_next"])
+@pytest.mark.parametrize(
+    "name", ["kimi_linear", "deepseek_v3", "deepseek_v32", "glm5_next", "qwen3_5", "gpt_oss"]
+)
 def test_a_padded_prompt_makes_nothing_quadratic_and_decoding_nothing_cache_sized(name, monkeypatch):
-    for module in (patches, stack):  # Otherwise the counting mode itself would make the model run as stock.
+    for module in (
+        patches,
+        stack,
+        growing,
+    ):  # Otherwise the counting mode itself would make the model run as stock.
         monkeypatch.setattr(module, "unfollowed_mode", lambda: None)
     _, patched = shared_pair(name)
     tokens = 1200
@@ -110,3 +117,21 @@ def test_a_cache_of_another_batch_size_is_refused(name):
     cache = model(prompts(2)).cache
     with pytest.raises((ValueError, RuntimeError), match=r"(?i)size|sequences"):
         model(prompts(1, 1), cache=cache)
+
+
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32", "qwen3_5"])
+def test_a_caches_tensors_are_contiguous_and_edits_to_them_count(name):
+    ids, results = prompts(), []
+    for model in shared_pair(name):
+        cache = model(ids[:, :18]).cache
+        model(ids[:, 18:19], cache=cache)
+        tensors = []
+        for layer in cache.layers:
+            tensors += [getattr(layer, key) for key in ("keys", "values") if hasattr(layer, key)]
+            for key in ("conv_states", "recurrent_states", "compressed_states"):
+                tensors += getattr(layer, key, {}).values()
+        safetensors.torch.save({str(n): x for n, x in enumerate(tensors)})
+        for tensor in tensors:
+            tensor.mul_(0.5)
+        results.append(torch.cat([model(x, cache=cache).logits for x in ids[:, 19:].split(1, 1)], 1))
+    assert_same(results[1], results[0])

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from functools import partial
@@ -312,7 +313,7 @@ def test_positional_arguments_embeddings_and_a_bare_forward(name):
     )
 
 
-@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32", "qwen3_5"])
 def test_a_decode_step_compiles_into_one_graph(name):
     stock, patched = build_pair(name, mlp_layer_types=["dense", "dense"])
     compiled, ids = torch.compile(patched, backend="eager", fullgraph=True), prompts()
@@ -325,7 +326,7 @@ def test_a_decode_step_compiles_into_one_graph(name):
     )
 
 
-@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32"])
+@pytest.mark.parametrize("name", ["kimi_linear", "deepseek_v32", "mistral"])
 def test_a_new_prompt_length_compiles_nothing(name):
     stock, patched = build_pair(name, mlp_layer_types=["dense", "dense"])
     torch.compiler.reset()
@@ -335,3 +336,66 @@ def test_a_new_prompt_length_compiles_nothing(name):
         inputs = {"attention_mask": padding(ids, slice(5)), "use_cache": False}
         with torch.compiler.set_stance(stance):
             assert_same(compiled(ids, **inputs).logits, stock(ids, **inputs).logits)
+
+
+def test_a_replica_and_a_shallow_copy_run_on_their_own_weights():
+    projection, x = hybridattn.patch(build("llama")).lm_head, torch.randn(1, 2, 64)
+    replica, shallow = projection._replicate_for_data_parallel(), copy.copy(projection)
+    replica.weight, replica.bias = 2 * projection.weight, None
+    shallow._parameters = {"weight": 2 * projection.weight, "bias": None}
+    for twin in (replica, shallow):
+        assert "hybridattn::linear" in ops_called(partial(twin, x))
+        assert_same(twin(x), 2 * projection(x))
+
+
+def test_a_parametrised_model_is_copied_with_its_patch():
+    stock, patched = build_pair("deepseek_v3")
+    for model in (stock, patched):
+        torch.nn.utils.parametrizations.weight_norm(model.model.layers[0].self_attn.o_proj)
+    twin = copy.deepcopy(patched)
+    for parameter in patched.parameters():
+        parameter.zero_()
+    del patched
+    assert_same_text(twin, stock)
+
+
+@pytest.mark.parametrize("bound", [True, False])
+def test_wrappers_added_after_patching_outlive_it(bound):
+    def doubled(forward, *args, **kwargs):
+        return 2 * forward(*args, **kwargs)
+
+    stock, patched = build_pair("kimi_linear")
+    for model in (stock, patched):
+        layer = model.model.layers[0].self_attn
+        assert list(inspect.signature(layer.forward).parameters)[:2] == ["hidden_states", "cache"]
+        layer.forward = (
+            partial(doubled, layer.forward) if bound else partial(doubled, layer.forward.__func__, layer)
+        )
+    assert "kda" in kernels_used(patched)
+    for model in (patched, copy.deepcopy(patched)):
+        assert_same_text(model, stock)
+        assert_same_text(hybridattn.unpatch(model), stock)
+        assert kernels_used(model) == set()
+
+
+def test_a_layer_added_after_patching_gets_a_real_mask():
+    stock, patched = build_pair("llama")
+    patched(prompts())
+    patched.model.layers[1] = copy.deepcopy(stock.model.layers[1])
+    assert_same_text(patched, stock)
+
+
+@pytest.mark.parametrize("name", ["llama", "youtu"])
+def test_layers_that_are_compiled_one_by_one_share_a_graph(name):
+    stock, patched = build_pair(name, num_hidden_layers=3)
+    graphs = []
+    torch.compiler.reset()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for layer in patched.model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    assert_same(*(model(prompts(), use_cache=False).logits for model in (patched, stock)))
+    assert len(graphs) == 1

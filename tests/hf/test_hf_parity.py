@@ -104,7 +104,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("name", [*MAIN, "gpt_oss", "mistral"])
 def test_generate(name, way):
     expected, actual = (WAYS[way](model) for model in shared_pair(name))
     assert torch.equal(actual.sequences, expected.sequences)
@@ -154,7 +154,9 @@ def test_pipeline():
     assert actual == expected
 
 
-def test_generate_batch():
+@pytest.mark.filterwarnings("error:hybridattn")
+@pytest.mark.parametrize("name", ["deepseek_v3", "llama"])
+def test_generate_batch(name):
     requests = [prompts(1, tokens)[0].tolist() for tokens in (21, 3, 9)]
     config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
 
@@ -163,7 +165,7 @@ def test_generate_batch():
         results = model.generate_batch(requests, config, batching, progress_bar=False)
         return [result.generated_tokens for result in results.values()]
 
-    expected, actual = map(run, build_pair("deepseek_v3"))
+    expected, actual = map(run, build_pair(name))
     assert [len(tokens) for tokens in actual] == [5, 5, 5]
     assert actual == expected
 

@@ -84,7 +84,7 @@ def errors_by_name(actual, expected):
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
-@pytest.mark.parametrize("name", [*MAIN, "hy_v4"])
+@pytest.mark.parametrize("name", [*MAIN, "hy_v4", "gpt_oss"])
 def test_gradients_match(name, checkpointing):
     stock, patched = (model.train() for model in build_pair(name))
     if checkpointing:

@@ -45,6 +45,7 @@ _EAGER_NAMES = words(
     "softmax dropout tanh float float32 dtype to dim p shape size getattr "
     "sinks reshape view expand unsqueeze cat max values keepdim logsumexp sigmoid"
 )
+_SDPA = torch._C._nn.scaled_dot_product_attention
 _FLASH_NAMES = words("flash_attention_2 flash_attention_3 flash_attention_4")
 
 
@@ -107,14 +108,18 @@ class StockFunctions:
         return None
 
 
-@torch.compiler.assume_constant_result
 def attention_obstacle(file: str, implementation: str | None) -> str | None:
     """Whether the attention that the modeling `file` finds under this name is anything but plain softmax."""
+    if implementation == "sdpa" and F.scaled_dot_product_attention is not _SDPA:
+        return "scaled_dot_product_attention has been replaced"
+    return _function_obstacle(file, implementation)
+
+
+@torch.compiler.assume_constant_result
+def _function_obstacle(file: str, implementation: str | None) -> str | None:
     modeling = sys.modules[file]
     function = modeling.ALL_ATTENTION_FUNCTIONS.get(implementation, modeling.eager_attention_forward)
     if implementation == "sdpa":
-        if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
-            return "scaled_dot_product_attention has been replaced"
         known = function is sdpa_attention.sdpa_attention_forward
     elif implementation in ("eager", None):
         known = names_in(function) <= _EAGER_NAMES

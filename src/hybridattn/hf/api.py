@@ -28,8 +28,8 @@ class PatchReport(tuple[LayerStatus, ...]):
 
     def __str__(self) -> str:
         rows = [(x.name, x.kind, x.reason) for x in self if x.kind in LAYER_KINDS]
-        others = Counter((x.kind, x.reason) for x in self if x.kind not in LAYER_KINDS)
-        rows += [(f"{count} more", kind, reason) for (kind, reason), count in others.items()]
+        others = Counter(x.kind for x in self if x.kind not in LAYER_KINDS)
+        rows += [(f"{count} more", kind, None) for kind, count in others.items()]
         names, kinds = (max((len(row[n] or "") for row in rows), default=0) for n in (0, 1))
         return "\n".join(
             f"{name:{names}}  {kind:{kinds}}  {'patched' if reason is None else f'stock: {reason}'}"
@@ -70,19 +70,20 @@ def unpatch(model: Model) -> Model:
 
 
 def patch_report(model: nn.Module) -> PatchReport:
-    """Says for each attention layer, and each other patched module, whether it runs on the kernels now."""
-    layers = list(_layers(model))
-    listed = {name for name, _, _ in layers}
-    others = [
-        (name, x, type(patch_of(x))) for name, x in _modules(model) if patch_of(x) and name not in listed
-    ]
+    """Says for each attention layer whether it runs on the kernels now, or why not; then what else does."""
     statuses = []
-    for name, module, kind in (*layers, *others):
-        if kind is not Stack:
-            own = patch_of(module)
-            reason = refusal(module, kind) or (own.status(module) if own else "patch has not been called")
-            label = own.kind if own else kind.kind_of(module)
-            statuses.append(LayerStatus(name, label or "", reason is None, reason))
+    for name, module, kind in _layers(model):
+        own = patch_of(module)
+        reason = refusal(module, kind) or (own.status(module) if own else "patch has not been called")
+        statuses.append(LayerStatus(name, kind.kind_of(module) or "", reason is None, reason))
+    for name, module in _modules(model):
+        own = patch_of(module)
+        if (
+            own
+            and not isinstance(own, (Stack, *LAYERS))
+            and not (refusal(module, type(own)) or own.status(module))
+        ):
+            statuses.append(LayerStatus(name, own.kind, True, None))
     return PatchReport(statuses)
 
 

@@ -21,6 +21,7 @@ from transformers.cache_utils import (
 )
 
 from hybridattn.backends.cpu.pages import prefer_huge_pages
+from hybridattn.ops.common.modes import unfollowed_mode
 
 _FEWEST_SPARE_ROWS = 256
 
@@ -233,7 +234,7 @@ _COUNTED = (*_IN_PLACE, *_IN_PLACE.values(), DynamicSlidingWindowCompressedLayer
 
 
 def may_write_in_place() -> bool:
-    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or unfollowed_mode())
 
 
 def let_grow(cache: Any, index: int) -> None:

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from hybridattn.hf.allowed import weights_obstacle
 from hybridattn.mixers.modules import has_hooks
 from hybridattn.ops.common.modes import unfollowed_mode
 
@@ -70,7 +71,7 @@ class Patch:
 
     def status(self, module: Any) -> str | None:
         """`why_stock` for a report, which has no inputs to look at but may take its time."""
-        return self.why_stock(module)
+        return self.why_stock(module) or weights_obstacle(module)
 
     def tell(self, reason: str) -> None:
         if self.tells and not torch.compiler.is_compiling() and reason not in self.told:

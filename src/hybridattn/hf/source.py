@@ -76,8 +76,21 @@ def only_passes_on_masks(function: Any) -> bool:
             passed += node.values
         elif isinstance(node, ast.Call) and _is_name(node.func, "attention_interface"):
             passed += node.args
+        if isinstance(node, ast.Call) and _drops_keywords(node):
+            return False
     masks = [x for x in nodes if _is_name(x, "attention_mask") or _is_name(x, "causal_mask")]
     return all(mask in passed for mask in masks if isinstance(mask.ctx, ast.Load))  # type: ignore[attr-defined]
+
+
+def _drops_keywords(call: ast.Call) -> bool:
+    """Whether a child or attention is given a mask without the `**kwargs` that say what it stands for."""
+    names = [keyword.arg for keyword in call.keywords]
+    passed = [
+        x
+        for x in (*call.args, *(keyword.value for keyword in call.keywords))
+        if _is_name(x, "attention_mask")
+    ]
+    return bool(passed or "attention_mask" in names) and "config" not in names and None not in names
 
 
 def hands_positions_to_masks(function: Any) -> bool:

@@ -41,7 +41,13 @@ class DerivedMatrix:
             return None  # Neither can compare values.
         if not rows.numel() or self._stateful == id(module) or _calls_are_noticed(module):
             return None
-        matrix = self._current(module, rows)
+        # Autocast would keep its casts of the weights, made here without gradients, for the calls with them.
+        caching = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            matrix = self._current(module, rows)
+        finally:
+            torch.set_autocast_cache_enabled(caching)
         if (
             matrix is not None
             and torch.is_grad_enabled()

@@ -1,5 +1,6 @@
 """The hook in front of a stack of decoder layers. It makes the `Step`, and saves building a T x S mask."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from hybridattn.hf import allowed
 from hybridattn.hf.allowed import STEP
 from hybridattn.hf.batch import packing
+from hybridattn.hf.batch.masks import LINEAR
 from hybridattn.hf.batch.step import Step
 from hybridattn.hf.batch.survey import Survey
 from hybridattn.hf.growing import cached_tokens
@@ -29,6 +31,7 @@ class Stack(Patch):
     def __init__(self, stack: Any) -> None:
         super().__init__(stack)
         self.parameter_names = parameters_of(type(stack).forward)
+        self.takes_keywords = inspect.getfullargspec(inspect.unwrap(type(stack).forward)).varkw is not None
         self.survey = Survey(stack)
 
     def attach(self, attributes: dict[str, Any]) -> None:
@@ -65,26 +68,22 @@ def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         _find_packing(survey, config, step, cache, kwargs, inputs.device)
     if in_mode and step.bounds is None:
         return None
-    kwargs[STEP] = step
+    if patch.takes_keywords:
+        kwargs[STEP] = step
 
-    implementation = config._attn_implementation
     causal = kwargs.get("is_causal", getattr(config, "is_causal", True)) is not False
     if survey.is_causal and causal and survey.masks_are_private() and not inputs.is_meta:
         _find_padding(step, cache, kwargs.get("attention_mask"))
     if survey.indexers:
         step.dense_below = min(_dense_below(x) for x in survey.indexers)
-    if (
-        step.keys is not None
-        and survey.can_skip_mask
-        and _needs_no_mask(survey, step, implementation, inputs)
-    ):
+    if step.keys is not None and survey.can_skip_mask and _needs_no_mask(survey, step, config, inputs):
         # transformers passes a 4-D mask on untouched. With no columns, it cannot be used by mistake.
         shape = (step.batch, 1, step.tokens, 0)
         kwargs["attention_mask"] = torch.empty(shape, dtype=torch.bool, device=inputs.device)
         step.mask_skipped = True
         if survey.has_windows:
             step.window = config.sliding_window
-            step.layer_types = config.layer_types if survey.windows_by_type else None
+            step.windows_by_type = survey.windows_by_type
     elif step.bounds is not None:
         _separate_stock_layers(survey, step, kwargs, inputs.device)
     return args[:1], kwargs
@@ -98,7 +97,8 @@ def _dense_below(indexer: Any) -> int:
     return patch_of(indexer).dense_below(indexer) if _is_patched(indexer) else 0
 
 
-def _needs_no_mask(survey: Survey, step: Step, implementation: str, inputs: Tensor) -> bool:
+def _needs_no_mask(survey: Survey, step: Step, config: Any, inputs: Tensor) -> bool:
+    implementation = config._attn_implementation
     if not allowed.masks_are_stock(implementation) or not all(map(_is_patched, survey.delta_layers)):
         return False
     # A patched layer can make the mask itself, but that is worth it only where transformers' could be wrong.
@@ -109,7 +109,10 @@ def _needs_no_mask(survey: Survey, step: Step, implementation: str, inputs: Tens
             return False
         if not makes_its_own and (patch.obstacle(layer) or not (inputs.is_cpu or patch.serves_gpus)):
             return False
-    return True
+    if not survey.windows_by_type:
+        return True
+    types = [x for x in config.layer_types if x != LINEAR]
+    return types == [patch_of(layer).layer_type for layer in survey.softmax_layers]
 
 
 def _find_packing(

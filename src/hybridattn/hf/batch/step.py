@@ -20,7 +20,7 @@ class Step:
     unbroken = False  # no padding lies between real tokens
     mask_skipped = False  # the layers' attention_mask is a stand-in
     window: int | None = None  # of the sliding-window masks that were skipped
-    layer_types: list[str] | None = None  # if only some layers have that window
+    windows_by_type = False  # only sliding layers have that window
     dense_below = 0  # every indexer selects all visible keys before this position
 
     def __init__(self, batch: int, tokens: int, bounds: list[int] | None = None) -> None:
@@ -42,9 +42,9 @@ class Step:
     def cu_seqlens(self, device: torch.device) -> Tensor:
         return self._packed(device).layout["cu_seqlens"]
 
-    def window_of(self, index: int) -> int | None:
-        """The window of the mask that was skipped for the layer with this index."""
-        return self.window if self.layer_types is None or self.layer_types[index] == masks.SLIDING else None
+    def window_of(self, layer_type: str | None) -> int | None:
+        """The window of the mask that was skipped for a layer of this type."""
+        return self.window if not self.windows_by_type or layer_type == masks.SLIDING else None
 
     def visibility(self, device: torch.device, keys: int, window: int | None = None) -> Visibility | None:
         """Causal attention over the last `keys` tokens, or None if the ops cannot express it."""

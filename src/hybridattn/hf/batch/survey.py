@@ -73,15 +73,16 @@ class Survey:
         if name and hasattr(module, "is_causal"):
             self.softmax_layers.append(module)
             self.other_mixers += [
-                f"{name}.{key}" for key, x in module.named_modules() if isinstance(x, nn.Conv1d)
+                f"{name}.{key}"
+                for key, x in module.named_modules()
+                if key and key != "indexer" and _mixes_tokens(x)
             ]
             return True
         below = [self._walk(f"{name}.{key}".lstrip("."), child) for key, child in module.named_children()]
         if any(below):
             self.holders.append(module)
             return True
-        # Whatever carries anything from token to token needs the cache to decode.
-        if isinstance(module, nn.Conv1d) or _CACHE_NAMES.intersection(parameters_of(type(module).forward)):
+        if _mixes_tokens(module):
             self.other_mixers.append(name)
             return True
         return False
@@ -101,3 +102,8 @@ class Survey:
                 ):
                     return False
         return self.functions.obstacle() is None
+
+
+def _mixes_tokens(module: nn.Module) -> bool:
+    # Whatever carries anything from token to token needs the cache to decode.
+    return isinstance(module, nn.Conv1d) or not _CACHE_NAMES.isdisjoint(parameters_of(type(module).forward))

@@ -132,9 +132,6 @@ class DeltaLayer(Patch):
             return f"its convolution ends in {module.activation}"
         return self.functions.obstacle()
 
-    def status(self, module: Any) -> str | None:
-        return self.why_stock(module) or allowed.weights_obstacle(module)
-
     def forward(
         self,
         module: Any,

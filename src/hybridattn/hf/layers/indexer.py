@@ -75,9 +75,6 @@ class Indexer(Patch):
     def obstacle(self, module: Any) -> str | None:
         return self.functions.obstacle()
 
-    def status(self, module: Any) -> str | None:
-        return self.why_stock(module) or allowed.weights_obstacle(module)
-
     def dense_below(self, module: Any) -> int:
         """Queries before this position select everything that they see."""
         if not is_bypassable(module) or self.why_stock(module):  # A hook may change the selection.

@@ -21,7 +21,7 @@ from hybridattn.hf.batch.packing import is_continuous_batch
 from hybridattn.hf.batch.step import Step, step_of
 from hybridattn.hf.blocks.rotary import with_fused_rotation
 from hybridattn.hf.growing import let_grow
-from hybridattn.hf.patches import Patch
+from hybridattn.hf.patches import Patch, patch_of
 from hybridattn.hf.source import assigns_to_self, family_of, names_in
 
 # transformers builds no dense mask from a selection for an implementation with "flash" in its name.
@@ -74,6 +74,9 @@ class SoftmaxLayer(Patch):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.file = inspect.unwrap(self.stock_forward).__module__
+        # Reading `layer_idx` in a call would make `torch.compile` compile each layer on its own.
+        types = getattr(module.config, "layer_types", None) or ()
+        self.layer_type = types[module.layer_idx] if module.layer_idx in range(len(types)) else None
 
     def attend(
         self,
@@ -103,15 +106,15 @@ class SoftmaxLayer(Patch):
     def obstacle(self, module: Any) -> str | None:
         if module.training and (getattr(module, "attention_dropout", 0) or 0) > 0:
             return "it is training with attention dropout"
+        if module.__dict__.get("attn_logit_softcapping") is not None:
+            return "it caps its logits"
         if getattr(module, "is_causal", True) is not True:
             return "it is not causal"
         return allowed.attention_obstacle(self.file, module.config._attn_implementation)
 
-    def status(self, module: Any) -> str | None:
-        return self.why_stock(module) or allowed.weights_obstacle(module)
-
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        let_grow(kwargs.get("cache"), module.layer_idx)
+        if kwargs.get("cache") is not None:
+            let_grow(kwargs["cache"], module.layer_idx)
         forward = (
             self.stock_forward if torch.compiler.is_compiling() else with_fused_rotation(self.stock_forward)
         )
@@ -132,6 +135,8 @@ def _attention(
     batch, _, tokens, _ = query.shape
     step = step_of(keywords, batch, tokens)
     seen = None
+    if mask is not None and is_continuous_batch(keywords):
+        keywords.pop("is_causal", None)  # It is False there, only to say that a causal mask is given.
     if not layer._as_stock:
         reason = patch.input_obstacle(query, keys, values, keywords) or _output_obstacle(
             module, patch, keywords
@@ -173,7 +178,7 @@ def _visibility(
     module: Any, step: Step, query: Tensor, keys: int, mask: Any, keywords: dict[str, Any]
 ) -> Visibility | None:
     if _is_stand_in(step, mask):
-        return step.visibility(query.device, keys, step.window_of(module.layer_idx))
+        return step.visibility(query.device, keys, step.window_of(patch_of(module).layer_type))
     # SDPA and eager attention obey the mask alone, so this window is only what to look for in it.
     window, indices = keywords.get("sliding_window"), keywords.get("indices")
     if is_continuous_batch(keywords):
@@ -231,7 +236,9 @@ def _attend_as_stock(
     if keywords.get("indices") is not None:
         mask = build_attention_mask_from_topk(config, keywords["indices"], query, keys.shape[2])
     elif _is_stand_in(step, mask):
-        mask = step.skipped_mask(query, keys.shape[2], step.window_of(module.layer_idx), implementation)
+        mask = step.skipped_mask(
+            query, keys.shape[2], step.window_of(patch_of(module).layer_type), implementation
+        )
     attend = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(implementation, modeling.eager_attention_forward)
     return attend(module, query, keys, values, mask, **keywords)
 
