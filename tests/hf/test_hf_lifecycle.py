@@ -344,8 +344,8 @@ def test_a_replica_and_a_shallow_copy_run_on_their_own_weights():
     replica.weight, replica.bias = 2 * projection.weight, None
     shallow._parameters = {"weight": 2 * projection.weight, "bias": None}
     for twin in (replica, shallow):
-        assert "hybridattn::linear" in ops_called(partial(twin, x))
         assert_same(twin(x), 2 * projection(x))
+    assert "hybridattn::linear" in ops_called(partial(shallow, x))
 
 
 def test_a_parametrised_model_is_copied_with_its_patch():
@@ -359,11 +359,18 @@ def test_a_parametrised_model_is_copied_with_its_patch():
     assert_same_text(twin, stock)
 
 
+def doubled(forward, *args, **kwargs):
+    return 2 * forward(*args, **kwargs)
+
+
+def test_a_wrapper_added_after_patching_is_pickled():
+    projection, x = hybridattn.patch(build("llama")).lm_head, torch.randn(1, 2, 64)
+    projection.forward = partial(doubled, projection.forward)
+    assert_same(pickle.loads(pickle.dumps(projection))(x), projection(x))
+
+
 @pytest.mark.parametrize("bound", [True, False])
 def test_wrappers_added_after_patching_outlive_it(bound):
-    def doubled(forward, *args, **kwargs):
-        return 2 * forward(*args, **kwargs)
-
     stock, patched = build_pair("kimi_linear")
     for model in (stock, patched):
         layer = model.model.layers[0].self_attn

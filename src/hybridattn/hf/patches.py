@@ -1,4 +1,4 @@
-"""How one module is patched: a `Patch` becomes that instance's `forward`.
+"""How one module is patched: a method of its `Patch` becomes that instance's `forward`.
 
 The module keeps its class, its weights and its config, so whatever looks for exactly `nn.Linear`, or swaps
 the class itself, finds what it expects. A patch holds its module weakly, so that dropping a model frees it.
@@ -6,8 +6,10 @@ the class itself, finds what it expects. A patch holds its module weakly, so tha
 
 import copy
 import inspect
+import operator
 import warnings
 import weakref
+from functools import cache
 from types import MethodType
 from typing import Any, ClassVar
 
@@ -91,28 +93,16 @@ class Patch:
             self.tell(reason)
         return self.stock(module, *args, **kwargs)
 
-    # Wrappers take a forward apart as they would a bound method.
-    @property
-    def __func__(self) -> Any:
-        return _unbound_forward
-
-    @property
-    def __self__(self) -> Any:
-        return self.module()
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(type(self.__self__).forward, self.__self__))
-
     def attach(self, attributes: dict[str, Any]) -> None:
         """Puts the patch in the path of a call. `attributes` is a module's `__dict__`."""
-        attributes[_forward_name(attributes)] = self
+        attributes[_forward_name(attributes)] = MethodType(_entry(self.stock_forward), self)
 
     def detach(self, attributes: dict[str, Any]) -> None:
-        if attributes.get("forward") is self:
+        module: Any = self.module()
+        if _owner(attributes.get("forward")) is self:
             del attributes["forward"]
-        if attributes.get("_old_forward") is self:
-            attributes["_old_forward"] = MethodType(type(self.__self__).forward, self.__self__)
+        if _owner(attributes.get("_old_forward")) is self:
+            attributes["_old_forward"] = MethodType(type(module).forward, module)
 
     def _claim(self, attributes: dict[str, Any]) -> None:
         attributes[_KEY] = self
@@ -132,13 +122,13 @@ class Patch:
         """Pickles the stock module, which `blank` patches again."""
         from hybridattn.hf.pickles import blank
 
-        module = self.__self__
+        module: Any = self.module()
         state = {name: copy.copy(x) if "hooks" in name else x for name, x in module.__getstate__().items()}
         self._release(state)
         return blank, (type(module),), state
 
     def _deepcopy(self, memo: dict[int, Any]) -> Any:
-        module = self.__self__
+        module: Any = self.module()
         if hasattr(type(module), "__deepcopy__"):
             return type(module).__deepcopy__(module, memo)
         twin = memo[id(module)] = object.__new__(type(module))
@@ -146,7 +136,7 @@ class Patch:
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
-        module = copy.deepcopy(self.__self__, memo)
+        module = copy.deepcopy(self.module(), memo)
         if id(self) not in memo:  # Copying the module may have copied its patch.
             memo[id(self)] = self._for(module, {})
             settings = {name: x for name, x in vars(self).items() if name != "module"}
@@ -154,21 +144,38 @@ class Patch:
         return memo[id(self)]
 
     def __reduce__(self) -> Any:
-        # Only a patch inside someone's wrapper gets here. It loads as the stock forward.
-        return getattr, (self.__self__, "forward")
+        # Only a patch inside someone's wrapper gets here. It loads as its module, with the stock forward.
+        return operator.getitem, ((self.module(),), 0)
 
     def _replicate(self) -> Any:
-        module = self.__self__
+        module: Any = self.module()
         replica = type(module)._replicate_for_data_parallel(module)
         twin = self._for(replica, vars(self))
-        vars(replica).update({name: twin for name, x in vars(replica).items() if x is self})
+        vars(replica).update(
+            {name: MethodType(x.__func__, twin) for name, x in vars(replica).items() if _owner(x) is self}
+        )
         twin._claim(vars(replica))
         return replica
 
 
-def _unbound_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    patch = patch_of(module)
-    return type(module).forward(module, *args, **kwargs) if patch is None else patch(*args, **kwargs)
+@cache
+def _entry(stock_forward: Any) -> Any:
+    """The function that a patched `forward` binds to its patch.
+
+    It is a method, so that `torch.compile` shares one graph among equal layers. Wrappers take such a method
+    apart, and bind its function to the module.
+    """
+
+    def forward(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        patch = owner if isinstance(owner, Patch) else patch_of(owner)
+        return type(owner).forward(owner, *args, **kwargs) if patch is None else patch(*args, **kwargs)
+
+    vars(forward)["__signature__"] = inspect.signature(stock_forward)
+    return forward
+
+
+def _owner(forward: Any) -> Any:
+    return getattr(forward, "__self__", None)
 
 
 def patch_of(module: nn.Module) -> Any:
@@ -196,11 +203,11 @@ def _forward_name(attributes: dict[str, Any]) -> str:
 def has_own_forward(module: nn.Module) -> bool:
     """Whether something other than a patch or accelerate has replaced this instance's forward."""
     attributes = module.__dict__
-    forward = attributes.get("forward")
-    if forward is None or forward is attributes.get(_KEY):
+    forward, patch = attributes.get("forward"), attributes.get(_KEY, _KEY)
+    if forward is None or _owner(forward) is patch:
         return False
     forward = attributes[_forward_name(attributes)]
-    return not (forward is attributes.get(_KEY) or getattr(forward, "__func__", None) is type(module).forward)
+    return not (_owner(forward) is patch or getattr(forward, "__func__", None) is type(module).forward)
 
 
 def is_bypassable(module: nn.Module) -> bool:

@@ -42,9 +42,6 @@ class Stack(Patch):
         for hooks in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
             attributes[hooks].pop(_HOOK, None)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.stock(self.module(), *args, **kwargs)
-
 
 def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     patch = patch_of(stack)
