@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hybridattn import cache, distributed, nn
+    from hybridattn.engine import Engine
     from hybridattn.hf import patch, patch_report, unpatch
     from hybridattn.ops.attention.api import attention, mla, sparse_mla
     from hybridattn.ops.cache_write.api import write_cache
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BetaLogits",
+    "Engine",
     "RawGate",
     "Summary",
     "attention",
@@ -51,6 +53,7 @@ __all__ = [
 
 # Names load on first use, so that `hybridattn.jax` runs without PyTorch and the ops without transformers.
 _NAMES_BY_MODULE = {
+    "engine": ("Engine",),
     "hf": ("patch", "patch_report", "unpatch"),
     "ops.attention.api": ("attention", "mla", "sparse_mla"),
     "ops.cache_write.api": ("write_cache",),

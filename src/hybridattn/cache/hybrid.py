@@ -182,6 +182,23 @@ class HybridCache:
         self._journal.run([lambda: self._pool.evict(len(self._pool.idle) - (evictable - pages))])
         return pages
 
+    def evict_unreachable(self) -> None:
+        """Forgets the unheld pages that lead to no checkpoint, since no prompt can resume behind them.
+
+        Their memory is then used again before any that has never been touched.
+        """
+        self._expect_no_step("evict_unreachable")
+        if self._sizes.forgets:
+            self._journal.run([self._pool.evict_dead_ends])
+
+    def held_prefix(self, prompt: Tokens, namespace: Hashable = None) -> int:
+        """How many pages of `prompt` live sequences hold, and `add` would share at no cost in room."""
+        self._journal.settle()
+        pages = self._pool.match(read_tokens([prompt])[0][:-1], namespace)
+        while self._sizes.forgets and pages and pages[-1] not in self._checkpoints:
+            pages.pop()
+        return sum(page in self._pool.holders for page in pages)
+
     def length(self, sequence: int) -> int:
         """How many tokens the cache holds of a sequence."""
         self._journal.settle()

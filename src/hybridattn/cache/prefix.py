@@ -72,6 +72,11 @@ class PagePool:
         for _ in range(pages):
             self.withdraw(next(iter(self.idle)))
 
+    def evict_dead_ends(self) -> None:
+        for page in list(self.idle):  # Children come before their parents.
+            if not (self.published[page].children or page in self._checkpoints):
+                self.withdraw(page)
+
     def match(self, tokens: np.ndarray, namespace: Hashable) -> list[int]:
         """The published pages that spell the start of the int32 `tokens`."""
         pages: list[int] = []

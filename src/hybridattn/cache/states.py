@@ -1,7 +1,8 @@
 """`HybridCache` as the mixers see it: one layer's state in one step."""
 
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,6 +63,36 @@ class CachedRows(RowState):
         _expect_dtype(store.keys, k)
         store.write(self._slots, k, v)
         return store.keys, store.values
+
+
+class Groups(NamedTuple):
+    """The F groups of tokens that a step finishes."""
+
+    members: Tensor  # [F,span,D], oldest first; zeros before a sequence's start
+    positions: Tensor  # [F]: of each group's last token
+    slots: Tensor  # [F]: where `write_cache` puts each group's own row
+
+
+def finished_groups(cache: LayerCache, part: str, rows: Tensor, *, every: int, span: int) -> Groups:
+    """Keeps the step's `rows` [T,D], and returns the last `span` of them at each multiple of `every` tokens.
+
+    `part` names a `PagedRows((D,), window=span)`. Unlike a state, a window is rolled back without a replay.
+    """
+    batch, pages = cache.batch, cache.store.tensors[part]
+    at, page_size = batch.layout(window=span), pages.shape[1]
+    write_cache(pages, rows, at.row_slots)
+    assert batch.host_lengths is not None  # The number of groups varies, so no graph can hold this.
+    counts, ends = map(np.array, batch.host_lengths)
+    owners = np.arange(len(counts)).repeat(counts)
+    positions = np.arange(len(owners)) + (ends - counts.cumsum())[owners]
+    tokens = ((positions + 1) % every == 0).nonzero()[0]
+    found = torch.from_numpy(np.stack([tokens, owners[tokens], positions[tokens]])).to(pages.device)
+    places = found[2, :, None] + torch.arange(1 - span, 1, device=pages.device)
+    held = places.clamp(min=0)
+    members = pages[at.page_table[found[1, :, None], held // page_size], held % page_size]
+    if span > every:
+        members.masked_fill_((places < 0)[..., None], 0)
+    return Groups(members, found[2], batch.layout(every=every).row_slots[found[0]])
 
 
 def _expect_dtype(pages: Tensor, rows: Tensor) -> None:

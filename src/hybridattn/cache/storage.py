@@ -19,19 +19,20 @@ class LatentSpec:
     Attributes:
         index_dim: the width of an indexer key; 0 without an indexer.
         expanded_dim: the numbers that a token's per-head keys and values would take. It is only reported.
+        window: keep only the rows of this many last tokens.
     """
 
     latent_dim: int
     rope_dim: int = 0
     index_dim: int = 0
     expanded_dim: int = 0
+    window: int | None = None
 
     def parts(self) -> dict[str, Part]:
         width = self.latent_dim + self.rope_dim
-        rows = PagedRows((width,), fp8_latent=self.latent_dim, expanded=self.expanded_dim)
-        return (
-            {"rows": rows, "index_keys": PagedRows((self.index_dim,))} if self.index_dim else {"rows": rows}
-        )
+        rows = PagedRows((width,), window=self.window, fp8_latent=self.latent_dim, expanded=self.expanded_dim)
+        index_keys = PagedRows((self.index_dim,), window=self.window)
+        return {"rows": rows, "index_keys": index_keys} if self.index_dim else {"rows": rows}
 
     def store(self, tensors: Mapping[str, Tensor]) -> "LatentStore":
         return LatentStore(self, tensors["rows"], tensors.get("index_keys"))

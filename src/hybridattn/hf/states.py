@@ -1,11 +1,14 @@
 """transformers' cache as the mixers' state. No patched layer reaches into the cache itself."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hybridattn.cache import Spec
+from hybridattn.cache.states import CachedRows
 from hybridattn.hf.batch.masks import Visibility
 from hybridattn.hf.growing import ChannelsLastLayer, let_grow
 from hybridattn.mixers import CarriedState, RowState, StatePools
@@ -60,6 +63,11 @@ class _CachedDeltaState(CarriedState):
 
     def keep_states(self, states: list[Tensor]) -> None:
         self.cache.update_recurrent_state(states if self.stepped else states[-1], self.index)
+
+
+def row_state(seen: Visibility, module: Any, rows: tuple[Tensor, ...], spec: Callable[[], Spec]) -> RowState:
+    """The state of an attention layer that has been handed `rows`."""
+    return StoredRows(seen) if seen.served is None else CachedRows(seen.served.layer(module, spec, rows))
 
 
 class StoredRows(RowState):

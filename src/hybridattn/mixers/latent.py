@@ -58,6 +58,8 @@ def latent_mixer(
     indices, block_size, dense_below = (None, 1, 0) if selection is None else selection
     if up_weight is None:
         form = form or ("expanded" if key_up is None else "absorbed")
+    elif window is not None and "page_table" in state.layout:
+        form = form or "absorbed"  # Expanding would walk all the pages before the window too.
     parts = []
     for tokens, own_form, layout, max_seq_len in plan_runs(q_nope, up_weight, state, form):
         out = latent_attention(

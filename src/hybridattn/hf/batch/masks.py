@@ -17,6 +17,7 @@ class Visibility(NamedTuple):
     indices: Tensor | None = None  # [B,T,topk], a selection
     dense_below: int = 0  # Queries before this position select all that they see.
     listed: Tensor | None = None  # bool [B,1,S]: what `order` says for one query, for `as_selection`
+    served: Any = None  # a `ServedCache`, which has the layout and the earlier rows
 
     def within(self, window: int | None) -> "Visibility":
         return self if window is None else self._replace(window=window)

@@ -1,6 +1,7 @@
 """The hook in front of a stack of decoder layers. It makes the `Step`, and saves building a T x S mask."""
 
 import inspect
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from hybridattn.hf.batch.survey import Survey
 from hybridattn.hf.growing import cached_tokens
 from hybridattn.hf.layers.latent import LatentAttention
 from hybridattn.hf.patches import Patch, has_own_forward, patch_of
+from hybridattn.hf.served import ServedCache
 from hybridattn.hf.source import parameters_of
 from hybridattn.ops.common.modes import unfollowed_mode
 
@@ -61,6 +63,8 @@ def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     survey, config, in_mode = patch.survey, stack.config, unfollowed_mode() is not None
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     step = Step(*inputs.shape[:2])
+    if type(cache) is ServedCache:
+        return args[:1], kwargs | _served_keywords(stack, survey, step, cache, inputs.device)
     if step.tokens > 1:
         _find_packing(survey, config, step, cache, kwargs, inputs.device)
     if in_mode and step.bounds is None:
@@ -74,16 +78,35 @@ def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if survey.indexers:
         step.dense_below = min(_dense_below(x) for x in survey.indexers)
     if step.keys is not None and survey.can_skip_mask and _needs_no_mask(survey, step, config, inputs):
-        # transformers passes a 4-D mask on untouched. With no columns, it cannot be used by mistake.
-        shape = (step.batch, 1, step.tokens, 0)
-        kwargs["attention_mask"] = torch.empty(shape, dtype=torch.bool, device=inputs.device)
-        step.mask_skipped = True
-        if survey.has_windows:
-            step.window = config.sliding_window
-            step.windows_by_type = survey.windows_by_type
+        kwargs["attention_mask"], step.mask_skipped = _stand_in_mask(step, inputs.device), True
+        _find_windows(survey, config, step)
     elif step.bounds is not None:
         _separate_stock_layers(survey, step, kwargs, inputs.device)
     return args[:1], kwargs
+
+
+def _stand_in_mask(step: Step, device: torch.device) -> Tensor:
+    """transformers passes a 4-D mask on untouched. With no columns, it cannot be used by mistake."""
+    return torch.empty((step.batch, 1, step.tokens, 0), dtype=torch.bool, device=device)
+
+
+def _find_windows(survey: Survey, config: Any, step: Step) -> None:
+    if survey.has_windows:
+        step.window, step.windows_by_type = config.sliding_window, survey.windows_by_type
+
+
+def _served_keywords(
+    stack: Any, survey: Survey, step: Step, cache: ServedCache, device: torch.device
+) -> dict[str, Any]:
+    """A `HybridCache` keeps its sequences apart by itself, so no mask is made."""
+    step.served = cache
+    step.dense_below = min(map(_dense_below, survey.indexers), default=0)
+    _find_windows(survey, stack.config, step)
+    by_layer_type = "dict" in survey.names  # Such a stack takes its masks ready-made.
+    return {
+        STEP: step,
+        "attention_mask": defaultdict(type(None)) if by_layer_type else _stand_in_mask(step, device),
+    }
 
 
 def _is_patched(module: Any) -> bool:
@@ -106,8 +129,13 @@ def _needs_no_mask(survey: Survey, step: Step, config: Any, inputs: Tensor) -> b
             return False
         if not makes_its_own and (patch.obstacle(layer) or not (inputs.is_cpu or patch.serves_gpus)):
             return False
+    return windows_are_known(survey, config)
+
+
+def windows_are_known(survey: Survey, config: Any) -> bool:
+    """Whether each patched layer knows which of the stack's masks it would be given."""
     if not survey.windows_by_type:
-        return True
+        return not survey.has_windows or "sliding_window" in survey.names
     types = [x for x in config.layer_types if x != LINEAR]
     return types == [patch_of(layer).layer_type for layer in survey.softmax_layers]
 

@@ -22,6 +22,7 @@ class Step:
     window: int | None = None  # of the sliding-window masks that were skipped
     windows_by_type = False  # only sliding layers have that window
     dense_below = 0  # every indexer selects all visible keys before this position
+    served: Any = None  # the `ServedCache`, if the batch is a step of a `HybridCache`
 
     def __init__(self, batch: int, tokens: int, bounds: list[int] | None = None) -> None:
         self.batch, self.tokens = batch, tokens

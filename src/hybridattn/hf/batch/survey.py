@@ -38,7 +38,7 @@ class Survey:
         self._children = [(x._modules, list(x._modules.values())) for x in (stack, *self.holders)]
 
         forward = type(stack).forward
-        names = names_in(forward)
+        self.names = names = names_in(forward)
         mask_names = {name for name in names if "mask" in name or name == "block_sequence_ids"}
         self.is_causal = family_of(forward) is not None and mask_names <= _CAUSAL_MASK_NAMES
         # Attention over a selection has no mask but that selection.

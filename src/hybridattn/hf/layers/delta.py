@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.accelerate import force_accelerate_hooks
 
+from hybridattn.cache import DeltaSpec
+from hybridattn.cache.states import state_pools
 from hybridattn.hf import allowed
 from hybridattn.hf.allowed import PLAIN_TENSORS, STEP, words
 from hybridattn.hf.batch.step import step_of
 from hybridattn.hf.blocks.projection import project_together
 from hybridattn.hf.patches import Patch, is_bypassable
+from hybridattn.hf.served import ServedCache
 from hybridattn.hf.source import family_of, names_in
 from hybridattn.hf.states import delta_state
 from hybridattn.mixers import DeltaHeads, DeltaProjections, DeltaWeights, Filter, OutputNorm, delta_mixer
@@ -150,6 +153,8 @@ class DeltaLayer(Patch):
                 return out
             reason = "the weight of its conv1d is quantised or sharded"
         if reason is not None:
+            if type(cache) is ServedCache:
+                raise cache.refusal(module, reason)
             self.tell(reason)
         return self.stock(module, hidden_states, cache, attention_mask, **kwargs)
 
@@ -238,12 +243,28 @@ def _mix(
     limit = 2.0 if module.__dict__.get("allow_neg_eigval") else 1.0
     projections = DeltaProjections(streams, patch.decay(module, decay, hidden), BetaLogits(beta, limit), gate)
     weights = DeltaWeights(_heads(module), Filter(weight.squeeze(1), bias), patch.norm(module, hidden))
-    state = delta_state(cache, module.layer_idx, streams[0], weight.shape[2], bounds)
+    state: Any
+    if type(cache) is ServedCache:
+        state = state_pools(cache.layer(module, lambda: _spec(module, weight.shape[2])), streams[0])
+    else:
+        state = delta_state(cache, module.layer_idx, streams[0], weight.shape[2], bounds)
     out = delta_mixer(projections, weights, state)
     return parts[patch.wiring.output](out if bounds is None else out.view(batch, tokens, -1))
 
 
 _mix_offloaded = force_accelerate_hooks("conv1d")(_mix)
+
+
+def _spec(module: Any, taps: int) -> DeltaSpec:
+    key_heads, value_heads, key_dim, value_dim = _heads(module)
+    return DeltaSpec(
+        heads=value_heads,
+        key_heads=key_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        conv_size=taps,
+        gate_per_head="forget_gate" not in module._modules,
+    )
 
 
 def _heads(module: Any) -> DeltaHeads:

@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from hybridattn.cache import KeyValueSpec
 from hybridattn.hf.batch.masks import Visibility
 from hybridattn.hf.layers.softmax import SoftmaxLayer
+from hybridattn.hf.served import ServedCache
 from hybridattn.hf.source import names_in, parameters_of
-from hybridattn.hf.states import StoredRows
+from hybridattn.hf.states import row_state
 from hybridattn.mixers import grouped_mixer
 
 _ON_GPU = "on a GPU, grouped-query layers keep transformers' attention"
@@ -35,7 +37,7 @@ class GroupedAttention(SoftmaxLayer):
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.get("hidden_states")
-        if getattr(hidden, "is_cuda", False):
+        if getattr(hidden, "is_cuda", False) and type(kwargs.get("cache")) is not ServedCache:
             self.tell(_ON_GPU)
             return self.stock(module, *args, **kwargs)
         return super().forward(module, *args, **kwargs)
@@ -57,6 +59,10 @@ class GroupedAttention(SoftmaxLayer):
         keywords: dict[str, Any],
     ) -> Tensor:
         scale, sinks = keywords.get("scaling"), keywords.get("s_aux")
-        return grouped_mixer(
-            query, keys, values, StoredRows(seen), scale=scale, window=seen.window, sinks=sinks
-        )
+        state = row_state(seen, module, (keys, values), lambda: _spec(keys, values, seen.window))
+        return grouped_mixer(query, keys, values, state, scale=scale, window=seen.window, sinks=sinks)
+
+
+def _spec(keys: Tensor, values: Tensor, window: int | None) -> KeyValueSpec:
+    _, _, heads, width = keys.shape
+    return KeyValueSpec(key_heads=heads, key_dim=width, value_dim=values.shape[3], window=window)

@@ -8,11 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hybridattn.cache import LayerSpec, PagedRows
+from hybridattn.cache.states import finished_groups
 from hybridattn.hf import allowed
 from hybridattn.hf.batch.step import step_of
 from hybridattn.hf.patches import Patch, is_bypassable
+from hybridattn.hf.served import ServedCache
 from hybridattn.hf.source import family_of
 from hybridattn.hf.states import IndexKeys
+from hybridattn.ops.cache_write.api import write_cache
 from hybridattn.ops.indexer.api import index_topk
 
 # Queries are projected this many at a time, because they are far wider than the hidden states.
@@ -96,6 +100,8 @@ class Indexer(Patch):
         rotary = getattr(module, "use_rope", not self.variant.pooled)
         cos, sin = kwargs["position_embeddings"] if rotary else (None, None)
         tokens = _Tokens(hidden, kwargs.get("q_resid"), cos, sin, kwargs.get("position_ids"))
+        if type(cache) is ServedCache:
+            return _select_served(module, self.variant, tokens, cache)
         step, counts = step_of(kwargs, *hidden.shape[:2]), kwargs["attention_mask"]
         if step.bounds is not None and cache is None:
             return _select_packed(module, self.variant, tokens, step.spans())
@@ -105,6 +111,34 @@ class Indexer(Patch):
         return _select(
             module, self.variant, tokens, IndexKeys(cache, module.layer_idx, counts), unpadded=unpadded
         )
+
+
+def _select_served(indexer: Any, variant: _Variant, tokens: _Tokens, cache: ServedCache) -> Tensor:
+    """Selects for a step of a `HybridCache`, in which rows are numbered within each sequence."""
+    group = indexer.index_kpool if variant.pooled else 1
+    rows = _new_rows(indexer, variant, tokens)[0]
+    own = cache.layer(indexer, lambda: _spec(rows.shape[1], group, pooled=variant.pooled))
+    batch, keys = own.batch, own.store.tensors["keys"]
+    at, budget = batch.layout(every=group), indexer.index_topk // group
+    layout = {"page_table": at.page_table, "seq_lens": at.seq_lens, "cu_seqlens": batch.cu_seqlens}
+    scored = batch.host_lengths is None or max(batch.host_lengths[1]) // group > budget
+    if not variant.pooled:
+        write_cache(keys, rows, at.row_slots)
+        return _top_units(indexer, variant, tokens, keys, budget, scored=scored, **layout)
+    groups = finished_groups(own, "members", rows, every=group, span=group)
+    if len(groups.slots):
+        write_cache(keys, _pooled(indexer, groups.members), groups.slots)
+    seen = batch.positions + 1
+    units = seen // group
+    layout["positions"] = (units - 1).clamp(min=0)
+    chosen = _top_units(indexer, variant, tokens, keys, budget, scored=scored, **layout)
+    return _tokens_of_groups(indexer, chosen.masked_fill_(units[..., None] == 0, -1), seen[..., None])
+
+
+def _spec(width: int, group: int, *, pooled: bool) -> LayerSpec:
+    if not pooled:
+        return LayerSpec(keys=PagedRows((width,)))
+    return LayerSpec(members=PagedRows((width,), window=group), keys=PagedRows((width // 2,), every=group))
 
 
 def _select_packed(
@@ -160,22 +194,32 @@ def _stored_keys(
     indexer: Any, variant: _Variant, tokens: _Tokens, state: IndexKeys, unpadded: bool
 ) -> Tensor:
     hidden, modeling = tokens.hidden, sys.modules[type(indexer).forward.__module__]
-    keys = indexer.wk(hidden)
-    keys = indexer.k_norm(keys.to(indexer.k_norm.weight.dtype)).to(keys.dtype)
-    pooling = {}
+    keys, pooling = _new_rows(indexer, variant, tokens), {}
     if variant.pooled:
-        gated = torch.cat([keys, F.linear(hidden, indexer.index_kpool_compress_gate)], -1)
         groups, tail = modeling.prepare_compression_groups(
-            gated, state.counts, indexer.index_kpool, state.tail()
+            keys, state.counts, indexer.index_kpool, state.tail()
         )
-        members, gates = groups.chunk(2, -1)
-        shares = (gates.float() + indexer.index_kpool_compress_ape).softmax(2)
-        keys = (shares * members).sum(2).to(members.dtype)
+        keys = _pooled(indexer, groups)
         pooling = {"group_size": indexer.index_kpool, "tail": tail, "groups": groups}
-    else:
-        keys = _rotated(indexer, variant, keys[:, :, None], tokens)[:, :, 0]
-        keys = keys if unpadded else modeling.prepare_indexer_keys(keys, state.counts)
+    elif not unpadded:
+        keys = modeling.prepare_indexer_keys(keys, state.counts)
     return state.append(keys, hidden.shape[1], **pooling)
+
+
+def _new_rows(indexer: Any, variant: _Variant, tokens: _Tokens) -> Tensor:
+    """Each token's key [B,T,K], or where keys are pooled, its key and gate side by side."""
+    keys = indexer.wk(tokens.hidden)
+    keys = indexer.k_norm(keys.to(indexer.k_norm.weight.dtype)).to(keys.dtype)
+    if variant.pooled:
+        return torch.cat([keys, F.linear(tokens.hidden, indexer.index_kpool_compress_gate)], -1)
+    return _rotated(indexer, variant, keys[:, :, None], tokens)[:, :, 0]
+
+
+def _pooled(indexer: Any, groups: Tensor) -> Tensor:
+    """[...,members,2K] keys and gates to one key [...,K]."""
+    members, gates = groups.chunk(2, -1)
+    shares = (gates.float() + indexer.index_kpool_compress_ape).softmax(-2)
+    return (shares * members).sum(-2).to(members.dtype)
 
 
 def _top_units(

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hybridattn.cache import LatentSpec
 from hybridattn.hf.allowed import PLAIN_TENSORS
 from hybridattn.hf.batch import masks
 from hybridattn.hf.batch.masks import Visibility
 from hybridattn.hf.layers.softmax import SoftmaxLayer
 from hybridattn.hf.patches import is_bypassable
 from hybridattn.hf.source import family_of, names_in, parameters_of
-from hybridattn.hf.states import StoredRows
+from hybridattn.hf.states import row_state
 from hybridattn.mixers import Selection, latent_mixer
 from hybridattn.mixers.derived import DerivedMatrix
 from hybridattn.mixers.latent import wants_matrix
@@ -65,7 +66,7 @@ class LatentAttention(SoftmaxLayer):
         nope_dim, width = module.qk_nope_head_dim, query.shape[3]
         q_nope, q_rope = query.split_with_sizes([nope_dim, width - nope_dim], 3)
         latent, projection = keys.squeeze(2), module._modules["kv_b_proj"]
-        state = StoredRows(seen)
+        state = row_state(seen, module, (keys, values), lambda: _spec(keys, values, seen.window))
         selection = None if seen.indices is None else Selection(seen.indices, 1, seen.dense_below)
         weight, expand = _plain_weight(projection, latent), None
         if weight is None:
@@ -88,6 +89,10 @@ class LatentAttention(SoftmaxLayer):
             window=seen.window,
             sinks=keywords.get("s_aux"),
         )
+
+
+def _spec(latent: Tensor, rope: Tensor, window: int | None) -> LatentSpec:
+    return LatentSpec(latent_dim=latent.shape[3], rope_dim=rope.shape[3], window=window)
 
 
 def _plain_weight(projection: Any, latent: Tensor) -> Tensor | None:

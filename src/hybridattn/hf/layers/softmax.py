@@ -22,6 +22,7 @@ from hybridattn.hf.batch.step import Step, step_of
 from hybridattn.hf.blocks.rotary import with_fused_rotation
 from hybridattn.hf.growing import let_grow
 from hybridattn.hf.patches import Patch, patch_of
+from hybridattn.hf.served import ServedCache
 from hybridattn.hf.source import assigns_to_self, family_of, names_in
 
 # transformers builds no dense mask from a selection for an implementation with "flash" in its name.
@@ -113,7 +114,7 @@ class SoftmaxLayer(Patch):
         return allowed.attention_obstacle(self.file, module.config._attn_implementation)
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("cache") is not None:
+        if kwargs.get("cache") is not None and type(kwargs["cache"]) is not ServedCache:
             let_grow(kwargs["cache"], module.layer_idx)
         forward = (
             self.stock_forward if torch.compiler.is_compiling() else with_fused_rotation(self.stock_forward)
@@ -144,6 +145,8 @@ def _attention(
         if reason is None:
             seen = _visibility(module, step, query, keys.shape[2], mask, keywords)
         if seen is None:
+            if step.served is not None:
+                raise step.served.refusal(module, reason)
             patch.tell(reason or "the kernels cannot express its attention mask")
     if seen is None:
         return _attend_as_stock(module, patch, step, query, keys, values, mask, keywords)
@@ -177,6 +180,11 @@ def _is_stand_in(step: Step, mask: Any) -> bool:
 def _visibility(
     module: Any, step: Step, query: Tensor, keys: int, mask: Any, keywords: dict[str, Any]
 ) -> Visibility | None:
+    if step.served is not None:
+        window, indices = step.window_of(patch_of(module).layer_type), keywords.get("indices")
+        return Visibility(
+            {}, window=window, indices=indices, dense_below=step.dense_below, served=step.served
+        )
     if _is_stand_in(step, mask):
         return step.visibility(query.device, keys, step.window_of(patch_of(module).layer_type))
     # SDPA and eager attention obey the mask alone, so this window is only what to look for in it.

@@ -1,0 +1,125 @@
+"""From logits to one request's next token, by transformers' own processors and the request's own seed."""
+
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from hybridattn.engine.options import flattened
+from hybridattn.engine.requests import Logprobs, RequestError
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+# These look at scores and never at ids, so they may skip the ids that top-k has already ruled out.
+_BLIND = (
+    transformers.TopPLogitsWarper,
+    transformers.MinPLogitsWarper,
+    transformers.TypicalLogitsWarper,
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
+    transformers.LogitNormalization,
+)
+
+
+def best_tokens(logits: Tensor) -> list[int]:
+    """The argmax of each row of float32 [N,V]. On a CPU, only NumPy's is vectorised."""
+    return (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
+
+
+def logprobs_of(logits: Tensor, token: int, count: int) -> Logprobs:
+    scores = logits.log_softmax(0)
+    values, ids = scores.topk(min(count, len(scores)))
+    return Logprobs(float(scores[token]), list(zip(ids.tolist(), values.tolist())))
+
+
+class Sampler:
+    """Chooses one request's tokens, and says when they end.
+
+    Attributes:
+        is_plain: the choice is the argmax of the logits as they are.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        config: Any,
+        prompt: list[int],
+        *,
+        device: torch.device,
+        seed: int | None,
+        processors: Iterable[Processor],
+        criteria: Iterable[Processor],
+        tokenizer: Any,
+    ) -> None:
+        self._device, self._samples = device, config.do_sample
+        self.ends = frozenset(flattened(config.eos_token_id))
+        config._eos_token_tensor = torch.tensor(sorted(self.ends), device=device) if self.ends else None
+        self._ids = torch.tensor([prompt], device=device)  # the first `_known` are filled in
+        self._known = len(prompt)
+        self.criteria = list(criteria)
+        try:
+            own = transformers.LogitsProcessorList(processors)
+            steps = model._get_logits_processor(config, len(prompt), self._ids, None, own, device)
+            if config.stop_strings is not None:
+                if tokenizer is None:
+                    raise ValueError("stop_strings needs the model's tokenizer; pass tokenizer=")
+                self.criteria.append(transformers.StopStringCriteria(tokenizer, config.stop_strings))
+        except (TypeError, ValueError) as error:
+            raise RequestError(str(error)) from error
+        if config.max_time is not None:
+            self.criteria.append(transformers.MaxTimeCriteria(config.max_time))
+        self._first, self._on_survivors = _split_after_top_k(list(steps))
+        self.is_plain = not (steps or self._samples)
+        if self._samples:
+            # Without a seed, `torch.manual_seed` decides, as it does for `generate`.
+            drawn = int(torch.randint(2**62, ()) if seed is None else seed)
+            self._random = random.Random(drawn % 2**64)
+
+    def choose(self, logits: Tensor, tokens: list[int]) -> int:
+        """The token that follows `tokens`, given its float32 logits [V]."""
+        ids, scores = self._as_tensor(tokens), logits[None].clone()
+        for process in self._first:
+            scores = process(ids, scores)
+        if not self._samples:
+            return best_tokens(scores.float())[0]
+        survivors = None
+        if self._on_survivors is not None:
+            survivors = (scores[0] != -torch.inf).nonzero()[:, 0]
+            scores = scores[:, survivors]
+            for process in self._on_survivors:
+                scores = process(ids, scores)
+        choice = self._draw(scores[0])
+        return choice if survivors is None else int(survivors[choice])
+
+    def meets_criteria(self, logits: Tensor, tokens: list[int]) -> bool:
+        ids = self._as_tensor(tokens)
+        return any(bool(criterion(ids, logits[None])) for criterion in self.criteria)
+
+    def _draw(self, scores: Tensor) -> int:
+        """One uniform number a token, so neither the device nor the batch nor drafts change the draws."""
+        totals = scores.softmax(0).cpu().numpy().cumsum(dtype=np.float64)
+        if not (len(totals) and totals[-1] > 0):
+            raise FloatingPointError("no token can be sampled: the scores hold NaN, or rule out every token")
+        return int(totals.searchsorted((1 - self._random.random()) * totals[-1]))
+
+    def _as_tensor(self, tokens: list[int]) -> Tensor:
+        """`tokens` only ever grows, so just its new end is converted."""
+        length, known = len(tokens), self._known
+        if length > self._ids.shape[1]:
+            self._ids = torch.cat([self._ids, self._ids.new_empty(1, length)], 1)
+        if length > known:
+            self._ids[0, known:length] = torch.tensor(tokens[known:], device=self._device)
+            self._known = length
+        return self._ids[:, :length]
+
+
+def _split_after_top_k(steps: list[Processor]) -> tuple[list[Processor], list[Processor] | None]:
+    """Top-p sorts what it is given, and sorting a vocabulary takes as long as a small model's step."""
+    for count, step in enumerate(steps, 1):
+        if type(step) is transformers.TopKLogitsWarper and all(type(x) in _BLIND for x in steps[count:]):
+            return steps[:count], steps[count:]
+    return steps, None
