@@ -14,6 +14,7 @@ from hybridattn.backends.cpu.vectors import (
     dot,
     fill,
     fma,
+    if_less,
     load,
     prefetch,
     row_stride,
@@ -32,6 +33,7 @@ from hybridattn.ops.kda.cpu.chunk import (
 
 ROWS_AT_ONCE = 4
 _TOKENS_AT_ONCE = 4
+_SLOW_DECAY = 1 - 1 / 32
 
 
 @inline
@@ -96,10 +98,21 @@ def _rewrite(
             ahead += pace
 
 
+@inline
+def _split_slow_decays(chunk: Chunk) -> None:
+    """Restates a decay near 1 as 1 and the rest, so that it needs no fused multiply-add to keep its error."""
+    for c in range(0, chunk.key_dim, LANES):
+        decay = load(chunk.state_decay + c)
+        leading = if_less(decay, splat(_SLOW_DECAY), decay, splat(1.0))
+        store(chunk.state_decay + c, leading)
+        store(chunk.decay_error + c, (decay - leading) + load(chunk.decay_error + c))
+
+
 @step
 def rewrite_state(chunk: Chunk, before: Matrix, after: Matrix, tokens: int, next_state: int) -> None:
     """Advances the state by solved tokens, and prefetches the second half of that at `next_state`."""
     passes, half = ceil_div(tokens, _TOKENS_AT_ONCE), 2 * chunk.key_dim * chunk.columns
+    _split_slow_decays(chunk)
     for turn in range(passes):
         first, ahead = turn * _TOKENS_AT_ONCE, next_state + half + half * turn // passes
         if turn == 1:
