@@ -15,7 +15,8 @@ from torch import Tensor
 from hybridattn.backends.triton.tracing import Trace, Traced, active_trace, leaves_of, value_of
 from hybridattn.backends.triton.views import is_sealed
 
-Call, Results = TypeVar("Call"), TypeVar("Results")
+Call = TypeVar("Call")
+Results = TypeVar("Results")
 # Returns True once it has launched, False for a call that is not worth planning, and None for another kind.
 Plan = Callable[[Any, Any], bool | None]
 

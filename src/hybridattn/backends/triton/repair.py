@@ -10,7 +10,6 @@ So our kernels get a compiler back end of their own, and nothing global is chang
 
 import re
 from collections.abc import Callable
-from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -45,11 +44,7 @@ _compile = FunctionType(
 )
 
 
-@cache
-def _repaired(kind: type) -> type:
-    # A kernel assigns Triton's own function to `compile` on each new device, which the setter ignores.
-    return type(kind.__name__, (kind,), {"compile": property(lambda _: _compile, lambda *_: None)})
-
-
 def repair(function: triton.JITFunction) -> None:
-    function.__class__ = _repaired(type(function))
+    # A kernel assigns Triton's own function to `compile` on each new device, which this setter ignores.
+    kind, always_ours = type(function), property(lambda _: _compile, lambda *_: None)
+    function.__class__ = type(kind.__name__, (kind,), {"compile": always_ours})

@@ -16,7 +16,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 # These read no element, so they may run before the writes and launches that the launcher had put first.
 _BLIND_METHODS = frozenset(

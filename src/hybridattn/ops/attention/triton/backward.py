@@ -36,7 +36,7 @@ def attend_backward(call: AttentionBackward, results: AttentionGradients) -> Non
         shape = shape._replace(integer_sums=torch.are_deterministic_algorithms_enabled())
     # The gradient of a sum is a view of one number, which `aligned` spreads out.
     inputs = inputs._replace(grad_out=channels_of(aligned(call.grad_out)))
-    statistics = Statistics(*(_by_query(call.lse.new_empty(call.lse.shape)) for _ in range(3)))
+    anchor, offset, delta = (_by_query(call.lse.new_empty(call.lse.shape)) for _ in range(3))
 
     def run(function: Any, tiling: Tiling, tiles: int, head_blocks: int, **own: Any) -> None:
         launch(
@@ -46,7 +46,7 @@ def attend_backward(call: AttentionBackward, results: AttentionGradients) -> Non
             x=operands_of(inputs, forward.scale, tiling),
             source=source_of(q, forward.keys.main, forward.layout),
             sight=sight_of(forward.visibility, forward.selection),
-            statistics=statistics,
+            statistics=Statistics(anchor, offset, delta),
             tiling=constants(tiling),
             tiles=tiles,
             num_warps=tiling.warps,

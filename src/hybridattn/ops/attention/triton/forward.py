@@ -163,7 +163,7 @@ def _attend(
     source: Source,
     sight: Sight,
     results: Results,
-    parts: Parts | None,
+    parts: Parts,  # None in prefill
     tiling: Tiling,
     tasks: tl.int64,
     wave: tl.int64,

@@ -82,7 +82,7 @@ def attend_in_groups(
     source: Source,
     sight: Sight,
     results: Results,
-    parts: Parts | None,
+    parts: Parts,
     tiling: Tiling,
     tasks: tl.int64,
     wave: tl.int64,
@@ -234,7 +234,7 @@ def _score(
     work: Work,
     walk: Walk,
     results: Results,
-    parts: Parts | None,
+    parts: Parts,
     tiling: Tiling,
 ) -> None:
     dtype: tl.constexpr = buffers.q.dtype
@@ -328,7 +328,7 @@ def _help(
     work: Work,
     walk: Walk,
     results: Results,
-    parts: Parts | None,
+    parts: Parts,
     tiling: Tiling,
 ) -> None:
     total, tiles = gl.zeros([_ROWS, _HALF], gl.float32, _SUMS), _count_tiles(walk)
@@ -356,7 +356,7 @@ def _store_half(
     sight: Sight,
     work: Work,
     results: Results,
-    parts: Parts | None,
+    parts: Parts,
     first: tl.constexpr,
     tiling: Tiling,
 ) -> None:

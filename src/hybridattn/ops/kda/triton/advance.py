@@ -55,31 +55,27 @@ def _load_half(
 
 
 @triton.jit
-def _times_upper(
-    left: tl.tuple,
-    blocks: Blocks,
-    number: tl.tensor,
-    total: tl.tensor | None,
-    stacked: tl.constexpr,
-    plan: tl.constexpr,
+def _load_upper(
+    blocks: Blocks, number: tl.tensor, width: tl.constexpr, stacked: tl.constexpr, plan: tl.constexpr
 ) -> tl.tuple:
-    """`total + left @ upper^T`, and what `_times_lower` needs.
+    """The upper matrix, and if `stacked` the lower one below it."""
+    rows: tl.constexpr = 2 * plan.chunk
+    first = number * (plan.planes * rows)
+    return _load_planes(blocks, first, rows, rows if stacked else plan.chunk, width, plan)
 
-    If `stacked`, one product takes both matrices, and that second result is `left @ lower^T`.
-    """
+
+@triton.jit
+def _times_upper(left: tl.tuple, upper: tl.tuple, total: tl.tensor | None, stacked: tl.constexpr) -> tl.tuple:
+    """`total + left @ upper^T`. If `stacked`, the same product gives `left @ lower^T` as a second result."""
     columns: tl.constexpr = left[0].shape[0]
-    width: tl.constexpr = left[0].shape[1]
+    rows: tl.constexpr = upper[0].shape[0]
+    if stacked and total is not None:
+        total = tl.reshape(tl.permute(tl.join(total, tl.zeros_like(total)), 0, 2, 1), (columns, rows))
+    first = product(left, transposed(upper), total)
+    second = first
     if stacked:
-        rows: tl.constexpr = 2 * plan.chunk
-        both = _load_planes(blocks, number * (plan.planes * rows), rows, rows, width, plan)
-        if total is not None:
-            total = tl.reshape(tl.permute(tl.join(total, tl.zeros_like(total)), 0, 2, 1), (columns, rows))
-        halves = tl.reshape(product(left, transposed(both), total), (columns, 2, rows // 2))
-        upper, lower = tl.split(tl.permute(halves, 0, 2, 1))
-    else:
-        upper = product(left, transposed(_load_half(blocks, number, 0, width, plan)), total)
-        lower = upper
-    return upper, lower
+        first, second = tl.split(tl.permute(tl.reshape(first, (columns, 2, rows // 2)), 0, 2, 1))
+    return first, second
 
 
 @triton.jit
@@ -114,13 +110,22 @@ def forward_step(
     """The next state, the updates Z and the output."""
     planes: tl.constexpr = plan.planes
     stacked: tl.constexpr = plan.stacked and with_queries
+    readers = _load_upper(chunks.readers, number, plan.key_tile, stacked, plan)
+    if stacked:  # Copies that start together share one barrier. Elsewhere, early loads would take registers.
+        solvers, writes = (
+            _load_upper(chunks.solvers, number, plan.chunk, True, plan),
+            _load_writes(chunks, number, plan),
+        )
     before, out = operand(state, planes), values
-    misses, known = _times_upper(before, chunks.readers, number, values.to(tl.float32), stacked, plan)
+    misses, known = _times_upper(before, readers, values.to(tl.float32), stacked)
     misses = operand(misses, planes)
     if with_queries:
         out = _times_lower(before, chunks.readers, number, None, known, plan)
-    updates, known = _times_upper(misses, chunks.solvers, number, None, stacked, plan)
-    writes = _load_writes(chunks, number, plan)
+    if not stacked:
+        solvers = _load_upper(chunks.solvers, number, plan.chunk, False, plan)
+    updates, known = _times_upper(misses, solvers, None, stacked)
+    if not stacked:
+        writes = _load_writes(chunks, number, plan)
     # The last product decides whether warps divide the state's columns or, for wide keys, its channels.
     if plan.key_tile <= 128:
         state = product(operand(updates, planes), writes, state * decay[None, :])
