@@ -12,7 +12,8 @@ test: .venv/dev.installed
 # The only release that has run on a card, and the one that our kernels have to repair.
 test-triton-3.6: .venv/dev.installed .venv/triton-3.6/triton
 	PYTHONPATH=.venv/triton-3.6 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/gpu/test_repair.py \
-		tests/gpu/test_simulated.py -k 'repair or any_width or latents'
+		tests/gpu/test_plans.py tests/gpu/test_simulated.py tests/gpu/test_attention_compiles.py \
+		-k 'repair or decode_variously or any_width or latents or training_grouped'
 
 .venv/triton-3.6/triton: | $(BIN)/python
 	$(BIN)/pip install --no-deps --target .venv/triton-3.6 triton==3.6.0

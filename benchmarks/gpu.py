@@ -36,7 +36,7 @@ def run_checks(full):
     """Returns each check's outcome. Most of their time is compilation, which several processes share."""
     workers = ["-n", str(min(12, len(os.sched_getaffinity(0))))]
     suite = ["tests/ops", "--backend", "triton", "--ignore", "tests/ops/test_scale.py"]
-    own = ["attention_on_device", "triton_delta_rule", "wide_latents", "real_widths"]
+    own = ["attention_on_device", "triton_delta_rule", "wide_latents", "real_widths", "plans"]
     commands = {
         "op suite": [*suite, *workers, *([] if full else ["-k", "bfloat16"])],
         "GPU kernels' own tests": [*(f"tests/gpu/test_{name}.py" for name in own), *workers],

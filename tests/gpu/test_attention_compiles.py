@@ -30,7 +30,7 @@ def large_tiles_use(architecture):
 
 
 def check_forward(kernels, architecture, latent=True):
-    attend = "attend_in_groups" if latent and architecture == 90 else "_attend"
+    attend = "attend_on_hopper" if latent and architecture == 90 else "_attend"
     assert [x.name for x in kernels] == [attend, attend, "_merge_splits"]
     assert_fits(kernels, architecture, spill_limit=FORWARD_SPILL_LIMIT)
     assert_streams_into_tensor_cores(kernels[0], large_tiles_use(architecture))

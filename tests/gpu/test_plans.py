@@ -16,6 +16,8 @@ from hybridattn.backends.triton.tracing import Trace, Traced, leaves_of
 from hybridattn.ops.attention.triton import attend
 from hybridattn.ops.norm.triton import gated_rms_norm
 
+FEW_HEADS = "Kimi Linear, an eighth of its heads"
+
 
 def decode(sequences, keys, offset=0, index_type=torch.int32):
     cache = meta(sequences, keys, 32 + offset)[..., offset:]
@@ -39,7 +41,7 @@ def decode_variously():
 
 def serve_the_delta_rule():
     for tokens, sequences in [(1, 1), (7, 3), (9, 2), (64, 16), (5000, 1), (6001, 3)]:
-        delta_rule_cases.serve("Kimi Linear, an eighth of its heads", tokens, sequences, speculate=True)
+        delta_rule_cases.serve(FEW_HEADS, tokens, sequences, speculate=True)
 
 
 def index_and_write():
@@ -89,14 +91,23 @@ def test_plans_pick_the_same_kernels_and_arguments_without_tritons_binding(case,
     assert (bindings > 0) == has_many_waves
 
 
-def count_plans_as_a_cache_grows():
-    for keys in range(2000, 2300):
-        decode(1 + keys % 7, keys)
-    return len(attend.plans)
+def count_plans_as_lengths_grow():
+    for step in range(40):
+        sequences = 1 + step % 7
+        decode(sequences, 2000 + step)
+        attention_cases.index(64, tokens=sequences, sequences=sequences, pages=100 + step)
+        attention_cases.write_and_merge(16, tokens=1 + step, sequences=2 + step)
+        delta_rule_cases.serve(FEW_HEADS, 100 + step, sequences, speculate=True)
+        delta_rule_cases.small_ops("Kimi Linear", 1 + step, sequences)
+    return {
+        launcher._launcher.__name__: len(launcher.plans) for launcher in plans._launchers if launcher.plans
+    }
 
 
 def test_a_new_length_batch_or_scale_makes_no_new_plan():
-    assert in_compiling_process(90, count_plans_as_a_cache_grows) == 1
+    counts = in_compiling_process(90, count_plans_as_lengths_grow)
+    assert len(counts) == 9
+    assert counts == dict.fromkeys(counts, 1) | {"write_cache": 2}  # with and without FP8
 
 
 def test_a_plan_gives_the_same_bits_on_other_lengths(ops):

@@ -19,7 +19,7 @@ from support import (
 from torch.nn.functional import normalize
 
 from hybridattn.backends.triton.device import Device
-from hybridattn.ops.kda.triton import plan as triton_plan
+from hybridattn.ops.kda.triton import tiling as triton_tiling
 
 SMALL = {"heads": 1, "key_dim": 16, "value_dim": 16}
 
@@ -27,9 +27,9 @@ SMALL = {"heads": 1, "key_dim": 16, "value_dim": 16}
 @pytest.fixture
 def short_segments(retune):
     """Splits sequences of 64 tokens or more into segments of 32."""
-    choose = triton_plan.choose_plan
+    choose = triton_tiling.choose_tiling
     shortened = cache(lambda *shape: choose(*shape)._replace(segment=32, shortest_split=64))
-    retune(triton_plan, "choose_plan", shortened)
+    retune(triton_tiling, "choose_tiling", shortened)
 
 
 def lasting(lengths, **options):
@@ -81,14 +81,14 @@ def test_a_sequence_is_split_by_its_own_length(ops, length):
 
 @pytest.mark.parametrize("stacked", [False, True])
 def test_the_scans_of_hopper_and_of_other_cards(ops, retune, stacked):
-    choose = triton_plan.choose_plan
-    retune(triton_plan, "choose_plan", lambda *shape: choose(*shape)._replace(stacked=stacked))
+    choose = triton_tiling.choose_tiling
+    retune(triton_tiling, "choose_tiling", lambda *shape: choose(*shape)._replace(stacked=stacked))
     ops.check("kda", lasting([70, 9], dtype=torch.float16, key_dim=40, value_dim=72))
 
 
 def test_only_few_heads_are_split():
     segments = [
-        triton_plan.choose_plan(heads, 128, heads, 128, torch.bfloat16, Device(90, 227 * 1024)).segment
+        triton_tiling.choose_tiling(heads, 128, heads, 128, torch.bfloat16, Device(90, 227 * 1024)).segment
         for heads in (4, 16, 32, 64)
     ]
     assert segments == [1024, 1024, 0, 0]

@@ -17,7 +17,7 @@ from hybridattn.backends.triton.launch import cdiv, launch
 from hybridattn.backends.triton.views import aligned, constants, view
 from hybridattn.ops.attention.records import Attention, AttentionBackward, AttentionGradients
 from hybridattn.ops.attention.triton.key_gradients import Sum, key_gradients
-from hybridattn.ops.attention.triton.query_gradients import Statistics, Upstream, query_gradients
+from hybridattn.ops.attention.triton.query_gradients import Stored, Upstream, query_gradients
 from hybridattn.ops.attention.triton.scores import Inputs, operands_of, prepare
 from hybridattn.ops.attention.triton.tiling import Tiling, choose_tiling
 from hybridattn.ops.rows.triton.source import room_for_keys, source_of
@@ -46,7 +46,7 @@ def attend_backward(call: AttentionBackward, results: AttentionGradients) -> Non
             x=operands_of(inputs, forward.scale, tiling),
             source=source_of(q, forward.keys.main, forward.layout),
             sight=sight_of(forward.visibility, forward.selection),
-            statistics=Statistics(anchor, offset, delta),
+            statistics=Stored(anchor, offset, delta),
             tiling=constants(tiling),
             tiles=tiles,
             num_warps=tiling.warps,

@@ -16,7 +16,7 @@ from hybridattn.backends.triton.launch import cdiv, is_first_call, kernel, launc
 from hybridattn.backends.triton.plans import planned
 from hybridattn.backends.triton.views import at, constants, only_if, view
 from hybridattn.ops.attention.records import Attended, Attention
-from hybridattn.ops.attention.triton.hopper import attend_in_groups
+from hybridattn.ops.attention.triton.hopper import attend_on_hopper
 from hybridattn.ops.attention.triton.scores import (
     Halves,
     Inputs,
@@ -81,7 +81,7 @@ class _Job(NamedTuple):
 
     def launch(self, tiling: Tiling, parts: Parts | None, *, tasks: int, sequences: int, first: int) -> None:
         launch(
-            attend_in_groups if tiling.in_groups else _attend,
+            attend_on_hopper if tiling.on_hopper else _attend,
             sequences * tasks * tiling.head_blocks * tiling.slabs,
             self.attended.out.device,
             x=operands_of(self.inputs, self.call.scale, tiling),

@@ -77,7 +77,7 @@ class Buffers(NamedTuple):
 
 
 @functools.partial(kernel, jit=gluon.jit)
-def attend_in_groups(
+def attend_on_hopper(
     x: Operands,
     source: Source,
     sight: Sight,

@@ -13,7 +13,7 @@ from hybridattn.backends.triton.batches import find_tile
 from hybridattn.backends.triton.launch import kernel
 from hybridattn.backends.triton.views import at, unseal
 from hybridattn.ops.attention.triton.query_gradients import (
-    Statistics,
+    Stored,
     load_statistics,
     load_values,
     scores_and_pulls,
@@ -57,7 +57,7 @@ def key_gradients(
     x: Operands,
     source: Source,
     sight: Sight,
-    statistics: Statistics,
+    statistics: Stored,
     tiling: Tiling,
     tiles: tl.int64,
     grad_k: Sum,
@@ -102,7 +102,7 @@ def _find_tile(source: Source, sight: Sight, tile: tl.tensor, key_head: tl.tenso
 def _sum_over_queries(
     x: Operands,
     sight: Sight,
-    statistics: Statistics,
+    statistics: Stored,
     tile: _Tile,
     slab: tl.tensor,
     tiling: Tiling,

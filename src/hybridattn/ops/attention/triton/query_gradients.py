@@ -46,7 +46,15 @@ class Upstream(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Views [B,T,H], or their numbers for a tile's rows."""
+    """For each row of a tile."""
+
+    anchor: Any
+    offset: Any
+    delta: Any
+
+
+class Stored(NamedTuple):
+    """Views [B,T,H] of every query's `Statistics`."""
 
     anchor: Any
     offset: Any
@@ -104,14 +112,13 @@ def through_softmax(
 
 
 @triton.jit
-def load_statistics(statistics: Statistics, place: Place) -> Statistics:
+def load_statistics(statistics: Stored, place: Place) -> Statistics:
     """Rows that are not live get weights of zero."""
     index = (place.page, place.row, place.head)
     return Statistics(
         tl.load(at(statistics.anchor, index), place.live, 0.0),
         tl.load(at(statistics.offset, index), place.live, float("inf")),
         tl.load(at(statistics.delta, index), place.live, 0.0),
-        None,
     )
 
 
@@ -120,7 +127,7 @@ def query_gradients(
     x: Operands,
     source: Source,
     sight: Sight,
-    statistics: Statistics,
+    statistics: Stored,
     tiling: Tiling,
     tiles: tl.int64,
     upstream: Upstream,
@@ -184,7 +191,7 @@ def _find_statistics(
         anchor = tl.where(large, softmax.peak, anchor)
         offset = tl.where(large, tl.log2(tl.where(large, softmax.mass, 1.0)), offset)
         delta = tl.where(large, total_pull * factor, delta)
-    return Statistics(anchor, offset, delta - tl.load(at(upstream.grad_lse, index), place.live, 0.0), None)
+    return Statistics(anchor, offset, delta - tl.load(at(upstream.grad_lse, index), place.live, 0.0))
 
 
 @triton.jit

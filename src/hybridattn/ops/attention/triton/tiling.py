@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
     decodes: Any
     most_splits: Any  # of a decoded sequence's keys
     shortest_split: Any
-    in_groups: Any  # whether the kernel is the warp-specialised one in `hopper`
+    on_hopper: Any  # whether the kernel is the warp-specialised one in `hopper`
     few_rows: Any  # whether a product has under 16 rows for each warp
     warps: Any
     stages: Any
@@ -69,8 +69,8 @@ def choose_tiling(shape: Shape, job: Job, device: Device) -> Tiling:
     query_width = key_tile + (rope_tile if shape.rope_dim else 0)
     in_slabs = shape.key_dim > key_tile or shape.rope_dim > rope_tile or shape.value_dim > value_tile
     latent = key_tile == 512 and not (shape.own_values or in_slabs or shape.windowed)
-    in_groups = latent and device.architecture == 90 and job in ("decode", "prefill")
-    if in_groups:
+    on_hopper = latent and device.architecture == 90 and job in ("decode", "prefill")
+    if on_hopper:
         rows, keys, warps, prefetched, rope_tile = 64, 64, 4, 0, 64
     else:
         rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile, in_slabs)
@@ -104,7 +104,7 @@ def choose_tiling(shape: Shape, job: Job, device: Device) -> Tiling:
         most_splits=cdiv(_ENOUGH_PROGRAMS, shape.key_heads * group_blocks),
         # A split loads its queries and writes its result, which few keys would not repay.
         shortest_split=(512 if shape.selects else 1024) * (2 if min(shape.group, tile_heads) >= 64 else 1),
-        in_groups=in_groups,
+        on_hopper=on_hopper,
         few_rows=64 <= (keys if job == "key gradients" else rows) < 16 * warps,
         warps=warps,
         stages=1 + prefetched * chain,
@@ -147,6 +147,8 @@ def _fit(
     else:  # Warps divide the channels. Only Hopper's warp-group products do that well for more rows.
         kept = 64 if hopper and most_kept >= 64 else _SMALLEST
     if shape.fp8 or shape.itemsize == 4 or (summed > 128 and not hopper) or (summed > 320 and kept < 64):
+        most_streamed = min(most_streamed, 32)
+    if shape.own_values and shape.paged and summed > 128:  # Each key in a page has pointers of its own.
         most_streamed = min(most_streamed, 32)
 
     def needed(kept: int, streamed: int, buffers: int) -> int:

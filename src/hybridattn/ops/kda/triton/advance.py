@@ -29,9 +29,9 @@ def _load_planes(
     stride: tl.constexpr,
     rows: tl.constexpr,
     width: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> tl.tuple:
-    planes: tl.constexpr = plan.planes
+    planes: tl.constexpr = tiling.planes
     result: tl.tuple = ()
     for plane in tl.static_range(planes):
         result += (load_block(blocks, first + plane * stride, rows, width),)
@@ -39,29 +39,34 @@ def _load_planes(
 
 
 @triton.jit
-def _load_writes(chunks: Prepared, number: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+def _load_writes(chunks: Prepared, number: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
     return _load_planes(
-        chunks.writes, number * (plan.planes * plan.chunk), plan.chunk, plan.chunk, plan.key_tile, plan
+        chunks.writes,
+        number * (tiling.planes * tiling.chunk),
+        tiling.chunk,
+        tiling.chunk,
+        tiling.key_tile,
+        tiling,
     )
 
 
 @triton.jit
 def _load_half(
-    blocks: Blocks, number: tl.tensor, half: tl.constexpr, width: tl.constexpr, plan: tl.constexpr
+    blocks: Blocks, number: tl.tensor, half: tl.constexpr, width: tl.constexpr, tiling: tl.constexpr
 ) -> tl.tuple:
     """The upper (0) or lower (1) matrix of a chunk's readers or solvers."""
-    first = number * (2 * plan.planes * plan.chunk) + half * plan.chunk
-    return _load_planes(blocks, first, 2 * plan.chunk, plan.chunk, width, plan)
+    first = number * (2 * tiling.planes * tiling.chunk) + half * tiling.chunk
+    return _load_planes(blocks, first, 2 * tiling.chunk, tiling.chunk, width, tiling)
 
 
 @triton.jit
 def _load_upper(
-    blocks: Blocks, number: tl.tensor, width: tl.constexpr, stacked: tl.constexpr, plan: tl.constexpr
+    blocks: Blocks, number: tl.tensor, width: tl.constexpr, stacked: tl.constexpr, tiling: tl.constexpr
 ) -> tl.tuple:
     """The upper matrix, and if `stacked` the lower one below it."""
-    rows: tl.constexpr = 2 * plan.chunk
-    first = number * (plan.planes * rows)
-    return _load_planes(blocks, first, rows, rows if stacked else plan.chunk, width, plan)
+    rows: tl.constexpr = 2 * tiling.chunk
+    first = number * (tiling.planes * rows)
+    return _load_planes(blocks, first, rows, rows if stacked else tiling.chunk, width, tiling)
 
 
 @triton.jit
@@ -85,11 +90,11 @@ def _times_lower(
     number: tl.tensor,
     total: tl.tensor | None,
     known: tl.tensor,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> tl.tensor:
-    """`total + left @ lower^T`. A stacked plan has `known` the product since `_times_upper`."""
-    if not plan.stacked:
-        result = product(left, transposed(_load_half(blocks, number, 1, left[0].shape[1], plan)), total)
+    """`total + left @ lower^T`. A stacked tiling has `known` the product since `_times_upper`."""
+    if not tiling.stacked:
+        result = product(left, transposed(_load_half(blocks, number, 1, left[0].shape[1], tiling)), total)
     elif total is None:
         result = known
     else:
@@ -105,33 +110,33 @@ def forward_step(
     chunks: Prepared,
     number: tl.tensor,
     with_queries: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> tl.tuple:
     """The next state, the updates Z and the output."""
-    planes: tl.constexpr = plan.planes
-    stacked: tl.constexpr = plan.stacked and with_queries
-    readers = _load_upper(chunks.readers, number, plan.key_tile, stacked, plan)
+    planes: tl.constexpr = tiling.planes
+    stacked: tl.constexpr = tiling.stacked and with_queries
+    readers = _load_upper(chunks.readers, number, tiling.key_tile, stacked, tiling)
     if stacked:  # Copies that start together share one barrier. Elsewhere, early loads would take registers.
         solvers, writes = (
-            _load_upper(chunks.solvers, number, plan.chunk, True, plan),
-            _load_writes(chunks, number, plan),
+            _load_upper(chunks.solvers, number, tiling.chunk, True, tiling),
+            _load_writes(chunks, number, tiling),
         )
     before, out = operand(state, planes), values
     misses, known = _times_upper(before, readers, values.to(tl.float32), stacked)
     misses = operand(misses, planes)
     if with_queries:
-        out = _times_lower(before, chunks.readers, number, None, known, plan)
+        out = _times_lower(before, chunks.readers, number, None, known, tiling)
     if not stacked:
-        solvers = _load_upper(chunks.solvers, number, plan.chunk, False, plan)
+        solvers = _load_upper(chunks.solvers, number, tiling.chunk, False, tiling)
     updates, known = _times_upper(misses, solvers, None, stacked)
     if not stacked:
-        writes = _load_writes(chunks, number, plan)
+        writes = _load_writes(chunks, number, tiling)
     # The last product decides whether warps divide the state's columns or, for wide keys, its channels.
-    if plan.key_tile <= 128:
+    if tiling.key_tile <= 128:
         state = product(operand(updates, planes), writes, state * decay[None, :])
     if with_queries:
-        out = _times_lower(misses, chunks.solvers, number, out, known, plan)
-    if plan.key_tile > 128:
+        out = _times_lower(misses, chunks.solvers, number, out, known, tiling)
+    if tiling.key_tile > 128:
         state = product(operand(updates, planes), writes, state * decay[None, :])
     return state, updates, out
 
@@ -144,19 +149,19 @@ def reverse_step(
     chunks: Prepared,
     number: tl.tensor,
     with_queries: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> tl.tuple:
     """The gradients of the state before the chunk, and of v."""
-    planes: tl.constexpr = plan.planes
-    writes = _load_writes(chunks, number, plan)
-    inverse = _load_half(chunks.solvers, number, 0, plan.chunk, plan)
-    reads = _load_half(chunks.readers, number, 0, plan.key_tile, plan)
+    planes: tl.constexpr = tiling.planes
+    writes = _load_writes(chunks, number, tiling)
+    inverse = _load_half(chunks.solvers, number, 0, tiling.chunk, tiling)
+    reads = _load_half(chunks.readers, number, 0, tiling.key_tile, tiling)
     grad_updates = product(operand(grad_state, planes), transposed(writes))
     grad_v = product(operand(grad_updates, planes), inverse)
     grad_state *= decay[None, :]
     if with_queries:
         seed = operand(grad_out, planes)
-        answers = _load_half(chunks.solvers, number, 1, plan.chunk, plan)
-        queries = _load_half(chunks.readers, number, 1, plan.key_tile, plan)
+        answers = _load_half(chunks.solvers, number, 1, tiling.chunk, tiling)
+        queries = _load_half(chunks.readers, number, 1, tiling.key_tile, tiling)
         grad_v, grad_state = exact_product(seed, answers, grad_v), exact_product(seed, queries, grad_state)
     return product(operand(grad_v, planes), reads, grad_state), grad_v

@@ -27,18 +27,18 @@ from hybridattn.ops.kda.triton.tokens import Pass, inverse_norms, load_rows, scr
 def kda_backward(call: BackwardCall, gradients: Gradients) -> None:
     given, initial_state = call.forward.tokens, call.forward.initial_state
     tokens, v = tokens_of(given), given.v
-    plan, count = tokens.plan, count_chunks(tokens, 0)
+    tiling, count = tokens.tiling, count_chunks(tokens, 0)
     grad_out = None if given.q is None else aligned(call.grad_out)
     start = None if initial_state is None else aligned(initial_state)
-    new_planes = partial(v.new_empty, dtype=plan.plane_dtype)
+    new_planes = partial(v.new_empty, dtype=tiling.plane_dtype)
     forward, reverse = (
         Trail(
-            new_planes(count, plan.heads, plan.planes, plan.padded_values, plan.key_tile),
-            new_planes(*v.shape[:3], plan.planes, plan.padded_values),
+            new_planes(count, tiling.heads, tiling.planes, tiling.padded_values, tiling.key_tile),
+            new_planes(*v.shape[:3], tiling.planes, tiling.padded_values),
         )
         for _ in range(2)
     )
-    may_split = (v.numel() > 0 and is_first_call(call, plan)) or v.shape[1] >= plan.shortest_split
+    may_split = (v.numel() > 0 and is_first_call(call, tiling)) or v.shape[1] >= tiling.shortest_split
     grad_state, slots = aligned(call.grad_final_state), slots_of(call.grad_final_state)
     scan_all = partial(scan, prepare_chunks(tokens, 0), tokens, shortest=0, may_split=may_split)
     scan_all(Pass(aligned(v), None, start, None, slots), trail=forward)
@@ -51,48 +51,48 @@ def kda_backward(call: BackwardCall, gradients: Gradients) -> None:
 
     launch(
         _gradients,
-        count_tiles(v, given.cu_seqlens, plan.chunk) * plan.heads,
+        count_tiles(v, given.cu_seqlens, tiling.chunk) * tiling.heads,
         v.device,
         **tokens.arguments,
         states=forward.states,
         updates=forward.updates,
         grad_states=reverse.states,
         grad_v=reverse.updates,
-        squares=v.new_empty(count, plan.heads, 2, plan.chunk, plan.chunk, dtype=torch.float32),
+        squares=v.new_empty(count, tiling.heads, 2, tiling.chunk, tiling.chunk, dtype=torch.float32),
         grad_out=view(grad_out),
         grad_q=None if given.q is None else view(gradients.grad_q),
         grad_k=view(gradients.grad_k),
         grad_g=view(gradients.grad_g),
         grad_beta=view(gradients.grad_beta),
-        num_warps=plan.gradient_warps,
-        num_stages=plan.gradient_stages,
+        num_warps=tiling.gradient_warps,
+        num_stages=tiling.gradient_stages,
     )
 
 
 @triton.jit
-def _load_tile(tensor: View, rows: tl.tuple, plan: tl.constexpr) -> tl.tensor:
-    return tl.trans(load_rows(tensor, rows, tl.arange(0, plan.key_tile), plan.key_dim))
+def _load_tile(tensor: View, rows: tl.tuple, tiling: tl.constexpr) -> tl.tensor:
+    return tl.trans(load_rows(tensor, rows, tl.arange(0, tiling.key_tile), tiling.key_dim))
 
 
 @triton.jit
-def _store_tile(tensor: View, rows: tl.tuple, tile: tl.tensor, plan: tl.constexpr) -> None:
+def _store_tile(tensor: View, rows: tl.tuple, tile: tl.tensor, tiling: tl.constexpr) -> None:
     row, token, head, present = rows
-    channel = tl.arange(0, plan.key_tile)[:, None]
+    channel = tl.arange(0, tiling.key_tile)[:, None]
     tl.store(
-        at(tensor, (row, token[None, :], head, channel)), tile, present[None, :] & (channel < plan.key_dim)
+        at(tensor, (row, token[None, :], head, channel)), tile, present[None, :] & (channel < tiling.key_dim)
     )
 
 
 @triton.jit
 def _load_values(
-    trails: tl.tuple, grad_out: View | None, rows: tl.tuple, column: tl.tensor, plan: tl.constexpr
+    trails: tl.tuple, grad_out: View | None, rows: tl.tuple, column: tl.tensor, tiling: tl.constexpr
 ) -> tl.tuple:
     """Z, v's gradient and the output's, as [token, value] operands. With no output, the third is unused."""
-    updates = load_operand(trails[0][:, None] + column[None, :], plan.padded_values, rows[3][:, None])
-    grad_v = load_operand(trails[1][:, None] + column[None, :], plan.padded_values, rows[3][:, None])
+    updates = load_operand(trails[0][:, None] + column[None, :], tiling.padded_values, rows[3][:, None])
+    grad_v = load_operand(trails[1][:, None] + column[None, :], tiling.padded_values, rows[3][:, None])
     seed = grad_v
     if grad_out is not None:
-        seed = operand(load_rows(grad_out, rows, column, plan.value_dim, False), plan.planes)
+        seed = operand(load_rows(grad_out, rows, column, tiling.value_dim, False), tiling.planes)
     return updates, grad_v, seed
 
 
@@ -111,19 +111,19 @@ def _sum_over_values(
     trails: tl.tuple,
     grad_out: View | None,
     rows: tl.tuple,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> tl.tuple:
     """The gradients of the reads, queries, writes and decay, and the unmasked ones of A and the scores."""
-    size: tl.constexpr = plan.padded_values * plan.key_tile
-    grad_reads = tl.full([plan.key_tile, plan.chunk], 0, tl.float32)
-    grad_lower = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
+    size: tl.constexpr = tiling.padded_values * tiling.key_tile
+    grad_reads = tl.full([tiling.key_tile, tiling.chunk], 0, tl.float32)
+    grad_lower = tl.full([tiling.chunk, tiling.chunk], 0, tl.float32)
     grad_queries, grad_writes, grad_scores = grad_reads, grad_reads, grad_lower
-    overlaps = tl.full([plan.key_tile, plan.value_slab], 0, tl.float32)
-    for first in range(0, plan.padded_values, plan.value_slab):
-        column = first + tl.arange(0, plan.value_slab)
-        cells = tl.arange(0, plan.key_tile)[:, None] + column[None, :] * plan.key_tile
+    overlaps = tl.full([tiling.key_tile, tiling.value_slab], 0, tl.float32)
+    for first in range(0, tiling.padded_values, tiling.value_slab):
+        column = first + tl.arange(0, tiling.value_slab)
+        cells = tl.arange(0, tiling.key_tile)[:, None] + column[None, :] * tiling.key_tile
         before, after = load_operand(states + cells, size), load_operand(grad_states + cells, size)
-        updates, grad_v, seed = _load_values(trails, grad_out, rows, column, plan)
+        updates, grad_v, seed = _load_values(trails, grad_out, rows, column, tiling)
         overlaps += _whole(before) * _whole(after)
         grad_reads = product(before, transposed(grad_v), grad_reads)
         grad_lower = product(grad_v, transposed(updates), grad_lower)
@@ -136,16 +136,16 @@ def _sum_over_values(
 
 
 @triton.jit
-def _mask_by_level(square: tl.tensor, betas: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+def _mask_by_level(square: tl.tensor, betas: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
     """The gradient of A or the scores, mirrored above the diagonal, as an operand masked for each level."""
-    levels: tl.constexpr = plan.levels
-    i, j = tl.arange(0, plan.chunk)[:, None], tl.arange(0, plan.chunk)[None, :]
-    upper = tl.load(square + j * plan.chunk + i) * betas[:, None]
-    both_ways = operand(tl.where(j < i, tl.load(square + i * plan.chunk + j), upper), plan.planes)
+    levels: tl.constexpr = tiling.levels
+    i, j = tl.arange(0, tiling.chunk)[:, None], tl.arange(0, tiling.chunk)[None, :]
+    upper = tl.load(square + j * tiling.chunk + i) * betas[:, None]
+    both_ways = operand(tl.where(j < i, tl.load(square + i * tiling.chunk + j), upper), tiling.planes)
     planes: tl.tuple = ()
     for level in tl.static_range(levels):
         for plane in tl.static_range(len(both_ways)):
-            planes += (tl.where(cut_masks(level, plan.chunk)[0], both_ways[plane], 0.0),)
+            planes += (tl.where(cut_masks(level, tiling.chunk)[0], both_ways[plane], 0.0),)
     return planes
 
 
@@ -170,8 +170,8 @@ def _through_level(
 
 
 @triton.jit
-def _load_normalised(tensor: View, rows: tl.tuple, l2norm: tl.constexpr, plan: tl.constexpr) -> tl.tuple:
-    vectors = load_rows(tensor, rows, tl.arange(0, plan.key_tile), plan.key_dim)
+def _load_normalised(tensor: View, rows: tl.tuple, l2norm: tl.constexpr, tiling: tl.constexpr) -> tl.tuple:
+    vectors = load_rows(tensor, rows, tl.arange(0, tiling.key_tile), tiling.key_dim)
     factors = inverse_norms(vectors, l2norm)
     return tl.trans(vectors * factors[:, None]), factors
 
@@ -205,50 +205,50 @@ def _gradients(
     grad_k: View,
     grad_g: View,
     grad_beta: View,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
-    planes: tl.constexpr = plan.planes
-    levels: tl.constexpr = plan.levels
+    planes: tl.constexpr = tiling.planes
+    levels: tl.constexpr = tiling.levels
     program = program_index()
-    head = program % plan.heads
-    sequence, offset = find_tile(batch, program // plan.heads, plan.chunk)
+    head = program % tiling.heads
+    sequence, offset = find_tile(batch, program // tiling.heads, tiling.chunk)
     row, start, length = sequence_span(batch, sequence)
     if offset >= length:
         return
-    index = tl.arange(0, plan.chunk)
+    index = tl.arange(0, tiling.chunk)
     i, j = index[:, None], index[None, :]
     token, present = start + offset + index, offset + index < length
-    key_rows, rows = (row, token, head // plan.group, present), (row, token, head, present)
-    number = (first_chunk(batch, sequence, 0, plan) + offset // plan.chunk) * plan.heads + head
-    scratch = scratch_rows(batch, row, token, head, plan) * plan.padded_values
-    state = number * (planes * plan.padded_values * plan.key_tile)
+    key_rows, rows = (row, token, head // tiling.group, present), (row, token, head, present)
+    number = (first_chunk(batch, sequence, 0, tiling) + offset // tiling.chunk) * tiling.heads + head
+    scratch = scratch_rows(batch, row, token, head, tiling) * tiling.padded_values
+    state = number * (planes * tiling.padded_values * tiling.key_tile)
     grad_reads, grad_queries, grad_writes, grad_decay, grad_lower, grad_scores = _sum_over_values(
-        states + state, grad_states + state, (updates + scratch, grad_v + scratch), grad_out, rows, plan
+        states + state, grad_states + state, (updates + scratch, grad_v + scratch), grad_out, rows, tiling
     )
     # Several warps hold copies of these two gradients. Reloaded from scratch, each number has one owner.
-    area: tl.constexpr = plan.chunk * plan.chunk
+    area: tl.constexpr = tiling.chunk * tiling.chunk
     squares += number * (2 * area)
-    tl.store(squares + i * plan.chunk + j, grad_lower)
+    tl.store(squares + i * tiling.chunk + j, grad_lower)
     if q is not None:
-        tl.store(squares + area + i * plan.chunk + j, grad_scores * scale)
+        tl.store(squares + area + i * tiling.chunk + j, grad_scores * scale)
     tl.debug_barrier()
     betas = tl.load(at(beta, (row, token, head)), present, 0.0).to(tl.float32)
-    keys, key_factors = _load_normalised(k, key_rows, l2norm, plan)
-    gates = gate_operand(_load_tile(g, rows, plan), planes)
+    keys, key_factors = _load_normalised(k, key_rows, l2norm, tiling)
+    gates = gate_operand(_load_tile(g, rows, tiling), planes)
     if q is not None:
-        queries, query_factors = _load_normalised(q, key_rows, l2norm, plan)
-        grad_diagonal = tl.load(squares + area + j * (plan.chunk + 1))
-        query_levels = _mask_by_level(squares + area, betas, plan)
-    key_levels, betas = _mask_by_level(squares, betas, plan), betas[None, :]
+        queries, query_factors = _load_normalised(q, key_rows, l2norm, tiling)
+        grad_diagonal = tl.load(squares + area + j * (tiling.chunk + 1))
+        query_levels = _mask_by_level(squares + area, betas, tiling)
+    key_levels, betas = _mask_by_level(squares, betas, tiling), betas[None, :]
     level_spans: tl.tuple = ()
     for level in tl.static_range(levels):
-        level_spans += operand(cut_masks(level, plan.chunk)[1], planes)
+        level_spans += operand(cut_masks(level, tiling.chunk)[1], planes)
 
     before, after = operand(j <= i, planes), operand(j > i, planes)
     from_start = _decay_over(before, gates)
     # A key acts twice: as itself where it reads, and as w where it writes.
     grad_keys, grad_w = -grad_reads * from_start, grad_writes * _decay_over(after, gates)
-    terms = grad_keys * keys + tl.where(j == plan.chunk - 1, grad_decay[:, None] * from_start, 0.0)
+    terms = grad_keys * keys + tl.where(j == tiling.chunk - 1, grad_decay[:, None] * from_start, 0.0)
     if q is not None:
         grad_queries *= scale * from_start
         terms += grad_queries * queries
@@ -274,8 +274,8 @@ def _gradients(
     if per_head:
         tl.store(at(grad_g, (row, token, head)), tl.sum(grad_gates, 0), present)
     else:
-        _store_tile(grad_g, rows, grad_gates, plan)
+        _store_tile(grad_g, rows, grad_gates, tiling)
     tl.store(at(grad_beta, (row, token, head)), tl.sum(grad_w * keys, 0), present)
-    _store_tile(grad_k, rows, _through_norm(grad_keys + grad_w * betas, keys, key_factors, l2norm), plan)
+    _store_tile(grad_k, rows, _through_norm(grad_keys + grad_w * betas, keys, key_factors, l2norm), tiling)
     if q is not None:
-        _store_tile(grad_q, rows, _through_norm(grad_queries, queries, query_factors, l2norm), plan)
+        _store_tile(grad_q, rows, _through_norm(grad_queries, queries, query_factors, l2norm), tiling)

@@ -38,10 +38,10 @@ class _Span(NamedTuple):
 
 
 @triton.jit
-def _tokens_of(span: _Span, chunk: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+def _tokens_of(span: _Span, chunk: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
     """A chunk's tokens, and which of them lie in the span."""
-    index, offset = tl.arange(0, plan.chunk), chunk * plan.chunk
-    count = tl.where(chunk < 0, 0, tl.minimum(span.length - offset, plan.chunk)).to(tl.int32)
+    index, offset = tl.arange(0, tiling.chunk), chunk * tiling.chunk
+    count = tl.where(chunk < 0, 0, tl.minimum(span.length - offset, tiling.chunk)).to(tl.int32)
     return span.start + offset + index, index < count
 
 
@@ -52,20 +52,20 @@ def _load_ahead(
     stretch: Stretch,
     span: _Span,
     chunk: tl.tensor,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> tl.tuple:
     """A chunk's decay and values. The compiler prefetches only the operands of products."""
     head, column, row = stretch.head, stretch.column, span.row
-    key, inside = tl.arange(0, plan.key_tile), (chunk >= 0) & (chunk * plan.chunk < span.length)
+    key, inside = tl.arange(0, tiling.key_tile), (chunk >= 0) & (chunk * tiling.chunk < span.length)
     decay = tl.load(
-        decays + ((span.first_chunk + chunk) * plan.heads + head) * plan.key_tile + key,
+        decays + ((span.first_chunk + chunk) * tiling.heads + head) * tiling.key_tile + key,
         only_if(inside, key >= 0),
         0.0,
     )
     tile = decay
     if values is not None:
-        token, present = _tokens_of(span, chunk, plan)
-        in_tile = present[None, :] & (column < plan.value_dim)[:, None]
+        token, present = _tokens_of(span, chunk, tiling)
+        in_tile = present[None, :] & (column < tiling.value_dim)[:, None]
         tile = tl.load(at(values, (row, token[None, :], head, column[:, None])), in_tile, 0.0)
     return decay, tile
 
@@ -79,7 +79,7 @@ def carry(
     batch: Batch,
     slots: Slots,
     shortest: tl.int64,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
     reverse: tl.constexpr,
     out: View | None = None,
     pool: View | None = None,
@@ -90,54 +90,54 @@ def carry(
     sequence, begin, end, head, column = stretch
     row, start, _length = sequence_span(batch, sequence)
     _slot, live, _resumes = find_slot(slots, sequence)
-    first = first_chunk(batch, sequence, shortest, plan) + begin // plan.chunk
-    count = ((end - begin + plan.chunk - 1) // plan.chunk).to(tl.int32)
-    key = tl.arange(0, plan.key_tile)
+    first = first_chunk(batch, sequence, shortest, tiling) + begin // tiling.chunk
+    count = ((end - begin + tiling.chunk - 1) // tiling.chunk).to(tl.int32)
+    key = tl.arange(0, tiling.key_tile)
     direction: tl.constexpr = -1 if reverse else 1
     chunk = tl.cast(count - 1 if reverse else 0, tl.int64)
     span = _Span(row, start + begin, end - begin, first)
-    ahead = _load_ahead(chunks.decays, values, stretch, span, chunk, plan)
+    ahead = _load_ahead(chunks.decays, values, stretch, span, chunk, tiling)
     # Hoisted out of the loop, the addresses of saved states would take the registers of the state itself.
     for step in tl.range(count, disable_licm=slots.saved is not None):
         chunk = tl.cast(count - 1 - step if reverse else step, tl.int64)
         decay, tile = ahead
-        ahead = _load_ahead(chunks.decays, values, stretch, span, chunk + direction, plan)
-        token, present = _tokens_of(span, chunk, plan)
-        number = (first + chunk) * plan.heads + head
+        ahead = _load_ahead(chunks.decays, values, stretch, span, chunk + direction, tiling)
+        token, present = _tokens_of(span, chunk, tiling)
+        number = (first + chunk) * tiling.heads + head
         if trail_states is not None:
-            size: tl.constexpr = plan.padded_values * plan.key_tile
-            cells = column[:, None] * plan.key_tile + key[None, :]
-            store_operand(trail_states + number * plan.planes * size + cells, size, state)
+            size: tl.constexpr = tiling.padded_values * tiling.key_tile
+            cells = column[:, None] * tiling.key_tile + key[None, :]
+            store_operand(trail_states + number * tiling.planes * size + cells, size, state)
         if pool is not None and slots.saved is not None:
             slot = replay_slot(slots, row, token, only_if(live, present))
             if slot >= 0:
-                pointers, in_state = state_tile(pool, slot, head, column, plan)
+                pointers, in_state = state_tile(pool, slot, head, column, tiling)
                 tl.store(pointers, state, in_state)
 
         if reverse:
-            state, updates = reverse_step(state, tile, decay, chunks, number, values is not None, plan)
+            state, updates = reverse_step(state, tile, decay, chunks, number, values is not None, tiling)
             result = updates
         else:
-            state, updates, result = forward_step(state, tile, decay, chunks, number, out is not None, plan)
+            state, updates, result = forward_step(state, tile, decay, chunks, number, out is not None, tiling)
         if out is not None:
-            in_tile = present[None, :] & (column < plan.value_dim)[:, None]
+            in_tile = present[None, :] & (column < tiling.value_dim)[:, None]
             tl.store(
                 at(out, (row, token[None, :], head, column[:, None])), tl.where(live, result, 0.0), in_tile
             )
         if trail_updates is not None:
-            rows = scratch_rows(batch, row, token, head, plan)
-            targets = trail_updates + rows[None, :] * plan.padded_values + column[:, None]
-            store_operand(targets, plan.padded_values, updates, present[None, :])
+            rows = scratch_rows(batch, row, token, head, tiling)
+            targets = trail_updates + rows[None, :] * tiling.padded_values + column[:, None]
+            store_operand(targets, tiling.padded_values, updates, present[None, :])
     return state
 
 
 @triton.jit
 def state_tile(
-    states: View, slot: tl.tensor, head: tl.tensor, column: tl.tensor, plan: tl.constexpr
+    states: View, slot: tl.tensor, head: tl.tensor, column: tl.tensor, tiling: tl.constexpr
 ) -> tl.tuple:
     """Pointers to some columns of a state, as [value, key], and their mask."""
-    key = tl.arange(0, plan.key_tile)[None, :]
-    mask = (key < plan.key_dim) & (column[:, None] < plan.value_dim)
+    key = tl.arange(0, tiling.key_tile)[None, :]
+    mask = (key < tiling.key_dim) & (column[:, None] < tiling.value_dim)
     return at(states, (slot, head, key, column[:, None])), mask
 
 
@@ -148,11 +148,11 @@ def first_state(
     sequence: tl.tensor,
     head: tl.tensor,
     column: tl.tensor,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> tl.tensor:
-    state = tl.full([column.shape[0], plan.key_tile], 0, tl.float32)
+    state = tl.full([column.shape[0], tiling.key_tile], 0, tl.float32)
     if states is not None:
         slot, _live, resumes = find_slot(slots, sequence)
-        pointers, mask = state_tile(states, slot, head, column, plan)
+        pointers, mask = state_tile(states, slot, head, column, tiling)
         state = tl.load(pointers, only_if(resumes, mask), 0.0)
     return state

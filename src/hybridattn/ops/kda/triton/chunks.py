@@ -58,16 +58,16 @@ class Chunks(NamedTuple):
 
 
 def count_chunks(tokens: Tokens, shortest: int) -> int:
-    k, cu_seqlens, chunk = tokens.k, tokens.cu_seqlens, tokens.plan.chunk
+    k, cu_seqlens, chunk = tokens.k, tokens.cu_seqlens, tokens.tiling.chunk
     if cu_seqlens is None:
         return count_tiles(k, None, chunk) if k.shape[1] >= shortest else 0
     return k.shape[1] // chunk + min(count_sequences(k, cu_seqlens), k.shape[1] // max(shortest, 1))
 
 
 @triton.jit
-def first_chunk(batch: Batch, sequence: tl.tensor, shortest: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def first_chunk(batch: Batch, sequence: tl.tensor, shortest: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
     """Chunks are numbered like tiles, less the numbers of many sequences too short to be chunked."""
-    number = first_tile(batch, sequence, plan.chunk)
+    number = first_tile(batch, sequence, tiling.chunk)
     if batch.bounds is not None:
         _row, start, _length = sequence_span(batch, sequence)
         number -= tl.maximum(sequence - start // tl.maximum(shortest, 1), 0)
@@ -76,18 +76,18 @@ def first_chunk(batch: Batch, sequence: tl.tensor, shortest: tl.tensor, plan: tl
 
 def prepare_chunks(tokens: Tokens, shortest: int) -> Chunks:
     """Prepares the sequences of at least `shortest` tokens."""
-    k, plan = tokens.k, tokens.plan
-    count = max(count_chunks(tokens, shortest), 1), plan.heads
-    new_planes = partial(k.new_empty, *count, plan.planes, dtype=plan.plane_dtype)
+    k, tiling = tokens.k, tokens.tiling
+    count = max(count_chunks(tokens, shortest), 1), tiling.heads
+    new_planes = partial(k.new_empty, *count, tiling.planes, dtype=tiling.plane_dtype)
     chunks = Chunks(
-        new_planes(2 * plan.chunk, plan.key_tile),
-        new_planes(plan.chunk, plan.key_tile),
-        new_planes(2 * plan.chunk, plan.chunk),
-        k.new_empty(*count, plan.key_tile, dtype=torch.float32),
+        new_planes(2 * tiling.chunk, tiling.key_tile),
+        new_planes(tiling.chunk, tiling.key_tile),
+        new_planes(2 * tiling.chunk, tiling.chunk),
+        k.new_empty(*count, tiling.key_tile, dtype=torch.float32),
     )
-    programs = count_tiles(k, tokens.cu_seqlens, plan.chunk) * plan.heads
+    programs = count_tiles(k, tokens.cu_seqlens, tiling.chunk) * tiling.heads
     # The compiler would fuse other multiplies with adds in a packed batch, which changes bits.
-    options = {"num_warps": plan.chunk // BLOCK.value, "num_stages": 1, "enable_fp_fusion": False}
+    options = {"num_warps": tiling.chunk // BLOCK.value, "num_stages": 1, "enable_fp_fusion": False}
     launch(_prepare, programs, k.device, **tokens.arguments, **chunks._asdict(), shortest=shortest, **options)
     return chunks
 
@@ -127,14 +127,14 @@ def _add_level(
 
 
 @triton.jit
-def _slab_order(plan: tl.constexpr) -> tl.tuple:
+def _slab_order(tiling: tl.constexpr) -> tl.tuple:
     """The tokens and channels of a slab, as it is loaded and stored.
 
     In this order each thread loads the numbers that it holds in a tensor-core operand, so none passes through
     shared memory. Writing the channels as a quotient and a remainder makes Triton load four at a time.
     """
-    row, column = tl.arange(0, plan.chunk), tl.arange(0, SLAB)
-    token = row // 8 % (plan.chunk // BLOCK) * BLOCK + row // (plan.chunk // 2) * 8 + row % 8
+    row, column = tl.arange(0, tiling.chunk), tl.arange(0, SLAB)
+    token = row // 8 % (tiling.chunk // BLOCK) * BLOCK + row // (tiling.chunk // 2) * 8 + row % 8
     return token, column // 4 * 4 + column % 4
 
 
@@ -159,17 +159,17 @@ def _load_inputs(
     place: tl.tuple,
     token: tl.tensor,
     channel: tl.tensor,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> tl.tuple:
     """Queries, keys and gates as they are stored. Keys stand in for missing queries."""
     row, first, count, head = place
-    key_rows = (row, first + token, head // plan.group, token < count)
-    keys = load_rows(k, key_rows, channel, plan.key_dim, False)
-    queries = keys if q is None else load_rows(q, key_rows, channel, plan.key_dim, False)
+    key_rows = (row, first + token, head // tiling.group, token < count)
+    keys = load_rows(k, key_rows, channel, tiling.key_dim, False)
+    queries = keys if q is None else load_rows(q, key_rows, channel, tiling.key_dim, False)
     return (
         queries,
         keys,
-        load_rows(g, (row, first + token, head, token < count), channel, plan.key_dim, False),
+        load_rows(g, (row, first + token, head, token < count), channel, tiling.key_dim, False),
     )
 
 
@@ -188,45 +188,45 @@ def _prepare(
     solvers: tl.tensor,
     decays: tl.tensor,
     shortest: tl.int64,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
-    planes: tl.constexpr = plan.planes
-    levels: tl.constexpr = plan.levels
-    size: tl.constexpr = plan.chunk * plan.key_tile
-    in_blocks: tl.constexpr = (plan.chunk // BLOCK, BLOCK, SLAB)
+    planes: tl.constexpr = tiling.planes
+    levels: tl.constexpr = tiling.levels
+    size: tl.constexpr = tiling.chunk * tiling.key_tile
+    in_blocks: tl.constexpr = (tiling.chunk // BLOCK, BLOCK, SLAB)
     program = program_index()
-    head = program % plan.heads
-    sequence, offset = find_tile(batch, program // plan.heads, plan.chunk)
+    head = program % tiling.heads
+    sequence, offset = find_tile(batch, program // tiling.heads, tiling.chunk)
     row, start, length = sequence_span(batch, sequence)
     if (offset >= length) | (length < shortest):
         return
-    index = tl.arange(0, plan.chunk)
+    index = tl.arange(0, tiling.chunk)
     i, j = index[:, None], index[None, :]
-    place = (row, start + offset, tl.minimum(length - offset, plan.chunk).to(tl.int32), head)
-    number = (first_chunk(batch, sequence, shortest, plan) + offset // plan.chunk) * plan.heads + head
+    place = (row, start + offset, tl.minimum(length - offset, tiling.chunk).to(tl.int32), head)
+    number = (first_chunk(batch, sequence, shortest, tiling) + offset // tiling.chunk) * tiling.heads + head
     betas = tl.load(at(beta, (row, start + offset + index, head)), index < place[2], 0.0).to(tl.float32)
-    whole_q, whole_k, whole_g = _load_inputs(q, k, g, place, index, tl.arange(0, plan.key_tile), plan)
+    whole_q, whole_k, whole_g = _load_inputs(q, k, g, place, index, tl.arange(0, tiling.key_tile), tiling)
     whole_q, whole_k = whole_q.to(tl.float32), whole_k.to(tl.float32)
     key_factors, query_factors = inverse_norms(whole_k, l2norm), scale * inverse_norms(whole_q, l2norm)
     own_scores = tl.sum(whole_q * whole_k, 1) * query_factors * key_factors
     decay = decay_of(tl.sum(whole_g.to(tl.float32), 0))
-    tl.store(decays + number * plan.key_tile + tl.arange(0, plan.key_tile), decay)
+    tl.store(decays + number * tiling.key_tile + tl.arange(0, tiling.key_tile), decay)
 
-    zeros = tl.full([plan.chunk, plan.chunk], 0, tl.float32)
-    block_zeros = tl.full([plan.chunk // BLOCK, BLOCK, BLOCK], 0, tl.float32)
+    zeros = tl.full([tiling.chunk, tiling.chunk], 0, tl.float32)
+    block_zeros = tl.full([tiling.chunk // BLOCK, BLOCK, BLOCK], 0, tl.float32)
     across, within = (zeros, zeros), (block_zeros, block_zeros)
-    token, channel = _slab_order(plan)
+    token, channel = _slab_order(tiling)
     readers += number * (planes * 2 * size)
     writes += number * (planes * size)
-    ahead = _load_inputs(q, k, g, place, token, channel, plan)
-    for first in range(0, plan.key_tile, SLAB):
-        slab, ahead = ahead, _load_inputs(q, k, g, place, token, channel + first + SLAB, plan)
+    ahead = _load_inputs(q, k, g, place, token, channel, tiling)
+    for first in range(0, tiling.key_tile, SLAB):
+        slab, ahead = ahead, _load_inputs(q, k, g, place, token, channel + first + SLAB, tiling)
         keys, gates = (
             _from_slab_order(slab[1]) * key_factors[:, None],
             gate_operand(_from_slab_order(slab[2]), planes),
         )
         from_start, to_end = _decay_over(j <= i, gates), _decay_over(j > i, gates)
-        cells = token[:, None] * plan.key_tile + (first + channel)[None, :]
+        cells = token[:, None] * tiling.key_tile + (first + channel)[None, :]
         store_operand(readers + cells, 2 * size, _to_slab_order(-keys * from_start))
         store_operand(writes + cells, size, _to_slab_order(keys * betas[:, None] * to_end))
         queries = None
@@ -246,14 +246,14 @@ def _prepare(
     overlaps, scores = across
     weights = tl.where(j <= i, betas[None, :], 0.0)
     if per_head:  # The decay between two tokens is the same in all channels, so it needs no cuts.
-        head_gates = _load_inputs(None, k, g, place, index, tl.arange(0, 1), plan)[2]
+        head_gates = _load_inputs(None, k, g, place, index, tl.arange(0, 1), tiling)[2]
         weights *= _decay_over(j <= i, gate_operand(tl.where(i > j, head_gates, 0.0), planes))
     else:
         overlaps += on_diagonal(within[0])
         scores = tl.where(i == j, own_scores[:, None], scores + on_diagonal(within[1]))
-    area: tl.constexpr = plan.chunk * plan.chunk
-    solvers += number * (planes * 2 * area) + i * plan.chunk + j
-    inverse = invert(tl.where(j < i, overlaps * weights, 0.0), plan)
+    area: tl.constexpr = tiling.chunk * tiling.chunk
+    solvers += number * (planes * 2 * area) + i * tiling.chunk + j
+    inverse = invert(tl.where(j < i, overlaps * weights, 0.0), tiling)
     store_operand(solvers, 2 * area, inverse)
     if q is not None:
         answers = product(operand(scores * weights, planes), operand(inverse, planes))

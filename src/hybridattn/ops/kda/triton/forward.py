@@ -10,9 +10,9 @@ from hybridattn.backends.triton.pools import slots_of
 from hybridattn.backends.triton.views import aligned
 from hybridattn.ops.kda.call import Call, Results, UpdateCall, UpdateResults
 from hybridattn.ops.kda.triton.chunks import prepare_chunks
-from hybridattn.ops.kda.triton.plan import SHORTEST_CHUNKED
 from hybridattn.ops.kda.triton.scan import scan
 from hybridattn.ops.kda.triton.steps import replay_saved_chunks, step_short_sequences
+from hybridattn.ops.kda.triton.tiling import SHORTEST_CHUNKED
 from hybridattn.ops.kda.triton.tokens import Pass, tokens_of
 
 
@@ -36,12 +36,12 @@ def kda_update(call: UpdateCall, results: UpdateResults) -> None:
 def _run(call: Call | UpdateCall, run: Pass) -> None:
     tokens = tokens_of(call.tokens)
     longest = tokens.k.shape[1]
-    first_call = call.tokens.v.numel() > 0 and is_first_call(call, tokens.plan)
+    first_call = call.tokens.v.numel() > 0 and is_first_call(call, tokens.tiling)
     if first_call or tokens.cu_seqlens is not None or longest < SHORTEST_CHUNKED:
         step_short_sequences(tokens, run)
     if first_call or longest >= SHORTEST_CHUNKED:
         chunks = prepare_chunks(tokens, SHORTEST_CHUNKED)
-        may_split = first_call or longest >= tokens.plan.shortest_split
+        may_split = first_call or longest >= tokens.tiling.shortest_split
         scan(chunks, tokens, run, shortest=SHORTEST_CHUNKED, may_split=may_split)
         if run.slots.saved is not None:
             replay_saved_chunks(tokens, run)

@@ -37,10 +37,10 @@ def _double(inverse: tl.tensor, lower: tl.tensor, level: tl.constexpr, planes: t
 
 
 @triton.jit
-def invert(lower: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def invert(lower: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
     """`(I + lower)^-1` by block substitution, doubling the blocks. It forms no powers that must cancel."""
-    planes: tl.constexpr = 1 if plan.planes == 1 else 3  # Each level magnifies the errors of the last.
-    levels: tl.constexpr = plan.levels
+    planes: tl.constexpr = 1 if tiling.planes == 1 else 3  # Each level magnifies the errors of the last.
+    levels: tl.constexpr = tiling.levels
     index, blocks = tl.arange(0, BLOCK), _diagonal_blocks(lower)
     parted, _spans = cut_masks(0, BLOCK)
     inverse = tl.where(index[:, None] == index[None, :], 1.0, tl.where(parted, -blocks, 0.0))

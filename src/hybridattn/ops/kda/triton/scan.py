@@ -41,41 +41,41 @@ def scan(
     reverse: bool = False,
 ) -> None:
     """Scans sequences of at least `shortest` tokens. `may_split` is false if none can be long enough."""
-    plan, k = tokens.plan, tokens.k
+    tiling, k = tokens.tiling, tokens.k
     sequences = count_sequences(k, tokens.cu_seqlens)
-    stretches = count_tiles(k, tokens.cu_seqlens, plan.segment) if plan.segment else sequences
-    common = {"batch": tokens.batch, "slots": run.slots, "plan": plan}
+    stretches = count_tiles(k, tokens.cu_seqlens, tiling.segment) if tiling.segment else sequences
+    common = {"batch": tokens.batch, "slots": run.slots, "tiling": tiling}
 
     def launch_carry(function: Any, tiles: int, *, with_output: bool, **own: Any) -> None:
-        rows = 2 * plan.chunk if plan.stacked and with_output and not reverse else plan.chunk
+        rows = 2 * tiling.chunk if tiling.stacked and with_output and not reverse else tiling.chunk
         launch(
             function,
-            stretches * plan.heads * tiles,
+            stretches * tiling.heads * tiles,
             k.device,
-            readers=blocks_of(chunks.readers, rows, plan.bulk_loads),
-            writes=blocks_of(chunks.writes, plan.chunk, plan.bulk_loads),
-            solvers=blocks_of(chunks.solvers, rows, plan.bulk_loads),
+            readers=blocks_of(chunks.readers, rows, tiling.bulk_loads),
+            writes=blocks_of(chunks.writes, tiling.chunk, tiling.bulk_loads),
+            solvers=blocks_of(chunks.solvers, rows, tiling.bulk_loads),
             decays=chunks.decays,
             values=view(run.values),
             shortest=shortest,
             reverse=reverse,
             **common,
             **own,
-            num_warps=plan.scan_warps,
-            num_stages=plan.reverse_stages if reverse else plan.scan_stages,
+            num_warps=tiling.scan_warps,
+            num_stages=tiling.reverse_stages if reverse else tiling.scan_stages,
         )
 
     starts = None
-    if plan.segment:
+    if tiling.segment:
         count = k.shape[0] * k.shape[1] if may_split else 0
-        segments = (count // plan.segment + count // plan.shortest_split, plan.heads)
-        starts = k.new_empty(*segments, plan.padded_values, plan.key_tile, dtype=torch.float32)
+        segments = (count // tiling.segment + count // tiling.shortest_split, tiling.heads)
+        starts = k.new_empty(*segments, tiling.padded_values, tiling.key_tile, dtype=torch.float32)
         if may_split:
-            maps = starts.new_empty(*segments, plan.summary_tiles * plan.value_tile, plan.key_tile)
-            launch_carry(summarise, plan.summary_tiles, with_output=False, maps=maps)
+            maps = starts.new_empty(*segments, tiling.summary_tiles * tiling.value_tile, tiling.key_tile)
+            launch_carry(summarise, tiling.summary_tiles, with_output=False, maps=maps)
             launch(
                 chain,
-                sequences * plan.heads * plan.padded_values // 16,
+                sequences * tiling.heads * tiling.padded_values // 16,
                 k.device,
                 maps=maps,
                 starts=starts,
@@ -86,7 +86,7 @@ def scan(
             )
     launch_carry(
         _scan,
-        plan.value_tiles,
+        tiling.value_tiles,
         with_output=run.out is not None,
         starts=starts,
         out=view(run.out),
@@ -107,7 +107,7 @@ def _scan(
     batch: Batch,
     slots: Slots,
     shortest: tl.int64,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
     reverse: tl.constexpr,
     starts: tl.tensor | None,
     out: View | None,
@@ -117,29 +117,29 @@ def _scan(
     trail_updates: tl.tensor | None,
 ) -> None:
     program = program_index()
-    head = program // plan.value_tiles % plan.heads
-    number = program // (plan.value_tiles * plan.heads)
-    column = (program % plan.value_tiles).to(tl.int32) * plan.value_tile + tl.arange(0, plan.value_tile)
-    if plan.segment == 0:
+    head = program // tiling.value_tiles % tiling.heads
+    number = program // (tiling.value_tiles * tiling.heads)
+    column = (program % tiling.value_tiles).to(tl.int32) * tiling.value_tile + tl.arange(0, tiling.value_tile)
+    if tiling.segment == 0:
         sequence, begin = number, number * 0
         _row, _start, length = sequence_span(batch, sequence)
         end, is_last, idle = length, begin == 0, length < shortest
     else:
-        sequence, begin, end, length, segment, is_last = find_segment(batch, number, plan, reverse)
-        whole = length < plan.shortest_split
+        sequence, begin, end, length, segment, is_last = find_segment(batch, number, tiling, reverse)
+        whole = length < tiling.shortest_split
         end, is_last = tl.where(whole, length, end), is_last | whole
         idle = (length < shortest) | tl.where(whole, begin > 0, begin >= length)
     if idle:
         return
 
-    if plan.segment == 0:  # noqa: SIM114 (Triton drops the other branches only for a constant condition.)
-        state = first_state(first_states, slots, sequence, head, column, plan)
+    if tiling.segment == 0:  # noqa: SIM114 (Triton drops the other branches only for a constant condition.)
+        state = first_state(first_states, slots, sequence, head, column, tiling)
     elif whole:
-        state = first_state(first_states, slots, sequence, head, column, plan)
+        state = first_state(first_states, slots, sequence, head, column, tiling)
     else:
         # Even the first segment starts from a copy: the last one may already have written the pool.
-        rows = (segment * plan.heads + head) * plan.padded_values + column[:, None]
-        state = tl.load(starts + rows * plan.key_tile + tl.arange(0, plan.key_tile)[None, :])
+        rows = (segment * tiling.heads + head) * tiling.padded_values + column[:, None]
+        state = tl.load(starts + rows * tiling.key_tile + tl.arange(0, tiling.key_tile)[None, :])
     stretch = Stretch(sequence, begin, end, head, column)
     state = carry(
         state,
@@ -149,7 +149,7 @@ def _scan(
         batch,
         slots,
         shortest,
-        plan,
+        tiling,
         reverse,
         out=out,
         pool=last_states,
@@ -158,6 +158,6 @@ def _scan(
     )
     if last_states is not None:
         slot, live, _resumes = find_slot(slots, sequence)
-        pointers, mask = state_tile(last_states, slot, head, column, plan)
+        pointers, mask = state_tile(last_states, slot, head, column, tiling)
         tl.debug_barrier()  # Every warp has read the slot before any writes it.
         tl.store(pointers, state, only_if(live & is_last, mask))

@@ -22,21 +22,21 @@ from hybridattn.ops.kda.triton.carry import Stretch, carry, first_state
 
 
 @triton.jit
-def _first_segment(batch: Batch, row: tl.tensor, start: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def _first_segment(batch: Batch, row: tl.tensor, start: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
     """Where a split sequence's maps and start states begin. Sequences that are not split take no room."""
     position = row * unseal(batch.tokens) + start
-    return position // plan.segment + position // plan.shortest_split
+    return position // tiling.segment + position // tiling.shortest_split
 
 
 @triton.jit
-def find_segment(batch: Batch, number: tl.tensor, plan: tl.constexpr, reverse: tl.constexpr) -> tl.tuple:
+def find_segment(batch: Batch, number: tl.tensor, tiling: tl.constexpr, reverse: tl.constexpr) -> tl.tuple:
     """A segment's sequence and tokens, its index in the order of the scan, and whether it is scanned last."""
-    sequence, begin = find_tile(batch, number, plan.segment)
+    sequence, begin = find_tile(batch, number, tiling.segment)
     row, start, length = sequence_span(batch, sequence)
-    last = (length - 1) // plan.segment
-    order = last - begin // plan.segment if reverse else begin // plan.segment
-    end = tl.minimum(begin + plan.segment, length)
-    return sequence, begin, end, length, _first_segment(batch, row, start, plan) + order, order == last
+    last = (length - 1) // tiling.segment
+    order = last - begin // tiling.segment if reverse else begin // tiling.segment
+    end = tl.minimum(begin + tiling.segment, length)
+    return sequence, begin, end, length, _first_segment(batch, row, start, tiling) + order, order == last
 
 
 @kernel
@@ -49,20 +49,22 @@ def summarise(
     batch: Batch,
     slots: Slots,
     shortest: tl.int64,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
     reverse: tl.constexpr,
     maps: tl.tensor,
 ) -> None:
     """Stores each segment's map, transposed: first what it writes, then its transition."""
     program = program_index()
-    head = program // plan.summary_tiles % plan.heads
-    number = program // (plan.summary_tiles * plan.heads)
-    sequence, begin, end, length, segment, is_last = find_segment(batch, number, plan, reverse)
-    if (length < plan.shortest_split) | (begin >= length) | is_last:
+    head = program // tiling.summary_tiles % tiling.heads
+    number = program // (tiling.summary_tiles * tiling.heads)
+    sequence, begin, end, length, segment, is_last = find_segment(batch, number, tiling, reverse)
+    if (length < tiling.shortest_split) | (begin >= length) | is_last:
         return
-    column = (program % plan.summary_tiles).to(tl.int32) * plan.value_tile + tl.arange(0, plan.value_tile)
-    key = tl.arange(0, plan.key_tile)[None, :]
-    state = tl.where(column[:, None] - plan.padded_values == key, 1.0, 0.0)
+    column = (program % tiling.summary_tiles).to(tl.int32) * tiling.value_tile + tl.arange(
+        0, tiling.value_tile
+    )
+    key = tl.arange(0, tiling.key_tile)[None, :]
+    state = tl.where(column[:, None] - tiling.padded_values == key, 1.0, 0.0)
     stretch = Stretch(sequence, begin, end, head, column)
     state = carry(
         state,
@@ -72,11 +74,11 @@ def summarise(
         batch,
         slots,
         shortest,
-        plan,
+        tiling,
         reverse,
     )
-    rows = (segment * plan.heads + head) * (plan.summary_tiles * plan.value_tile) + column[:, None]
-    tl.store(maps + rows * plan.key_tile + key, state)
+    rows = (segment * tiling.heads + head) * (tiling.summary_tiles * tiling.value_tile) + column[:, None]
+    tl.store(maps + rows * tiling.key_tile + key, state)
 
 
 @kernel
@@ -86,32 +88,32 @@ def chain(
     first_states: View | None,
     batch: Batch,
     slots: Slots,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
     """Applies a sequence's maps in turn, to 16 columns, and stores the state before each segment."""
-    tiles: tl.constexpr = plan.padded_values // 16
-    map_size: tl.constexpr = plan.summary_tiles * plan.value_tile * plan.key_tile
-    state_size: tl.constexpr = plan.padded_values * plan.key_tile
+    tiles: tl.constexpr = tiling.padded_values // 16
+    map_size: tl.constexpr = tiling.summary_tiles * tiling.value_tile * tiling.key_tile
+    state_size: tl.constexpr = tiling.padded_values * tiling.key_tile
     program = program_index()
-    sequence, head = program // (tiles * plan.heads), program // tiles % plan.heads
+    sequence, head = program // (tiles * tiling.heads), program // tiles % tiling.heads
     row, start, length = sequence_span(batch, sequence)
-    if length < plan.shortest_split:
+    if length < tiling.shortest_split:
         return
     column = (program % tiles).to(tl.int32) * 16 + tl.arange(0, 16)
-    key, rows = tl.arange(0, plan.key_tile)[None, :], column[:, None] * plan.key_tile
-    first = _first_segment(batch, row, start, plan) * plan.heads + head
+    key, rows = tl.arange(0, tiling.key_tile)[None, :], column[:, None] * tiling.key_tile
+    first = _first_segment(batch, row, start, tiling) * tiling.heads + head
     maps += first * map_size
     starts += first * state_size
-    tl.store(starts + rows + key, first_state(first_states, slots, sequence, head, column, plan))
-    for _segment in range((length - 1) // plan.segment):
+    tl.store(starts + rows + key, first_state(first_states, slots, sequence, head, column, tiling))
+    for _segment in range((length - 1) // tiling.segment):
         # A whole transition may not fit in shared memory, so the state is read back in slabs.
         tl.debug_barrier()
         state = tl.load(maps + rows + key)
-        for slab in range(0, plan.key_tile, plan.chain_slab):
-            inner = slab + tl.arange(0, plan.chain_slab)
-            transition = tl.load(maps + state_size + inner[:, None] * plan.key_tile + key)
-            before = operand(tl.load(starts + rows + inner[None, :]), plan.planes)
-            state += product(before, operand(transition, plan.planes))
-        maps += plan.heads * map_size
-        starts += plan.heads * state_size
+        for slab in range(0, tiling.key_tile, tiling.chain_slab):
+            inner = slab + tl.arange(0, tiling.chain_slab)
+            transition = tl.load(maps + state_size + inner[:, None] * tiling.key_tile + key)
+            before = operand(tl.load(starts + rows + inner[None, :]), tiling.planes)
+            state += product(before, operand(transition, tiling.planes))
+        maps += tiling.heads * map_size
+        starts += tiling.heads * state_size
         tl.store(starts + rows + key, state)

@@ -9,7 +9,7 @@ from hybridattn.backends.triton.batches import Batch, count_sequences, count_til
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index
 from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot
 from hybridattn.backends.triton.views import View, at, only_if, view
-from hybridattn.ops.kda.triton.plan import SHORTEST_CHUNKED
+from hybridattn.ops.kda.triton.tiling import SHORTEST_CHUNKED
 from hybridattn.ops.kda.triton.tokens import NORM_EPSILON, Pass, Tokens, decay_terms
 
 
@@ -30,15 +30,15 @@ def step_short_sequences(tokens: Tokens, run: Pass) -> None:
 
 def replay_saved_chunks(tokens: Tokens, run: Pass) -> None:
     """Fills the save slots of chunked sequences, from the states that the scan left in `replay_slot`."""
-    chunks = count_tiles(tokens.k, tokens.cu_seqlens, tokens.plan.chunk)
+    chunks = count_tiles(tokens.k, tokens.cu_seqlens, tokens.tiling.chunk)
     _launch(_replay, chunks, tokens, run, pool=view(run.last_states))
 
 
 def _launch(function: Any, stretches: int, tokens: Tokens, run: Pass, **own: Any) -> None:
-    plan = tokens.plan
+    tiling = tokens.tiling
     launch(
         function,
-        stretches * (plan.heads * cdiv(plan.value_dim, plan.step_tile)),
+        stretches * (tiling.heads * cdiv(tiling.value_dim, tiling.step_tile)),
         tokens.k.device,
         **tokens.arguments,
         v=view(run.values),
@@ -55,14 +55,14 @@ def replay_slot(slots: Slots, row: tl.tensor, token: tl.tensor, mask: tl.tensor)
 
 
 @triton.jit
-def _locate(plan: tl.constexpr) -> tl.tuple:
+def _locate(tiling: tl.constexpr) -> tl.tuple:
     """This program's sequence or chunk; its head, keys and columns of the state; and the mask of those."""
-    tiles: tl.constexpr = (plan.value_dim + plan.step_tile - 1) // plan.step_tile
+    tiles: tl.constexpr = (tiling.value_dim + tiling.step_tile - 1) // tiling.step_tile
     program = program_index()
-    key = tl.arange(0, plan.key_tile)
-    column = (program % tiles).to(tl.int32) * plan.step_tile + tl.arange(0, plan.step_tile)
-    mask = (key < plan.key_dim)[:, None] & (column < plan.value_dim)[None, :]
-    return program // (tiles * plan.heads), (program // tiles % plan.heads, key, column), mask
+    key = tl.arange(0, tiling.key_tile)
+    column = (program % tiles).to(tl.int32) * tiling.step_tile + tl.arange(0, tiling.step_tile)
+    mask = (key < tiling.key_dim)[:, None] & (column < tiling.value_dim)[None, :]
+    return program // (tiles * tiling.heads), (program // tiles % tiling.heads, key, column), mask
 
 
 @triton.jit
@@ -72,8 +72,8 @@ def _cells(states: View, slot: tl.tensor, cells: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _load_key(tensor: View, index: tl.tuple, l2norm: tl.constexpr, plan: tl.constexpr) -> tl.tensor:
-    vector = tl.load(at(tensor, index), index[3] < plan.key_dim, 0.0).to(tl.float32)
+def _load_key(tensor: View, index: tl.tuple, l2norm: tl.constexpr, tiling: tl.constexpr) -> tl.tensor:
+    vector = tl.load(at(tensor, index), index[3] < tiling.key_dim, 0.0).to(tl.float32)
     if l2norm:
         vector *= tl.rsqrt(tl.sum(vector * vector, 0) + NORM_EPSILON)
     return vector
@@ -88,13 +88,13 @@ def _step(
     g: View,
     beta: View,
     l2norm: tl.constexpr,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> tl.tensor:
     row, token, head, key, column = place
-    keys = _load_key(k, (row, token, head // plan.group, key), l2norm, plan)
-    values = tl.load(at(v, (row, token, head, column)), column < plan.value_dim, 0.0).to(tl.float32)
+    keys = _load_key(k, (row, token, head // tiling.group, key), l2norm, tiling)
+    values = tl.load(at(v, (row, token, head, column)), column < tiling.value_dim, 0.0).to(tl.float32)
     strength = tl.load(at(beta, (row, token, head))).to(tl.float32)
-    gates = tl.load(at(g, (row, token, head, key)), key < plan.key_dim, 0.0).to(tl.float32)
+    gates = tl.load(at(g, (row, token, head, key)), key < tiling.key_dim, 0.0).to(tl.float32)
     # A decay that was rounded first would err the same way at every token.
     leading, rest = decay_terms(gates)
     state = tl.fma(state, leading[:, None], state * rest[:, None])
@@ -119,9 +119,9 @@ def _decode(
     has_first: tl.int64,
     slots: Slots,
     shortest_chunked: tl.int64,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
-    sequence, cells, in_state = _locate(plan)
+    sequence, cells, in_state = _locate(tiling)
     head, key, column = cells
     row, start, length = sequence_span(batch, sequence)
     if length >= shortest_chunked:
@@ -130,11 +130,11 @@ def _decode(
     state = tl.load(_cells(first_states, slot, cells), only_if(resumes & (has_first != 0), in_state), 0.0)
     for offset in range(length):
         token = start + offset
-        state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, plan)
+        state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, tiling)
         if q is not None:
-            queries = _load_key(q, (row, token, head // plan.group, key), l2norm, plan)
+            queries = _load_key(q, (row, token, head // tiling.group, key), l2norm, tiling)
             result = tl.where(live, scale * tl.sum(queries[:, None] * state, 0), 0.0)
-            tl.store(at(out, (row, token, head, column)), result, column < plan.value_dim)
+            tl.store(at(out, (row, token, head, column)), result, column < tiling.value_dim)
         if slots.saved is not None:
             saved = saved_slot(slots, row, token, live)
             tl.store(_cells(last_states, saved, cells), state, only_if(saved >= 0, in_state))
@@ -156,22 +156,22 @@ def _replay(
     pool: View,
     slots: Slots,
     shortest_chunked: tl.int64,
-    plan: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
-    number, cells, in_state = _locate(plan)
+    number, cells, in_state = _locate(tiling)
     head, key, column = cells
-    sequence, begin = find_tile(batch, number, plan.chunk)
+    sequence, begin = find_tile(batch, number, tiling.chunk)
     row, start, length = sequence_span(batch, sequence)
     _slot, live, _resumes = find_slot(slots, sequence)
-    offsets = begin + tl.arange(0, plan.chunk)
+    offsets = begin + tl.arange(0, tiling.chunk)
     present = only_if(live & (length >= shortest_chunked), offsets < length)
     slot = replay_slot(slots, row, start + offsets, present)
     if slot < 0:
         return
     state = tl.load(_cells(pool, slot, cells), in_state, 0.0)
     tl.debug_barrier()  # Every warp has read the slot before any writes it.
-    for offset in range(tl.minimum(length - begin, plan.chunk)):
+    for offset in range(tl.minimum(length - begin, tiling.chunk)):
         token = start + begin + offset
-        state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, plan)
+        state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, tiling)
         saved = saved_slot(slots, row, token, live)
         tl.store(_cells(pool, saved, cells), state, only_if(saved >= 0, in_state))

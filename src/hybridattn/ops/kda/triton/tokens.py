@@ -10,7 +10,7 @@ from hybridattn.backends.triton.batches import Batch, batch_of
 from hybridattn.backends.triton.pools import Slots
 from hybridattn.backends.triton.views import View, aligned, at, repeated, unseal, view
 from hybridattn.ops.kda import call
-from hybridattn.ops.kda.triton.plan import Plan, plan_for
+from hybridattn.ops.kda.triton.tiling import Tiling, tiling_for
 
 NORM_EPSILON = tl.constexpr(1e-6)
 
@@ -21,7 +21,7 @@ class Tokens(NamedTuple):
     k: Tensor  # which gives the device, and the batch's [B,T] axes
     cu_seqlens: Tensor | None
     batch: Batch
-    plan: Plan
+    tiling: Tiling
     arguments: dict[str, Any]  # by name, for each kernel that reads keys and gates
 
 
@@ -38,7 +38,7 @@ class Pass(NamedTuple):
 def tokens_of(given: call.Tokens) -> Tokens:
     k, g, beta = given.k, given.g, given.beta
     assert g is not None and beta is not None
-    plan, batch, per_head = plan_for(k, given.v), batch_of(k, given.cu_seqlens), g.ndim == 3
+    tiling, batch, per_head = tiling_for(k, given.v), batch_of(k, given.cu_seqlens), g.ndim == 3
     arguments = {
         "q": None if given.q is None else view(aligned(given.q)),
         "k": view(aligned(k)),
@@ -48,9 +48,9 @@ def tokens_of(given: call.Tokens) -> Tokens:
         "scale": given.scale,
         "l2norm": given.qk_l2norm,
         "per_head": per_head,
-        "plan": plan,
+        "tiling": tiling,
     }
-    return Tokens(k, given.cu_seqlens, batch, plan, arguments)
+    return Tokens(k, given.cu_seqlens, batch, tiling, arguments)
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def decay_of(log_decay: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scratch_rows(
-    batch: Batch, row: tl.tensor, token: tl.tensor, head: tl.tensor, plan: tl.constexpr
+    batch: Batch, row: tl.tensor, token: tl.tensor, head: tl.tensor, tiling: tl.constexpr
 ) -> tl.tensor:
     """The index of the first plane of each token in a contiguous [B,T,HV,planes,...] tensor."""
-    return ((row * unseal(batch.tokens) + token) * plan.heads + head) * plan.planes
+    return ((row * unseal(batch.tokens) + token) * tiling.heads + head) * tiling.planes

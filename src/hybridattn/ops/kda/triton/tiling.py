@@ -17,7 +17,7 @@ MOST_PROGRAMS_TO_SPLIT = 32
 FEWEST_SEGMENTS = 4
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     """What is compiled into the kernels. Nothing here depends on a length or on the batch."""
 
     heads: int  # value heads
@@ -50,15 +50,15 @@ class Plan(NamedTuple):
         return torch.float32 if self.planes == 1 else torch.bfloat16
 
 
-def plan_for(k: Tensor, v: Tensor) -> Plan:
+def tiling_for(k: Tensor, v: Tensor) -> Tiling:
     key_heads, key_dim, heads, value_dim = map(int, (*k.shape[2:], *v.shape[2:]))
-    return choose_plan(key_heads, key_dim, heads, value_dim, k.dtype, describe(k.device))
+    return choose_tiling(key_heads, key_dim, heads, value_dim, k.dtype, describe(k.device))
 
 
 @cache
-def choose_plan(
+def choose_tiling(
     key_heads: int, key_dim: int, heads: int, value_dim: int, dtype: torch.dtype, device: Device
-) -> Plan:
+) -> Tiling:
     if key_dim > WIDEST_KEY:
         raise ValueError(f"k has {key_dim} channels, but the Triton kernels take at most {WIDEST_KEY}")
     planes = 1 if dtype is torch.float32 else 2
@@ -76,7 +76,7 @@ def choose_plan(
         # Warp-group products read a stage while later ones load; older instructions copy it to registers.
         return min(buffers + (device.architecture not in range(90, 120)), 3)
 
-    return Plan(
+    return Tiling(
         heads=heads,
         group=heads // key_heads,
         key_dim=key_dim,
