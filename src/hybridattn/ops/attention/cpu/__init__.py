@@ -40,7 +40,6 @@ _BACKWARD = Kernel(
 
 
 def attend(call: Attention, results: Attended) -> None:
-
     _FORWARD(call, results, size=job_size(call))
 
 
