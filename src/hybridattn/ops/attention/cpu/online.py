@@ -25,7 +25,7 @@ from hybridattn.backends.cpu.language import (
 )
 from hybridattn.backends.cpu.maths import LOG2_E, exp2
 from hybridattn.backends.cpu.matmul import paired_fma
-from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.target import BF16_DOT, LANES
 from hybridattn.backends.cpu.team import spread_stride
 from hybridattn.backends.cpu.vectors import (
     WORDS,
@@ -172,7 +172,7 @@ def exponentiate(
         first = exp2(fma(load(scores[2 * pair]) - maxima, splat(rate), splat(gain)))
         second = exp2(fma(load(scores[2 * pair + 1]) - maxima, splat(rate), splat(gain)))
         total = total + first + second
-        if in_pairs:
+        if BF16_DOT and in_pairs:
             rounded = round_to_pairs(first, second)
             store(scores[pair], rounded)
             divisor = paired_fma(rounded, _pairs_of_ones(), divisor)
