@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+import peft
 import pytest
 import torch
 import transformers
@@ -94,6 +95,14 @@ def test_a_padded_pack(name):
         patched(ids, position_ids=positions, attention_mask=mask)
 
 
+def test_a_pack_is_found_where_an_adapter_calls_the_forward_itself():
+    stock, patched = (model.model for model in build_pair("qwen3_5"))
+    adapted = peft.get_peft_model(patched, peft.LoraConfig(target_modules=["q_proj"]))
+    ids = prompts(1)
+    packed = adapted(ids, position_ids=POSITIONS).last_hidden_state
+    assert_same(packed[:, FIRST:], stock(ids[:, FIRST:]).last_hidden_state)
+
+
 def image_positions():
     """An image of 2 x 3 tokens, text, another image, and text."""
     image = torch.stack(torch.meshgrid(*map(torch.arange, (1, 2, 3)), indexing="ij")).flatten(1)
@@ -129,6 +138,8 @@ def test_a_pack_is_refused_where_it_would_leak():
     ids = prompts(1)
     with pytest.raises(ValueError, match="cannot share a cache"):
         patched(ids, position_ids=POSITIONS, cache=transformers.DynamicCache(config=patched.config))
+    with pytest.raises(ValueError, match="not causal"):
+        patched(ids, position_ids=POSITIONS, is_causal=False)
     with pytest.raises(RuntimeError, match="cannot be kept apart"):
         torch.vmap(lambda x: patched(ids, position_ids=x, use_cache=False).logits)(POSITIONS[None])
 

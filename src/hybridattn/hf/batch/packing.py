@@ -23,7 +23,8 @@ def is_continuous_batch(keywords: dict[str, Any]) -> bool:
 
 def stated_bounds(keywords: dict[str, Any], batch: int, tokens: int) -> list[int] | None:
     """The bounds in `cu_seq_lens_q`, or else in `seq_idx`."""
-    stated, numbers = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
+    stated = keywords.get("cu_seq_lens_q")
+    numbers: Any = keywords.get("seq_idx")
     if (stated is None and numbers is None) or is_continuous_batch(keywords):
         return None
     if stated is None:

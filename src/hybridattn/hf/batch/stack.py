@@ -2,10 +2,10 @@
 
 import inspect
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hybridattn.hf import allowed
 from hybridattn.hf.allowed import STEP
@@ -24,7 +24,7 @@ _HOOK = "hybridattn"  # its key among the stack's hooks
 
 
 class Stack(Patch):
-    """A forward pre-hook, so that it runs whoever wraps the forward. It keeps nothing of a call."""
+    """Runs as a hook, since others may replace the forward, and as the forward, since PEFT calls no hooks."""
 
     @staticmethod
     def kind_of(module: Any) -> str | None:
@@ -37,12 +37,23 @@ class Stack(Patch):
         self.survey = Survey(stack)
 
     def attach(self, attributes: dict[str, Any]) -> None:
+        if not has_own_forward(cast(nn.Module, self.module())):
+            super().attach(attributes)
         attributes["_forward_pre_hooks"][_HOOK] = prepare_step
         attributes["_forward_pre_hooks_with_kwargs"][_HOOK] = True
 
     def detach(self, attributes: dict[str, Any]) -> None:
+        super().detach(attributes)
         for hooks in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
             attributes[hooks].pop(_HOOK, None)
+
+    def why_stock(self, module: Any) -> str | None:
+        return None  # Packed samples must be found under any mode.
+
+    def forward(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if STEP not in kwargs and patch_of(stack) is self:
+            args, kwargs = prepare_step(stack, args, kwargs) or (args, kwargs)
+        return self.stock(stack, *args, **kwargs)
 
 
 def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,6 +92,8 @@ def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         kwargs["attention_mask"], step.mask_skipped = _stand_in_mask(step, inputs.device), True
         _find_windows(survey, config, step)
     elif step.bounds is not None:
+        if not causal and kwargs.get("attention_mask") is None:
+            raise ValueError("packed sequences would leak through attention that is not causal")
         _separate_stock_layers(survey, step, kwargs, inputs.device)
     return args[:1], kwargs
 
