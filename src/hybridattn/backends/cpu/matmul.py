@@ -75,7 +75,7 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Valu
     """total + a * b. If `paired`, each lane holds two bfloat16, and both products are added."""
     if not paired:
         return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, total)
-    if target.has("avx512bf16"):
+    if target.BF16_DOT and target.has("avx512bf16"):
         a, b = (builder.bitcast(x, ir.VectorType(_BFloat(), 2 * LANES)) for x in (a, b))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, total, a, b)
     for extract, operand in ((builder.and_, -1 << 16), (builder.shl, 16)):
