@@ -19,6 +19,33 @@ _SPLIT_PAIR = tl.constexpr("""{
     sub.f32 odd, $3, odd;
     cvt.rn.bf16x2.f32 $1, odd, even;
 }""")
+_ROUNDED = tl.constexpr("=&r,=&r,=&r,r,r")  # a pair, then its numbers in float32, from two inputs
+_ROUND_BFLOAT16 = tl.constexpr(
+    "cvt.rn.bf16x2.f32 $0, $4, $3; shl.b32 $1, $0, 16; and.b32 $2, $0, 0xffff0000;"
+)
+_ROUND_FLOAT16 = tl.constexpr("""{
+    .reg .b16 even, odd;
+    cvt.rn.f16x2.f32 $0, $4, $3;
+    mov.b32 {even, odd}, $0;
+    cvt.f32.f16 $1, even;
+    cvt.f32.f16 $2, odd;
+}""")
+
+
+@triton.jit
+def round_and_widen(tile: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """A product's float32 result in a 16-bit `dtype`, and those rounded numbers in float32 again."""
+    if _INTERPRETED:
+        result = tile.to(dtype), tile.to(dtype).to(tl.float32)
+    elif dtype == tl.bfloat16:
+        result = tl.inline_asm_elementwise(
+            _ROUND_BFLOAT16, _ROUNDED, [tile], (tl.bfloat16, tl.float32), True, 2
+        )
+    else:
+        result = tl.inline_asm_elementwise(
+            _ROUND_FLOAT16, _ROUNDED, [tile], (tl.float16, tl.float32), True, 2
+        )
+    return result
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from hybridattn.backends.triton.activations import LOG2_E
+from hybridattn.backends.triton.operands import round_and_widen
 from hybridattn.backends.triton.views import at, only_if
 from hybridattn.ops.attention.triton.scores import find_query_tile, queries_at
 from hybridattn.ops.attention.triton.tiling import Tiling
@@ -107,9 +108,10 @@ def weigh(scores: tl.tensor, softmax: Softmax, scale: tl.tensor, dtype: tl.const
     anchor, factor = tl.where(peak == -float("inf"), 0.0, peak), scale * LOG2_E
     weights, kept = tl.exp2((scores - anchor[:, None]) * factor), tl.exp2((softmax.peak - anchor) * factor)
     mass = softmax.mass * kept + tl.sum(weights, 1)
-    rounded, rounded_mass = weights.to(dtype), mass
+    rounded, rounded_mass = weights, mass
     if dtype != tl.float32:
-        rounded_mass = softmax.rounded_mass * kept + tl.sum(rounded.to(tl.float32), 1)
+        rounded, widened = round_and_widen(weights, dtype)
+        rounded_mass = softmax.rounded_mass * kept + tl.sum(widened, 1)
     return rounded, kept, Softmax(peak, mass, rounded_mass)
 
 
