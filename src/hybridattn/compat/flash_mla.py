@@ -72,7 +72,7 @@ def flash_mla_with_kvcache(
         raise ValueError("extra_k_cache and extra_indices_in_kvcache must be given together")
     if extra_topk_length is not None and extra_k_cache is None:
         raise ValueError("extra_topk_length needs extra_k_cache")
-    options = {"scale": scale, "causal": causal, "return_lse": True}
+    options: dict[str, Any] = {"scale": scale, "causal": causal, "return_lse": True}
 
     if indices is None:
         if extra_k_cache is not None or topk_length is not None:
