@@ -162,3 +162,13 @@ def test_a_compiled_call_with_a_mask_stays_one_graph_and_refuses_a_pack():
     assert_same(compiled(ids, position_ids=torch.arange(22)[None], **inputs).logits, stock(ids).logits)
     with pytest.raises(RuntimeError, match="cannot be kept apart"):
         compiled(ids, position_ids=POSITIONS, **inputs)
+
+
+def test_a_compiled_hybrid_refuses_a_pack_that_only_its_mask_marks():
+    stock, patched = build_pair("qwen3_5")
+    compiled, ids = torch.compile(patched, backend="eager", fullgraph=True), prompts(1)
+    causal = torch.ones(1, 1, 22, 22, dtype=torch.bool).tril()
+    assert_same(compiled(ids, attention_mask=causal, use_cache=False).logits, stock(ids).logits)
+    causal[..., 12:, :12] = False
+    with pytest.raises(RuntimeError, match="cannot be kept apart"):
+        compiled(ids, attention_mask=causal, use_cache=False)

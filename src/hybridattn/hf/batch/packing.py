@@ -88,16 +88,16 @@ def implied_bounds(keywords: dict[str, Any], batch: int, tokens: int, *, cached:
 
 def block_bounds(mask: Tensor, batch: int, tokens: int) -> list[int] | None:
     """The bounds of a block-diagonal 4-D mask: no later query sees a key before a sample's start."""
-    if mask.shape[-2:] != (tokens, tokens) or torch.compiler.is_compiling() or not _is_readable(mask):
+    if mask.shape[-2:] != (tokens, tokens):
         return None
     seen = (mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask != 0).any(1)
     real = seen.diagonal(dim1=1, dim2=2)
-    first = seen.view(torch.uint8).argmax(2).masked_fill(~real, tokens)
+    first = seen.to(torch.uint8).argmax(2).masked_fill(~real, tokens)
     reach = first.flip(1).cummin(1).values.flip(1)
     # transformers may let a padding token on the left see everything, but no later token sees it.
     attended = real & ~seen[:, :, -1]
     starts = real & (reach >= torch.arange(tokens, device=mask.device)) & (attended.cumsum(1) > attended)
-    return _read(starts.expand(batch, -1))
+    return _read(starts.expand(batch, -1), in_graph=True)
 
 
 def _restarts(axes: Tensor, real: Tensor | None) -> Tensor:
