@@ -48,6 +48,23 @@ def test_a_whole_model_is_checked_before_it_is_timed(load, model, monkeypatch):
         whole_models.measure(case, ["patched"], None, patience=0)
 
 
+def test_the_engine_is_checked_before_it_is_timed(load, model):
+    benchmark = load("engine")
+    sizes = benchmark.Sizes(prompt=3, answer=3, history=200, requests=20)
+    engine = hybridattn.Engine(model, pages=256, max_sequences=benchmark.CHATS)
+    benchmark.check(engine)
+    assert all(rate > 0 for rate in benchmark.one_and_many(engine, sizes).values())
+    assert benchmark.second_turn(engine, sizes)["reused"] == 192
+    assert benchmark.leaks(engine, sizes)["leaked"] == 0
+
+    def spoil(_module, _inputs, keywords, out):
+        return -8 * out if type(keywords.get("cache")).__name__ == "ServedCache" else out
+
+    model.model.layers[0].linear_attn.register_forward_hook(spoil, with_kwargs=True)
+    with pytest.raises(SystemExit, match="the engine is wrong"):
+        benchmark.check(engine)
+
+
 @pytest.mark.parametrize("sizes", [{"cached": 5}, {"batch": 2, "training": True}])
 def test_the_sweep_times_only_right_results(load, model, monkeypatch, sizes):
     sweep = load("model_sweep")

@@ -1,9 +1,10 @@
 """The serving cache of hybrid models: pages, windows, recurrent states, prefix reuse and rollback."""
 
 from hybridattn.cache.batch import Batch, LayerCache, RowLayout
-from hybridattn.cache.errors import CacheFullError, OutOfPagesError, OutOfSlotsError
+from hybridattn.cache.errors import CacheFullError, OutOfPagesError, OutOfSlotsError, SavedSequenceError
 from hybridattn.cache.hybrid import HybridCache, Usage
 from hybridattn.cache.parts import DraftLog, LayerSpec, LayerStore, PagedRows, Slot, Spec
+from hybridattn.cache.saved import SavedSequence
 from hybridattn.cache.sizes import Footprint
 from hybridattn.cache.storage import (
     DeltaSpec,
@@ -35,6 +36,8 @@ __all__ = [
     "OutOfSlotsError",
     "PagedRows",
     "RowLayout",
+    "SavedSequence",
+    "SavedSequenceError",
     "Slot",
     "Spec",
     "Usage",

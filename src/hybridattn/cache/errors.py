@@ -1,4 +1,4 @@
-"""What the cache raises when it has no room."""
+"""What the cache raises when it has no room, or cannot take a saved sequence."""
 
 
 class CacheFullError(RuntimeError):
@@ -11,3 +11,7 @@ class OutOfPagesError(CacheFullError):
 
 class OutOfSlotsError(CacheFullError):
     """The cache already holds `max_sequences` sequences."""
+
+
+class SavedSequenceError(ValueError):
+    """A saved sequence is damaged, or from another model or kind of cache. Nothing has changed."""

@@ -11,10 +11,12 @@ import torch
 
 from hybridattn.cache.batch import Batch
 from hybridattn.cache.checkpoints import Checkpoints
+from hybridattn.cache.export import check_fit, copy_in, copy_out
 from hybridattn.cache.journal import Journal, WatchedExit
 from hybridattn.cache.parts import Spec, check_count
 from hybridattn.cache.prefix import PagePool
 from hybridattn.cache.rollback import count_drafts, rollback_tasks
+from hybridattn.cache.saved import SavedSequence
 from hybridattn.cache.sequences import Reuse, Sequences, Tokens, read_tokens
 from hybridattn.cache.sizes import Sizes
 from hybridattn.cache.step import Step
@@ -117,8 +119,7 @@ class HybridCache:
         sequences, checkpoints = self._sequences, self._checkpoints
         pages = self._pool.match(tokens[:-1], namespace)
         fork = Fork(len(pages), len(self._pool.published[pages[-1]].children) if pages else 0)
-        while self._sizes.forgets and pages and pages[-1] not in checkpoints:
-            pages.pop()
+        pages = self._resumable(pages)
         sequence, length = sequences.new_id(), len(pages) * self.page_size
         undo = [partial(sequences.remove, sequence)]
         try:
@@ -164,6 +165,36 @@ class HybridCache:
             self._journal.open(undo)
             raise
 
+    def export(self, sequence: int) -> SavedSequence:
+        """A copy of all that the cache holds of a sequence, for `restore` in any cache of the same layers."""
+        self._expect_no_step("export")
+        return copy_out(self._sequences, self._tensors, *self._sequences.find([sequence]))
+
+    def restore(self, saved: SavedSequence, *, namespace: Hashable = None) -> int:
+        """Starts a sequence from an exported one, and returns its id.
+
+        Its full pages can be reused. If it ends with a page, it also leaves a checkpoint.
+
+        Raises:
+            SavedSequenceError: its tensors are not those of these layers, with this dtype and `fp8`.
+            CacheFullError: there is no room for it.
+        """
+        self._expect_no_step("restore")
+        hash(namespace)
+        check_fit(self._tensors, saved)
+        sequences = self._sequences
+        sequence = sequences.new_id()
+        undo = [partial(sequences.remove, sequence)]
+        try:
+            self._journal.open(undo)
+            row = sequences.add(sequence, (), 0, Reuse(namespace, {}, prompt_length=0))
+            copy_in(sequences, self._tensors, row, saved)
+            self._journal.close()
+            return sequence
+        except BaseException:
+            self._journal.open(undo)
+            raise
+
     def free(self, sequence: int) -> None:
         """Ends a sequence. Its full pages and its checkpoints stay reusable until they are evicted."""
         self._expect_no_step("free")
@@ -194,9 +225,7 @@ class HybridCache:
     def held_prefix(self, prompt: Tokens, namespace: Hashable = None) -> int:
         """How many pages of `prompt` live sequences hold, and `add` would share at no cost in room."""
         self._journal.settle()
-        pages = self._pool.match(read_tokens([prompt])[0][:-1], namespace)
-        while self._sizes.forgets and pages and pages[-1] not in self._checkpoints:
-            pages.pop()
+        pages = self._resumable(self._pool.match(read_tokens([prompt])[0][:-1], namespace))
         return sum(page in self._pool.holders for page in pages)
 
     def length(self, sequence: int) -> int:
@@ -281,6 +310,12 @@ class HybridCache:
             )
         pages = min(self._sequences.page_count(max_length), sizes.pages)
         return BatchBuffers(sizes, tokens, sequences, pages, self._tensors.device)
+
+    def _resumable(self, pages: list[int]) -> list[int]:
+        """Cuts matching pages back to the last that a sequence can go on from."""
+        while self._sizes.forgets and pages and pages[-1] not in self._checkpoints:
+            pages.pop()
+        return pages
 
     def _expect_no_step(self, method: str) -> None:
         if not self._journal.settle():

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybridattn.cache.batch import LayerCache
+from hybridattn.cache.batch import Batch, LayerCache
 from hybridattn.cache.storage import DeltaStore
 from hybridattn.mixers.state import RowState, StatePools
 from hybridattn.ops.cache_write.api import write_cache
@@ -32,6 +32,13 @@ def state_pools(cache: LayerCache, x: Tensor) -> StatePools:
     )
 
 
+def only_slot(batch: Batch, slots: Tensor) -> int | None:
+    """The slot of a step's only token, whose row takes less time to copy than `write_cache` to check."""
+    if torch.compiler.is_compiling() or batch.host_lengths is None or torch.is_grad_enabled():
+        return None
+    return int(slots) if slots.shape[0] == 1 and slots.is_cpu else None
+
+
 class CachedRows(RowState):
     """An attention layer's pages."""
 
@@ -43,12 +50,15 @@ class CachedRows(RowState):
         layout = {"page_table": at.page_table, "seq_lens": at.seq_lens, "cu_seqlens": batch.cu_seqlens}
         super().__init__(layout, None if lengths is None else max(lengths[1], default=0), lengths)
         self._store: Any = cache.store
-        self._slots = at.row_slots
+        self._slots, self._only_slot = at.row_slots, only_slot(batch, at.row_slots)
 
     def append_latents(self, latent: Tensor, k_rope: Tensor) -> Rows:
         pages = self._store.rows
         if pages.dtype is not torch.uint8:
             _expect_dtype(pages, latent)
+            if self._only_slot is not None:
+                pages[divmod(self._only_slot, pages.shape[1])] = torch.cat([latent, k_rope], 2)
+                return pages
         write_cache(pages, (latent[0], k_rope[0]), self._slots)
         return pages
 
@@ -61,7 +71,11 @@ class CachedRows(RowState):
     def append_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         store = self._store
         _expect_dtype(store.keys, k)
-        store.write(self._slots, k, v)
+        if self._only_slot is None:
+            store.write(self._slots, k, v)
+        else:
+            place = divmod(self._only_slot, store.keys.shape[1])
+            store.keys[place], store.values[place] = k, v
         return store.keys, store.values
 
 

@@ -1,18 +1,22 @@
 """`Engine`: requests in, tokens out."""
 
 import math
+import os
 import warnings
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 from transformers.utils.logging import tqdm
 
+from hybridattn.cache import SavedSequence, SavedSequenceError
 from hybridattn.cache.sequences import Tokens
+from hybridattn.engine.identity import identity_of
 from hybridattn.engine.job import Job
 from hybridattn.engine.lookup import Lookup
 from hybridattn.engine.loop import Loop
-from hybridattn.engine.options import check_count, read_options, read_prompt
+from hybridattn.engine.options import check_count, check_namespace, read_options, read_prompt
 from hybridattn.engine.requests import Request, RequestError, Stats, Update
 from hybridattn.engine.runner import Runner
 from hybridattn.engine.sampling import Processor, Sampler
@@ -158,6 +162,56 @@ class Engine:
         pages = usage.held_pages, usage.evictable_pages, usage.free_pages
         return Stats(waiting, len(loop.scheduler.running), *pages, usage.checkpoints, **loop.totals.copy())
 
+    def export_sequence(
+        self, tokens: Tokens, path: str | os.PathLike[str], *, namespace: Hashable = None
+    ) -> int:
+        """Writes what a prompt that starts with `tokens` can reuse to a safetensors file.
+
+        That is their full pages, short of the last token. What the cache lacks of them is computed first.
+        Returns how many tokens the file holds.
+        """
+        ids, page_size = (
+            read_prompt(tokens, self._runner.vocabulary, self.max_length + 1),
+            self.cache.page_size,
+        )
+        check_namespace(namespace)
+        if len(ids) <= page_size:
+            raise RequestError(
+                f"only more than a page of {page_size} tokens can be exported, not {len(ids)}", "prompt"
+            )
+        ids = ids[: (len(ids) - 1) // page_size * page_size]
+        job = Job(Request(ids), ids, len(ids), namespace, len(ids), sampler=None)
+        for _ in self._drive([job]):
+            pass
+        if job.request.error is not None:
+            raise job.request.error
+        assert job.exported is not None
+        job.exported.save(path, model=self._identity)
+        return len(ids)
+
+    def import_sequence(self, path: str | os.PathLike[str], *, namespace: Hashable = None) -> list[int]:
+        """Puts an exported sequence among the reusable prefixes, and returns its tokens.
+
+        Raises:
+            SavedSequenceError: the file is damaged, or is from another model, dtype or `fp8`.
+            CacheFullError: running requests leave no room for it.
+        """
+        check_namespace(namespace)
+        saved = SavedSequence.load(path, model=self._identity)
+        length, cache = len(saved.tokens), self.cache
+        if length % cache.page_size:
+            raise SavedSequenceError(
+                f"{path} holds {length} tokens, which are not whole pages of {cache.page_size}; "
+                "give both engines the same page_size"
+            )
+        cache.free(cache.restore(saved, namespace=self._runner.rotaries.namespace(namespace, length)))
+        self._loop.usage = cache.usage
+        return saved.tokens
+
+    @cached_property
+    def _identity(self) -> str:
+        return identity_of(self._runner.stack)
+
     def _job(
         self,
         prompt: Tokens,
@@ -177,10 +231,7 @@ class Engine:
         for name, count, least in ("seed", seed, -math.inf), ("logprobs", logprobs, 0):
             if count is not None:
                 check_count(name, count, least)
-        try:
-            hash(namespace)
-        except TypeError as error:
-            raise RequestError(f"namespace must be hashable: {error}", "namespace") from None
+        check_namespace(namespace)
         sampler = Sampler(
             runner.generator,
             config,

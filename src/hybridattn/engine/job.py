@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from hybridattn.cache import SavedSequence
 from hybridattn.engine.lookup import Lookup
 from hybridattn.engine.requests import FinishReason, Request
 from hybridattn.engine.sampling import Sampler, logprobs_of
@@ -17,7 +18,7 @@ class Job:
     max_length: int
     namespace: Hashable
     rotated_for: int  # the length that chooses the RoPE frequencies of all tokens before it
-    sampler: Sampler | None  # None only fills the cache, and ends when it holds all the tokens
+    sampler: Sampler | None  # None for an export, which ends when the cache holds all its tokens
     lookup: Lookup | None = None
     logprobs: int | None = None
     keeps_logits: bool = False
@@ -28,6 +29,7 @@ class Job:
     reported: int = 0  # new tokens that an update has carried
     alone_until: int = 0  # It took part in a failed step, and runs alone until this many tokens are cached.
     failed_alone: bool = False
+    exported: SavedSequence | None = None
 
     def advance(self, logits: Tensor, row: int, best: int | None) -> FinishReason | None:
         """Appends the token that follows from `logits[row]`, whose argmax is `best`."""

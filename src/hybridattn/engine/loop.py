@@ -101,7 +101,8 @@ class Loop:
             if job.cached >= job.alone_until:
                 job.failed_alone = False
             if not samples:
-                if job.cached == len(job.tokens):
+                if job.sequence is not None and job.cached == len(job.tokens):
+                    job.exported = self._cache.export(job.sequence)
                     self._finish(job, "length")
                 continue
             kept = self._extend(job, tokens[len(tokens) - drafts :], logits, row, best)

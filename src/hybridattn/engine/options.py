@@ -94,6 +94,13 @@ def read_options(model: Any, options: Mapping[str, Any], prompt_length: int, voc
     return config
 
 
+def check_namespace(namespace: Any) -> None:
+    try:
+        hash(namespace)
+    except TypeError as error:
+        raise RequestError(f"namespace must be hashable: {error}", "namespace") from None
+
+
 def check_count(name: str, value: Any, least: float, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         bounds = f" from {least} to {most}" if most < math.inf else f" of at least {least}"
@@ -116,6 +123,13 @@ def _check(settings: Mapping[str, Any], vocabulary: int) -> None:
         elif name in _TOKEN_IDS:
             # A config may name an end that its model cannot produce, and `generate` accepts that.
             _check_ids(name, list(flattened(value)), math.inf if name == "eos_token_id" else vocabulary)
+        elif name == "sequence_bias" and isinstance(value, dict | list):
+            runs = (
+                value
+                if isinstance(value, dict)
+                else [x[0] for x in value if isinstance(x, list | tuple) and x]
+            )
+            _check_ids(name, list(flattened(list(runs))), vocabulary)
         elif name in _UNSUPPORTED and value != _UNSUPPORTED[name]:
             raise RequestError(f"the engine does not support {name}={value!r}", name)
 

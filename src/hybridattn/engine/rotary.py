@@ -4,7 +4,7 @@
 from the larger of its own position and its prompt's length, whatever else a step holds.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
@@ -60,9 +60,9 @@ class Rotaries:
     def __bool__(self) -> bool:
         return bool(self._rules)
 
-    def regime(self, prompt_length: int) -> tuple[int, ...]:
-        """Prompts may share cached rows only if this is the same for both."""
-        return tuple(rule.scaled_for(prompt_length) for rule in self._rules)
+    def namespace(self, requested: Hashable, prompt_length: int) -> Hashable:
+        """A prompt's namespace in the cache. Prompts share rows only if they are rotated alike."""
+        return requested, *(rule.scaled_for(prompt_length) for rule in self._rules)
 
     @contextmanager
     def apart(self, lengths: Sequence[int]) -> Iterator[None]:

@@ -11,7 +11,7 @@ from transformers import GenerationMixin
 from hybridattn.cache import Batch, HybridCache, LayerCache, Spec
 from hybridattn.engine.rotary import Rotaries
 from hybridattn.hf import allowed, patch
-from hybridattn.hf.batch.stack import Stack, windows_are_known
+from hybridattn.hf.batch.stack import Stack, stand_in_mask, windows_are_known
 from hybridattn.hf.batch.survey import Survey
 from hybridattn.hf.kinds import LAYERS, kind_for
 from hybridattn.hf.kinds import refusal as why_unpatched
@@ -28,6 +28,7 @@ class Runner:
 
     Attributes:
         generator: the transformers model, without a wrapper such as PEFT's.
+        stack: the module that holds its decoder layers.
         specs: what its layers keep.
         vocabulary: how many ids it takes.
     """
@@ -43,7 +44,7 @@ class Runner:
             patch(model)
         except ValueError as error:
             raise refusal(model, model, str(error)) from error
-        stack = self._text_stack()
+        self.stack = stack = self._text_stack()
         self.config, self._survey = stack.config, Survey(stack)
         weight = next(x for x in stack.parameters() if x.is_floating_point() and x.itemsize > 1)
         self.dtype, self.device = weight.dtype, weight.device
@@ -81,6 +82,7 @@ class Runner:
             output = self.model(
                 input_ids=tokens.long(),
                 position_ids=positions.long(),
+                attention_mask=stand_in_mask(1, tokens.shape[1], self.device),
                 cache=cache,
                 use_cache=True,
                 logits_to_keep=keep,
@@ -107,7 +109,7 @@ class Runner:
             mixer = stack.get_submodule(survey.other_mixers[0])
             raise refusal(self.model, mixer, "tokens are mixed with a state that the cache does not hold")
         self._check_layers()
-        if not (survey.is_causal and getattr(self.config, "is_causal", True)):
+        if not survey.is_causal_under(self.config):
             raise refusal(self.model, stack, "the attention masks are not known to be plainly causal")
         if not windows_are_known(survey, self.config):
             raise refusal(self.model, stack, "it is not known which layers have a sliding window")

@@ -14,7 +14,7 @@ from hybridattn.engine.requests import Logprobs, RequestError
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 
-# These look at scores and never at ids, so they may skip the ids that top-k has already ruled out.
+# These look at scores and never at ids, so they may skip the ids that are already ruled out.
 _BLIND = (
     transformers.TopPLogitsWarper,
     transformers.MinPLogitsWarper,
@@ -23,6 +23,7 @@ _BLIND = (
     transformers.EtaLogitsWarper,
     transformers.LogitNormalization,
 )
+_TINY = 1e-30
 
 
 def best_tokens(logits: Tensor) -> list[int]:
@@ -61,18 +62,18 @@ class Sampler:
         self._ids = torch.tensor([prompt], device=device)  # the first `_known` are filled in
         self._known = len(prompt)
         self.criteria = list(criteria)
+        if config.stop_strings is not None and tokenizer is None:
+            raise RequestError("stop_strings needs the model's tokenizer; pass tokenizer=", "stop_strings")
         try:
             own = transformers.LogitsProcessorList(processors)
             steps = model._get_logits_processor(config, len(prompt), self._ids, None, own, device)
             if config.stop_strings is not None:
-                if tokenizer is None:
-                    raise ValueError("stop_strings needs the model's tokenizer; pass tokenizer=")
                 self.criteria.append(transformers.StopStringCriteria(tokenizer, config.stop_strings))
         except (TypeError, ValueError) as error:
             raise RequestError(str(error)) from error
         if config.max_time is not None:
             self.criteria.append(transformers.MaxTimeCriteria(config.max_time))
-        self._first, self._on_survivors = _split_after_top_k(list(steps))
+        self._first, self._on_survivors = _split_at_cut(list(steps))
         self.is_plain = not (steps or self._samples)
         if self._samples:
             # Without a seed, `torch.manual_seed` decides, as it does for `generate`.
@@ -88,9 +89,9 @@ class Sampler:
             return best_tokens(scores.float())[0]
         survivors = None
         if self._on_survivors is not None:
-            survivors = (scores[0] != -torch.inf).nonzero()[:, 0]
+            survivors, steps = _survivors(scores[0], self._on_survivors)
             scores = scores[:, survivors]
-            for process in self._on_survivors:
+            for process in steps:
                 scores = process(ids, scores)
         choice = self._draw(scores[0])
         return choice if survivors is None else int(survivors[choice])
@@ -117,9 +118,28 @@ class Sampler:
         return self._ids[:, :length]
 
 
-def _split_after_top_k(steps: list[Processor]) -> tuple[list[Processor], list[Processor] | None]:
-    """Top-p sorts what it is given, and sorting a vocabulary takes as long as a small model's step."""
-    for count, step in enumerate(steps, 1):
-        if type(step) is transformers.TopKLogitsWarper and all(type(x) in _BLIND for x in steps[count:]):
-            return steps[:count], steps[count:]
+def _split_at_cut(steps: list[Processor]) -> tuple[list[Processor], list[Processor] | None]:
+    """Those that need all the ids, and those that need only the ids that can still be sampled.
+
+    Top-p sorts what it is given, and sorting a vocabulary takes as long as a small model's step.
+    """
+    for place, step in enumerate(steps):
+        cuts = type(step) in (transformers.TopKLogitsWarper, transformers.TopPLogitsWarper)
+        if cuts and all(type(x) in _BLIND for x in steps[place + 1 :]):
+            first = place + (type(step) is transformers.TopKLogitsWarper)
+            return steps[:first], steps[first:]
     return steps, None
+
+
+def _survivors(scores: Tensor, steps: list[Any]) -> tuple[Tensor, list[Processor]]:
+    """The ids that `steps` may leave of `scores` [V], and the steps that do the same to those ids alone."""
+    if not steps or type(steps[0]) is not transformers.TopPLogitsWarper:
+        return (scores != -torch.inf).nonzero()[:, 0], steps
+    top_p, shares = steps[0].top_p, scores.softmax(0)
+    # Ids below this share hold less than 1 - top_p together, so top-p drops them all.
+    ids = (shares >= 0.5 * (1 - top_p) / len(shares)).nonzero()[:, 0]
+    left = max(float(shares[ids].sum()), top_p, _TINY)
+    return ids, [
+        transformers.TopPLogitsWarper(top_p / left, min_tokens_to_keep=steps[0].min_tokens_to_keep),
+        *steps[1:],
+    ]

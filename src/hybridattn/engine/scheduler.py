@@ -5,6 +5,7 @@ again, so the oldest always gets on.
 """
 
 from collections import Counter, deque
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from hybridattn.cache import HybridCache
@@ -105,8 +106,8 @@ class Scheduler:
         same = end < len(job.tokens) and earlier.tokens[:end] == job.tokens[:end]
         return same and self._space(earlier) == self._space(job)
 
-    def _space(self, job: Job) -> tuple[object, ...]:
-        return job.namespace, self._rotaries.regime(job.rotated_for)
+    def _space(self, job: Job) -> Hashable:
+        return self._rotaries.namespace(job.namespace, job.rotated_for)
 
     def _start(self) -> Job:
         job = self.waiting[0]

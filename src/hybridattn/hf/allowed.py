@@ -95,7 +95,7 @@ class StockFunctions:
         found = vars(sys.modules[self.file])
         names = [x for x in (*names_in(forward), *also) if callable(found.get(x))]
         self.ids = {
-            x: id(found[x]) if is_stock_code(found[x]) else 0 for x in names if type(found[x]) is not type
+            x: id(found[x]) if is_stock_code(found[x]) else 0 for x in names if not isinstance(found[x], type)
         }
 
     def obstacle(self) -> str | None:

@@ -75,7 +75,7 @@ def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     step = Step(*inputs.shape[:2])
     if type(cache) is ServedCache:
-        return args[:1], kwargs | _served_keywords(stack, survey, step, cache, inputs.device)
+        return args[:1], kwargs | _served_keywords(stack, survey, step, cache)
     if step.tokens > 1:
         _find_packing(survey, config, step, cache, kwargs, inputs.device)
     if in_mode and step.bounds is None:
@@ -89,7 +89,10 @@ def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if survey.indexers:
         step.dense_below = min(_dense_below(x) for x in survey.indexers)
     if step.keys is not None and survey.can_skip_mask and _needs_no_mask(survey, step, config, inputs):
-        kwargs["attention_mask"], step.mask_skipped = _stand_in_mask(step, inputs.device), True
+        kwargs["attention_mask"], step.mask_skipped = (
+            stand_in_mask(step.batch, step.tokens, inputs.device),
+            True,
+        )
         _find_windows(survey, config, step)
     elif step.bounds is not None:
         if not causal and kwargs.get("attention_mask") is None:
@@ -98,9 +101,9 @@ def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return args[:1], kwargs
 
 
-def _stand_in_mask(step: Step, device: torch.device) -> Tensor:
+def stand_in_mask(batch: int, tokens: int, device: torch.device) -> Tensor:
     """transformers passes a 4-D mask on untouched. With no columns, it cannot be used by mistake."""
-    return torch.empty((step.batch, 1, step.tokens, 0), dtype=torch.bool, device=device)
+    return torch.empty((batch, 1, tokens, 0), dtype=torch.bool, device=device)
 
 
 def _find_windows(survey: Survey, config: Any, step: Step) -> None:
@@ -108,18 +111,13 @@ def _find_windows(survey: Survey, config: Any, step: Step) -> None:
         step.window, step.windows_by_type = config.sliding_window, survey.windows_by_type
 
 
-def _served_keywords(
-    stack: Any, survey: Survey, step: Step, cache: ServedCache, device: torch.device
-) -> dict[str, Any]:
+def _served_keywords(stack: Any, survey: Survey, step: Step, cache: ServedCache) -> dict[str, Any]:
     """A `HybridCache` keeps its sequences apart by itself, so no mask is made."""
     step.served = cache
     step.dense_below = min(map(_dense_below, survey.indexers), default=0)
     _find_windows(survey, stack.config, step)
-    by_layer_type = "dict" in survey.names  # Such a stack takes its masks ready-made.
-    return {
-        STEP: step,
-        "attention_mask": defaultdict(type(None)) if by_layer_type else _stand_in_mask(step, device),
-    }
+    # A stack that takes a dict of ready-made masks might not pass the caller's stand-in on untouched.
+    return {STEP: step, "attention_mask": defaultdict(type(None))} if "dict" in survey.names else {STEP: step}
 
 
 def _is_patched(module: Any) -> bool:

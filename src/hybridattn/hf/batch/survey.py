@@ -21,6 +21,8 @@ _CAUSAL_MASK_NAMES = words(
     "attention_mask create_causal_mask create_compression_mask create_recurrent_attention_mask "
     "create_sliding_window_causal_mask"
 )
+_ENCODER_SWITCH = "use_bidirectional_attention"
+_ENCODER_MASK_NAMES = words("create_bidirectional_mask create_bidirectional_sliding_window_mask")
 _CACHE_NAMES = words("cache cache_params past_key_values")
 
 
@@ -41,6 +43,10 @@ class Survey:
         self.names = names = names_in(forward)
         mask_names = {name for name in names if "mask" in name or name == "block_sequence_ids"}
         self.is_causal = family_of(forward) is not None and mask_names <= _CAUSAL_MASK_NAMES
+        # Some stacks are causal unless their config turns them into encoders.
+        self.is_causal_by_default = (
+            _ENCODER_SWITCH in names and mask_names <= _CAUSAL_MASK_NAMES | _ENCODER_MASK_NAMES
+        )
         # Attention over a selection has no mask but that selection.
         self.only_selects = bool(self.indexers) and not any(
             "causal_mask" in name for name in names if "create" in name
@@ -86,6 +92,10 @@ class Survey:
             self.other_mixers.append(name)
             return True
         return False
+
+    def is_causal_under(self, config: Any) -> bool:
+        by_default = self.is_causal_by_default and not getattr(config, _ENCODER_SWITCH, True)
+        return (self.is_causal or by_default) and getattr(config, "is_causal", True) is not False
 
     def is_current(self) -> bool:
         return all(list(children.values()) == known for children, known in self._children)

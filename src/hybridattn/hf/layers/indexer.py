@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hybridattn.cache import LayerSpec, PagedRows
-from hybridattn.cache.states import finished_groups
+from hybridattn.cache.states import finished_groups, only_slot
 from hybridattn.hf import allowed
 from hybridattn.hf.batch.step import step_of
 from hybridattn.hf.patches import Patch, is_bypassable
@@ -123,7 +123,10 @@ def _select_served(indexer: Any, variant: _Variant, tokens: _Tokens, cache: Serv
     layout = {"page_table": at.page_table, "seq_lens": at.seq_lens, "cu_seqlens": batch.cu_seqlens}
     scored = batch.host_lengths is None or max(batch.host_lengths[1]) // group > budget
     if not variant.pooled:
-        write_cache(keys, rows, at.row_slots)
+        if (slot := only_slot(batch, at.row_slots)) is None:
+            write_cache(keys, rows, at.row_slots)
+        else:
+            keys[divmod(slot, keys.shape[1])] = rows
         return _top_units(indexer, variant, tokens, keys, budget, scored=scored, **layout)
     groups = finished_groups(own, "members", rows, every=group, span=group)
     if len(groups.slots):
