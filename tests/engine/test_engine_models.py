@@ -95,6 +95,26 @@ def test_a_multimodal_model_serves_its_text():
     assert_serves(transformers.Gemma3ForConditionalGeneration(config).eval(), random_prompts(3, 20))
 
 
+def test_decoder_layers_need_not_hand_on_their_keywords():
+    torch.manual_seed(0)
+    assert_serves(
+        transformers.StableLmForCausalLM(transformers.StableLmConfig(**COMMON)).eval(), random_prompts(3, 20)
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "glm5_next", "dots3_note"])
+def test_a_request_full_of_nan_changes_no_other_answer(name):
+    """Later requests get its pages and its slot."""
+    stock = build(name)
+    stock.get_input_embeddings().weight.data[1] = torch.nan
+    engine = Engine(copy.deepcopy(stock), **SMALL | {"pages": 6, "max_sequences": 2})
+    options = {"max_new_tokens": 3, "suppress_tokens": [1]}
+    poisoned, *others = engine.generate([[1] * 20, *random_prompts(9, 3, 18)], output_logits=True, **options)
+    assert poisoned.logits[0].isnan().all()
+    for request in others:
+        assert_like_stock(stock, request, **options)
+
+
 def test_an_adapter_is_served():
     settings = peft.LoraConfig(
         target_modules=["q_proj", "kv_b_proj"], init_lora_weights=False, task_type="CAUSAL_LM"

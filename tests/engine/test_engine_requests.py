@@ -5,6 +5,7 @@ import math
 from collections import Counter
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from engine_support import SMALL, assert_idle, assert_like_stock, drain, random_prompts, small_engine
@@ -94,6 +95,22 @@ def test_logprobs_and_stopping_criteria():
     for token, found, logits in zip(request.tokens, request.logprobs, request.logits, strict=True):
         assert found.chosen == pytest.approx(float(logits[token] - logits.logsumexp(0)), abs=1e-5)
         assert found.top[0] == (token, found.chosen) and len(found.top) == 2
+
+
+def test_stop_strings_end_an_answer_where_generate_does():
+    stock, engine = small_engine()
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(VOCAB)}, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
+    (whole,) = engine.generate([PROMPT], max_new_tokens=8)
+    options = {
+        "max_new_tokens": 8,
+        "tokenizer": tokenizer,
+        "stop_strings": [tokenizer.decode(whole.tokens[2:4])],
+    }
+    (request,) = engine.generate([PROMPT], **options)
+    assert (len(request.tokens), request.finish_reason) == (4, "stop")
+    assert_like_stock(stock, request, **options)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,8 @@ class Loop:
 
     def _run(self, shares: list[Share]) -> Tensor:
         tokens: dict[int, list[int]] = {}
-        drafts, wanted, end = {}, [], 0
+        wanted: list[int] = []
+        drafts, end = {}, 0
         for job, own, draft_count, samples in shares:
             assert job.sequence is not None
             tokens[job.sequence], end = own, end + len(own)

@@ -160,9 +160,9 @@ class Runner:
             positions = torch.arange(_TRIAL_TOKENS, device=self.device)[None]
             try:
                 logits, asked = self._forward(positions, positions, positions[0, -1:], find)
-            except UnsupportedModelError:
+            except (UnsupportedModelError, torch.OutOfMemoryError):
                 raise
-            except (AttributeError, TypeError, ValueError) as error:
+            except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
                 raise refusal(self.model, self.model, f"a trial pass failed: {error}") from error
             self._expect_all(asked)
         if logits.shape[:2] != (1, 1):

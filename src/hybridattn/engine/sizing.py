@@ -70,5 +70,7 @@ def make_cache(
                 f"{budget:,} B of memory can be spared, which leaves no room for pages beside "
                 f"max_sequences={max_sequences} and checkpoints={checkpoints}; lower them, or pass pages"
             )
-    sizes = {"pages": pages, "max_sequences": max_sequences, "checkpoints": checkpoints}
-    return HybridCache(specs, device=device, **sizes, **fixed), max_sequences
+    cache = HybridCache(
+        specs, pages=pages, max_sequences=max_sequences, checkpoints=checkpoints, device=device, **fixed
+    )
+    return cache, max_sequences

@@ -19,11 +19,13 @@ class ServedCache:
 
     Attributes:
         asked: the modules that have taken their state. A layer that is missing has run as stock.
+        step: the pass's `Step`, for layers whose decoder layer does not hand on its keywords.
     """
 
     def __init__(self, model: nn.Module, find: FindLayer) -> None:
         self._model, self._find = model, find
         self.asked: list[nn.Module] = []
+        self.step: Any = None
 
     def layer(self, module: nn.Module, spec: Callable[[], Spec], rows: tuple[Tensor, ...] = ()) -> LayerCache:
         """The module's state in this step.

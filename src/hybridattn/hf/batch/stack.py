@@ -113,7 +113,7 @@ def _find_windows(survey: Survey, config: Any, step: Step) -> None:
 
 def _served_keywords(stack: Any, survey: Survey, step: Step, cache: ServedCache) -> dict[str, Any]:
     """A `HybridCache` keeps its sequences apart by itself, so no mask is made."""
-    step.served = cache
+    step.served, cache.step = cache, step
     step.dense_below = min(map(_dense_below, survey.indexers), default=0)
     _find_windows(survey, stack.config, step)
     # A stack that takes a dict of ready-made masks might not pass the caller's stand-in on untouched.

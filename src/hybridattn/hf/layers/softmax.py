@@ -114,8 +114,11 @@ class SoftmaxLayer(Patch):
         return allowed.attention_obstacle(self.file, module.config._attn_implementation)
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("cache") is not None and type(kwargs["cache"]) is not ServedCache:
-            let_grow(kwargs["cache"], module.layer_idx)
+        cache = kwargs.get("cache")
+        if type(cache) is ServedCache:
+            kwargs[STEP] = cache.step
+        elif cache is not None:
+            let_grow(cache, module.layer_idx)
         forward = (
             self.stock_forward if torch.compiler.is_compiling() else with_fused_rotation(self.stock_forward)
         )
