@@ -14,20 +14,9 @@ QUESTION = "Paris lies on the Seine, and Rome on the Tiber. What is the capital 
 
 
 @pytest.fixture(scope="module")
-def source():
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(EXAMPLE["SOURCE"], dtype=torch.float32)
-        return model, transformers.AutoTokenizer.from_pretrained(EXAMPLE["SOURCE"])
-    except OSError as error:
-        pytest.skip(f"{EXAMPLE['SOURCE']} could not be downloaded: {str(error).splitlines()[0]}")
-
-
-@pytest.fixture(scope="module")
-def checkpoint(source, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smollm-mla")
-    EXAMPLE["save_checkpoint"](folder)
-    yield folder
-    (folder / "model.safetensors").unlink()  # pytest keeps the folders of its last runs.
+def source(checkpoint):
+    model = transformers.AutoModelForCausalLM.from_pretrained(EXAMPLE["SOURCE"], dtype=torch.float32)
+    return model, transformers.AutoTokenizer.from_pretrained(EXAMPLE["SOURCE"])
 
 
 @pytest.mark.parametrize(

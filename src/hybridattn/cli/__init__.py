@@ -2,6 +2,7 @@
 
 import json
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -142,6 +143,67 @@ def check(
         _refuse(error)
     _print_json(result) if as_json else self_check.show(result)
     raise typer.Exit(int(not result["passed"]))
+
+
+@app.command()
+def serve(
+    model: Annotated[str, Argument(help="A hub id or a local folder.")],
+    host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 is every one.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="HYBRIDATTN_API_KEY", help="Clients must send it as a bearer token.")
+    ] = None,
+    name: Annotated[str | None, Option(help="What requests call the model.", show_default="MODEL")] = None,
+    dtype: Annotated[
+        Dtype | None, Option(help="Of the weights.", show_default="bfloat16 where it is fast, else float32")
+    ] = None,
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    max_length: Annotated[
+        int | None,
+        Option(min=2, help="The most tokens of a prompt and its answer.", show_default="the model's"),
+    ] = None,
+    max_sequences: Annotated[
+        int | None, Option(min=1, help="Answers that run at once.", show_default="from the free memory")
+    ] = None,
+    pages: Annotated[
+        int | None, Option(min=1, help="Of the cache.", show_default="from the free memory")
+    ] = None,
+    fp8_cache: Annotated[bool, Option("--fp8-cache", help="Store latent rows in FP8.")] = False,
+    prompt_lookup: Annotated[
+        int, Option(min=0, max=64, help="Tokens to guess from the prompt in a step.")
+    ] = 0,
+    max_queue: Annotated[int, Option(min=0, help="Answers that may wait. More get status 429.")] = 256,
+    max_body_bytes: Annotated[int, Option(min=1, help="A larger request gets status 413.")] = 4 * 2**20,
+    grace: Annotated[
+        float, Option(min=0, max=86400, help="Seconds for answers to finish after SIGTERM.")
+    ] = 5,
+    log_requests: Annotated[bool, Option("--log-requests", help="Print a line for each request.")] = False,
+) -> None:
+    """Serve a transformers model over OpenAI's HTTP API."""
+    try:
+        inputs.check_model(model)
+        if model in PRESETS:
+            raise CommandError(f"the preset {model} has random weights and no tokenizer; serve a checkpoint")
+        if api_key == "":
+            raise CommandError("the API key is empty")
+        if not all(map(find_spec, ("transformers", "fastapi", "uvicorn", "prometheus_client"))):
+            raise CommandError("serve needs its extra: pip install 'hybridattn[serve]'")
+        from hybridattn.cli import serving
+
+        serving.serve(
+            model,
+            (host, port),
+            serving.Settings(name or model, api_key, max_queue, max_body_bytes, grace, log_requests),
+            dtype=dtype and dtype.value,
+            device=device,
+            prompt_lookup=prompt_lookup,
+            max_length=max_length,
+            max_sequences=max_sequences,
+            pages=pages,
+            fp8=fp8_cache,
+        )
+    except CommandError as error:
+        _refuse(error)
 
 
 def _print_json(result: dict[str, Any]) -> None:

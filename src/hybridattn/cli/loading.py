@@ -45,6 +45,15 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     return model.to(device).eval()
 
 
+def load_tokenizer(name: str) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(source_of(name), trust_remote_code=False)
+    except Exception as error:
+        raise CommandError(
+            f"cannot load the tokenizer of {name}, which a text needs: {first_line(error)}"
+        ) from error
+
+
 def build_preset(preset: Preset, dtype: torch.dtype) -> Any:
     fields = preset.config
     if preset.model_type == "glm5_next":  # It has no text-only class with a language-model head.

@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
-from hybridattn.cli.inputs import source_of
-from hybridattn.cli.job import CommandError, Job, first_line
+from hybridattn.cli.job import CommandError, Job
+from hybridattn.cli.loading import load_tokenizer
 
 # A long text's logits would take more memory than the model, so it is scored in chunks.
 _SCORED_AT_ONCE = 1024
@@ -20,7 +19,7 @@ class Text:
 
     def __init__(self, job: Job, model: Any) -> None:
         assert job.text is not None
-        self._tokenizer, self._new_tokens = _load_tokenizer(job.model), job.new_tokens
+        self._tokenizer, self._new_tokens = load_tokenizer(job.model), job.new_tokens
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         added = max(job.fed_tokens, job.new_tokens)
         room = job.tokens if context is None else context - added
@@ -75,12 +74,3 @@ class Text:
             num_beams=1,
         )
         return self._tokenizer.decode(ids[0, len(self.ids) :], skip_special_tokens=True)
-
-
-def _load_tokenizer(name: str) -> Any:
-    try:
-        return transformers.AutoTokenizer.from_pretrained(source_of(name), trust_remote_code=False)
-    except Exception as error:
-        raise CommandError(
-            f"cannot load the tokenizer of {name}, which a text needs: {first_line(error)}"
-        ) from error
