@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 from numba import types
@@ -36,6 +36,10 @@ QUAD = ir.VectorType(F32, 4)
 PAIR = 2 * LANES  # Loops that do little to each vector take two at a time.
 LINE = 16  # floats in a cache line
 _QUAD_BITS = [bit for bit in (4, 8) if bit < LANES]  # of a lane's number, which say in which quad it lies
+if TYPE_CHECKING:
+    Square = tuple[Vec, ...]
+else:
+    Square = tuple[(Vec,) * LANES]
 
 
 def constant(vector_type: ir.VectorType, value: float) -> ir.Constant:
@@ -225,10 +229,7 @@ def copy_quad(builder: ir.IRBuilder, out: Floats, source: Floats) -> None:
     write(builder, out, read(builder, source, QUAD))
 
 
-@primitive
-def _transpose_square(
-    builder: ir.IRBuilder, out: Floats, out_stride: int, source: Floats, stride: int
-) -> None:
+def _transposed_square(builder: ir.IRBuilder, source: ir.Value, stride: ir.Value) -> list[ir.Value]:
     rows = _load_square(builder, source, stride)
     for bit in _QUAD_BITS:
         for row in (row for row in range(LANES) if not row & bit):
@@ -240,8 +241,31 @@ def _transpose_square(
             if row % 4 < 2
             for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
         ]
-    for row, value in enumerate(rows):
+    return rows
+
+
+@primitive
+def _transpose_square(
+    builder: ir.IRBuilder, out: Floats, out_stride: int, source: Floats, stride: int
+) -> None:
+    for row, value in enumerate(_transposed_square(builder, source, stride)):
         write(builder, offset(builder, out, builder.mul(out_stride, I64(row))), value)
+
+
+@primitive
+def load_transposed(builder: ir.IRBuilder, rows: Matrix) -> Square:
+    """The first LANES columns of the first LANES rows, each as a vector."""
+    return cgutils.pack_array(builder, _transposed_square(builder, *cgutils.unpack_tuple(builder, rows, 2)))
+
+
+@primitive
+def add_square_products(builder: ir.IRBuilder, total: Vec, factors: Floats, square: Square) -> Vec:
+    """Adds each vector of `square` times its factor, in their order."""
+    for n, vector in enumerate(cgutils.unpack_tuple(builder, square)):
+        total = fma(
+            builder, broadcast(builder, read(builder, offset(builder, factors, n), F32)), vector, total
+        )
+    return total
 
 
 @primitive

@@ -33,6 +33,7 @@ from hybridattn.backends.cpu.vectors import (
     corner,
     dot,
     fill,
+    floats_at,
     fma,
     keep_first,
     load,
@@ -42,6 +43,7 @@ from hybridattn.backends.cpu.vectors import (
     scale_row,
     splat,
     store,
+    transpose,
 )
 from hybridattn.ops.gate.cpu_steps import Gate, GateRows, log_decay_at, new_gate_rows, read_arguments
 
@@ -81,6 +83,7 @@ class Place(Record):
 @record
 class Chunk(Place):
     tokens: int
+    transposed: bool  # The state being advanced is [V,K], and lies in its pool.
     # In the forward pass these have row stride 0: each token overwrites one row, which stays in the L1 cache.
     q: Matrix  # normalised and scaled
     k: Matrix  # normalised
@@ -120,7 +123,7 @@ def _betas_of(job: Inputs) -> Tensor:
 @step
 def new_chunk(job: Inputs, worker: Worker) -> Chunk:
     chunk, key_dim, value_dim = Chunk(new_record(worker)), job.k.width, job.v.width
-    chunk.key_dim, chunk.columns = key_dim, value_dim
+    chunk.key_dim, chunk.columns, chunk.transposed = key_dim, value_dim, False
     chunk.q, chunk.k = matrix(new_floats(worker, key_dim), 0), matrix(new_floats(worker, key_dim), 0)
     chunk.decay, chunk.carried = matrix(new_floats(worker, key_dim), 0), new_matrix(worker, CHUNK, key_dim)
     chunk.readers, chunk.reads = (
@@ -145,9 +148,27 @@ def select_head(job: Inputs, place: Place, row: int, head: int, first_column: in
     place.key_dim, place.first_column, place.columns = job.k.width, first_column, columns
 
 
+@inline
+def lies_transposed(states: Tensor) -> bool:
+    """Whether states are the `.mT` of float32 [V,K] matrices that are made of whole squares."""
+    whole = states.size2 % LANES == 0 and states.width % LANES == 0
+    return whole and states.dtype == FLOAT32 and states.stride2 == 4
+
+
+@inline
+def transposed_part(chunk: Chunk, states: Tensor, slot: int) -> Matrix:
+    """The chunk's [columns, K] part of states that lie transposed."""
+    return matrix(
+        floats_at(row_of(states, slot, chunk.head, 0, chunk.first_column).address), states.step // 4
+    )
+
+
 @step
 def read_state(chunk: Chunk, state: Matrix, states: Tensor, slot: int) -> None:
     """Copies the chunk's part of `states[slot]`, or zeros for slot -1."""
+    if slot >= 0 and lies_transposed(states):
+        transpose(state, transposed_part(chunk, states, slot), chunk.columns, chunk.key_dim)
+        return
     for c in range(chunk.key_dim):
         if slot < 0:
             fill(state[c], 0.0, chunk.columns)
@@ -157,8 +178,30 @@ def read_state(chunk: Chunk, state: Matrix, states: Tensor, slot: int) -> None:
 
 @step
 def write_state(chunk: Chunk, state: Matrix, states: Tensor, slot: int) -> None:
-    for c in range(chunk.key_dim):
-        write_row(row_of(states, slot, chunk.head, c, chunk.first_column), state[c], chunk.columns)
+    if chunk.transposed:
+        part = transposed_part(chunk, states, slot)
+        for j in range(chunk.columns):
+            scale_row(part[j], state[j], 1.0, chunk.key_dim)
+    elif lies_transposed(states):
+        transpose(transposed_part(chunk, states, slot), state, chunk.key_dim, chunk.columns)
+    else:
+        for c in range(chunk.key_dim):
+            write_row(row_of(states, slot, chunk.head, c, chunk.first_column), state[c], chunk.columns)
+
+
+@inline
+def column_of_four(rows: Matrix, c: int, terms: int) -> tuple[Vec, Vec, Vec, Vec]:
+    """Entry `c` of each of `terms` rows, on all lanes. The last is repeated to make four."""
+    last = terms - 1
+    return splat(rows[0][c]), splat(rows[min(1, last)][c]), splat(rows[min(2, last)][c]), splat(rows[last][c])
+
+
+@inline
+def weighted_rows(terms: int, factors: tuple[Vec, Vec, Vec, Vec], rows: Matrix, at: int) -> Vec:
+    total = factors[0] * load(rows[0] + at)
+    total = fma(factors[1], load(rows[1] + at), total) if terms > 1 else total
+    total = fma(factors[2], load(rows[2] + at), total) if terms > 2 else total
+    return fma(factors[3], load(rows[3] + at), total) if terms > 3 else total
 
 
 @step

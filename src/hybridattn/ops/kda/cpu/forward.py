@@ -15,6 +15,7 @@ from hybridattn.ops.kda.cpu.chunk import (
     Inputs,
     Place,
     advance_state,
+    lies_transposed,
     multiply_lower,
     new_chunk,
     prepare_chunk,
@@ -24,6 +25,7 @@ from hybridattn.ops.kda.cpu.chunk import (
     read_through,
     select_head,
     solve_updates,
+    transposed_part,
     write_state,
 )
 from hybridattn.ops.kda.cpu.recurrent import ROWS_AT_ONCE, advance_token, read_in_order, rewrite_state
@@ -165,6 +167,11 @@ def _run_item(job: Job, worker: Worker, chunk: Chunk, scratch: Matrix, item: Ite
         read_head_parameters(job, chunk.gate_rows, item.head)
     # Up to a chunk of tokens advances the state where it lies. More are faster on a copy in scratch memory.
     decodes = 0 < item.end - item.first <= CHUNK
+    chunk.transposed = decodes and job.slots.present and item.start >= 0 and lies_transposed(job.final_state)
+    if chunk.transposed:
+        pooled = transposed_part(chunk, job.final_state, item.slot)
+        _decode(job, worker, chunk, pooled, pooled, item, upcoming)
+        return
     in_place = decodes and _fits_in_place(job.final_state)
     state = before = _in_place(chunk, job.final_state, item.slot) if in_place else scratch
     if decodes and item.start >= 0 and _fits_in_place(job.initial_state):

@@ -25,11 +25,14 @@ from hybridattn.backends.cpu.vectors import (
 from hybridattn.ops.kda.cpu.chunk import (
     Chunk,
     Inputs,
+    column_of_four,
     read_gate,
     read_token_numbers,
     read_value,
     view_direction,
+    weighted_rows,
 )
+from hybridattn.ops.kda.cpu.transposed import read_transposed, rewrite_transposed
 
 ROWS_AT_ONCE = 4
 _TOKENS_AT_ONCE = 4
@@ -46,6 +49,9 @@ def read_in_order(chunk: Chunk, state: Matrix, tokens: int, ahead: int) -> None:
     """Multiplies the readers with the state, and prefetches the first half of the state at `ahead`."""
     columns, pace = chunk.columns, ceil_div(8 * LANES, tokens)
     fill(chunk.reads[0], 0.0, 2 * tokens * row_stride(chunk.reads))
+    if chunk.transposed:
+        read_transposed(chunk, state, tokens, ahead)
+        return
     for c in range(0, chunk.key_dim, ROWS_AT_ONCE):
         for i in range(tokens):
             k, q = _four(chunk.readers[i] + c), _four(chunk.readers[tokens + i] + c)
@@ -64,20 +70,6 @@ def read_in_order(chunk: Chunk, state: Matrix, tokens: int, ahead: int) -> None:
                 ahead += pace
 
 
-@inline
-def _column(keys: Matrix, c: int, terms: int) -> tuple[Vec, Vec, Vec, Vec]:
-    last = terms - 1
-    return splat(keys[0][c]), splat(keys[min(1, last)][c]), splat(keys[min(2, last)][c]), splat(keys[last][c])
-
-
-@inline
-def _written(terms: int, keys: tuple[Vec, Vec, Vec, Vec], updates: Matrix, j: int) -> Vec:
-    total = keys[0] * load(updates[0] + j)
-    total = fma(keys[1], load(updates[1] + j), total) if terms > 1 else total
-    total = fma(keys[2], load(updates[2] + j), total) if terms > 2 else total
-    return fma(keys[3], load(updates[3] + j), total) if terms > 3 else total
-
-
 @specialised(1, 2, 3, 4)
 def _rewrite(
     terms: int, chunk: Chunk, before: Matrix, after: Matrix, first: int, ahead: int, pace: int
@@ -88,10 +80,10 @@ def _rewrite(
     for c in range((chunk.key_dim - 1) & -2, -1, -2):
         decay0, error0 = splat(chunk.state_decay[c]), splat(chunk.decay_error[c])
         decay1, error1 = splat(chunk.state_decay[c + 1]), splat(chunk.decay_error[c + 1])
-        keys0, keys1 = _column(keys, c, terms), _column(keys, c + 1, terms)
+        keys0, keys1 = column_of_four(keys, c, terms), column_of_four(keys, c + 1, terms)
         for j in range(0, chunk.columns, LANES):
             old0, old1 = load(before[c] + j), load(before[c + 1] + j)
-            new0, new1 = _written(terms, keys0, updates, j), _written(terms, keys1, updates, j)
+            new0, new1 = weighted_rows(terms, keys0, updates, j), weighted_rows(terms, keys1, updates, j)
             store(after[c] + j, fma(old0, decay0, fma(old0, error0, new0)))
             store(after[c + 1] + j, fma(old1, decay1, fma(old1, error1, new1)))
             prefetch(ahead)
@@ -119,8 +111,11 @@ def rewrite_state(chunk: Chunk, before: Matrix, after: Matrix, tokens: int, next
             before = after
             fill(chunk.state_decay, 1.0, chunk.key_dim)
             fill(chunk.decay_error, 0.0, chunk.key_dim)
-        terms = min(tokens - first, _TOKENS_AT_ONCE)
-        _rewrite(terms, chunk, before, after, first, ahead, ceil_div(4 * LANES, passes))
+        terms, pace = min(tokens - first, _TOKENS_AT_ONCE), ceil_div(4 * LANES, passes)
+        if chunk.transposed:
+            rewrite_transposed(terms, chunk, after, first, ahead, pace)
+        else:
+            _rewrite(terms, chunk, before, after, first, ahead, pace)
 
 
 @step
