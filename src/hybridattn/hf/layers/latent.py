@@ -66,7 +66,7 @@ class LatentAttention(SoftmaxLayer):
         nope_dim, width = module.qk_nope_head_dim, query.shape[3]
         q_nope, q_rope = query.split_with_sizes([nope_dim, width - nope_dim], 3)
         latent, projection = keys.squeeze(2), module._modules["kv_b_proj"]
-        state = row_state(seen, module, (keys, values), lambda: _spec(keys, values, seen.window))
+        state = row_state(seen, module, (keys, values), lambda: _spec(module, query, keys, seen.window))
         selection = None if seen.indices is None else Selection(seen.indices, 1, seen.dense_below)
         weight, expand = _plain_weight(projection, latent), None
         if weight is None:
@@ -91,8 +91,14 @@ class LatentAttention(SoftmaxLayer):
         )
 
 
-def _spec(latent: Tensor, rope: Tensor, window: int | None) -> LatentSpec:
-    return LatentSpec(latent_dim=latent.shape[3], rope_dim=rope.shape[3], window=window)
+def _spec(module: Any, query: Tensor, latent: Tensor, window: int | None) -> LatentSpec:
+    _, _, heads, width = query.shape
+    return LatentSpec(
+        latent_dim=latent.shape[3],
+        rope_dim=width - module.qk_nope_head_dim,
+        expanded_dim=heads * (width + module.v_head_dim),
+        window=window,
+    )
 
 
 def _plain_weight(projection: Any, latent: Tensor) -> Tensor | None:
