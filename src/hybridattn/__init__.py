@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from hybridattn import cache, distributed, nn
     from hybridattn.engine import Engine
     from hybridattn.hf import patch, patch_report, unpatch
-    from hybridattn.ops.attention.api import attention, mla, sparse_mla
+    from hybridattn.ops.attention.api import RecentRows, attention, mla, sparse_mla
     from hybridattn.ops.cache_write.api import write_cache
     from hybridattn.ops.conv.api import causal_conv1d, causal_conv1d_update
     from hybridattn.ops.gate.api import RawGate, kda_gate
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hybridattn.ops.latent_attention.api import latent_attention
     from hybridattn.ops.merge.api import merge_attention
     from hybridattn.ops.norm.api import gated_rms_norm
+    from hybridattn.ops.pooling.api import pool_tokens
     from hybridattn.ops.rows.fp8 import fp8_row_bytes
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "BetaLogits",
     "Engine",
     "RawGate",
+    "RecentRows",
     "Summary",
     "attention",
     "cache",
@@ -46,6 +48,7 @@ __all__ = [
     "nn",
     "patch",
     "patch_report",
+    "pool_tokens",
     "sparse_mla",
     "unpatch",
     "write_cache",
@@ -55,7 +58,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "engine": ("Engine",),
     "hf": ("patch", "patch_report", "unpatch"),
-    "ops.attention.api": ("attention", "mla", "sparse_mla"),
+    "ops.attention.api": ("RecentRows", "attention", "mla", "sparse_mla"),
     "ops.cache_write.api": ("write_cache",),
     "ops.conv.api": ("causal_conv1d", "causal_conv1d_update"),
     "ops.rows.fp8": ("fp8_row_bytes",),
@@ -66,6 +69,7 @@ _NAMES_BY_MODULE = {
     "ops.latent_attention.api": ("latent_attention",),
     "ops.merge.api": ("merge_attention",),
     "ops.norm.api": ("gated_rms_norm",),
+    "ops.pooling.api": ("pool_tokens",),
 }
 
 

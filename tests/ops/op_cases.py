@@ -10,6 +10,7 @@ from support import (
     gate_inputs,
     indexer_inputs,
     kda_inputs,
+    lay_out,
     merge_inputs,
     mla_inputs,
     norm_inputs,
@@ -43,6 +44,42 @@ ATTENTION_OPTIONS = {
 
 def attention_options(name):
     return {key: torch.tensor(x) if isinstance(x, list) else x for key, x in ATTENTION_OPTIONS[name].items()}
+
+
+def two_source_inputs(queries, tokens, *, sparse, window=7, page_size=8, **options):
+    """Inputs of `mla` or `sparse_mla`: a row for every 4 of each sequence's `tokens`, and a recent window."""
+    rows, options = [count // 4 for count in tokens], {"page_size": page_size, **options}
+    inputs = sparse_inputs(queries, rows, 5, **options) if sparse else mla_inputs(queries, rows, **options)
+    q, counts = inputs["q"], sequence_lengths(queries)
+    recent = [torch.randn(count, q.shape[3]).to(q.dtype) for count in tokens]
+    for own, count in zip(recent, counts):
+        own[: max(len(own) - count - window + 1, 0)] = torch.nan
+    kv, layout = lay_out(recent, page_size and page_size - 3)
+    positions = torch.cat([torch.arange(end - count, end) for count, end in zip(counts, tokens)])
+    recent, sinks = hybridattn.RecentRows(kv, window, **layout), torch.randn(q.shape[2])
+    return {**inputs, "every": 4, "positions": positions.view(q.shape[:2]), "recent": recent, "sinks": sinks}
+
+
+def selected_inputs(queries, keys, *, shared=False, **options):
+    """Inputs of `attention` with a selection of units of 4 keys, and the unfinished one."""
+    inputs = attention_inputs(queries, keys, heads=6, key_heads=2, **options)
+    shape = (*inputs["q"].shape[:2], *(() if shared else (2,)), 3)
+    starts = torch.arange(1, len(keys) + 1) % 3
+    selection = {"block_size": 4, "unfinished": True, "unit_starts": starts}
+    return {**inputs, "indices": torch.randint(-1, 6, shape), **selection}
+
+
+def pooling_inputs(lengths, *, dtype=torch.float32):
+    axes, cu_seqlens = token_axes(lengths)
+    x, logits = (2 * torch.randn(2, *axes, 40)).to(dtype)
+    return {
+        "x": x,
+        "every": 3,
+        "logits": logits,
+        "bias": torch.randn(3, 40),
+        "overlap": True,
+        "cu_seqlens": cu_seqlens,
+    }
 
 
 DIFFERENTIABLE = (

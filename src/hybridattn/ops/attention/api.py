@@ -1,22 +1,37 @@
 """Softmax attention. `attention`, `mla` and `sparse_mla` differ only in where key rows come from."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybridattn.ops.attention.operator import ATTEND
-from hybridattn.ops.attention.records import Attention
+from hybridattn.ops.attention.records import Attention, over_recent
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import Backend, choose_backend, planned
 from hybridattn.ops.rows.layout import expect_layout
-from hybridattn.ops.rows.operands import Rows, headed_operands, latent_operands
-from hybridattn.ops.rows.records import Layout, Selection, Visibility
-from hybridattn.ops.rows.visibility import checked_selection, checked_window
+from hybridattn.ops.rows.operands import Rows, headed_operands, latent_operands, rows_like
+from hybridattn.ops.rows.records import Layout, Recent, Selection, Visibility
+from hybridattn.ops.rows.visibility import checked_every, checked_selection, checked_window
 
 _EVERY_KEY = Selection()
 _SHORT_FLOATS = (torch.bfloat16, torch.float16)
 _LARGEST_SCALE = 1e38  # Kernels hold it in float32.
+
+
+class RecentRows(NamedTuple):
+    """A second source of rows for `mla` and `sparse_mla`, with one row for each token.
+
+    The queries are its last tokens, and each sees the `window` rows up to its own. `kv` has the dtype and the
+    widths of the call's `kv`. The other fields are `mla`'s keywords, for these rows alone.
+    """
+
+    kv: Rows
+    window: int
+    seq_lens: Tensor | None = None
+    page_table: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    seq_starts: Tensor | None = None
 
 
 def attention(
@@ -33,6 +48,11 @@ def attention(
     positions: Tensor | None = None,
     seq_starts: Tensor | None = None,
     window: int | None = None,
+    every: int = 1,
+    indices: Tensor | None = None,
+    block_size: int = 1,
+    unit_starts: Tensor | None = None,
+    unfinished: bool = False,
     sinks: Tensor | None = None,
     return_lse: bool = False,
     backend: Backend | None = None,
@@ -47,6 +67,10 @@ def attention(
         scale: defaults to `K ** -0.5`.
         cu_seqlens_k: [N+1] boundaries of keys and values packed in a batch of 1. Defaults to
             `cu_seqlens` where as many keys are packed as queries.
+        indices, block_size: a selection as in `sparse_mla`. [B,T,topk] serves all heads, and [B,T,G,topk]
+            gives each key head its own.
+        unit_starts: [N] the row at which unit 0 starts, where units count from behind left padding.
+        unfinished: each query also attends to the keys behind the last unit that it sees whole.
 
     The other keywords and the results are those of `mla`.
     """
@@ -56,9 +80,52 @@ def attention(
     if cu_seqlens is not None and cu_seqlens_k is None and page_table is None:
         cu_seqlens_k = _packed_like_queries(queries.main, keys.main, cu_seqlens)
     layout = Layout(page_table, seq_lens, cu_seqlens, cu_seqlens_k)
-    scale, visibility = _options(scale, causal, window, positions, seq_starts)
+    scale, visibility = _options(scale, causal, window, positions, seq_starts, every)
     call = Attention(queries, keys, layout, visibility, _EVERY_KEY, sinks, scale, v.shape[3])
+    if indices is not None:
+        call = call._replace(
+            selection=_by_key_head(call, Selection(indices, block_size, None, unit_starts, unfinished))
+        )
+    elif unfinished or unit_starts is not None or block_size != 1:
+        raise ValueError("block_size, unit_starts and unfinished describe a selection, so they need indices")
     return _attend(backend, call, "k", return_lse)
+
+
+def _by_key_head(call: Attention, selection: Selection) -> Selection:
+    """Checks a selection that key heads may share, or not."""
+    q, (indices, block_size, _, unit_starts, unfinished) = call.queries.main, selection
+    if isinstance(indices, Tensor) and indices.ndim == 4:
+        shape = (*q.shape[:2], call.keys.main.shape[2], indices.shape[3])
+        checks.expect("indices", indices, shape, checks.INDICES, q.device)
+        checks.positive("block_size", block_size, checks.LARGEST_BLOCK)
+    else:
+        assert indices is not None
+        checked_selection(q, indices, block_size)
+    if unit_starts is not None:
+        sequences = checks.count_sequences(q.shape[0], call.layout.cu_seqlens, q.device)
+        checks.expect("unit_starts", unit_starts, (sequences,), checks.INDICES, q.device)
+    return Selection(indices, block_size, None, unit_starts, bool(unfinished))
+
+
+def _with_recent(call: Attention, recent: RecentRows) -> Attention:
+    if not isinstance(recent, RecentRows):
+        raise TypeError(f"recent must be a RecentRows, not {type(recent).__name__}")
+    q, cu_seqlens, (kv, window, seq_lens, page_table, cu_seqlens_k, starts) = (
+        call.queries.main,
+        call.layout.cu_seqlens,
+        recent,
+    )
+    main, rope, _ = rows_like("recent.kv", kv, call.keys)
+    checks.positive("recent.window", window)
+    try:
+        if cu_seqlens is not None and cu_seqlens_k is None and page_table is None:
+            cu_seqlens_k = _packed_like_queries(q, main, cu_seqlens)
+        checked = Recent(main, rope, checked_window(window), page_table, seq_lens, cu_seqlens_k, starts)
+        alone = over_recent(call, checked)
+        expect_layout(q, "kv", main, alone.layout, alone.visibility)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"in recent, {error}") from None
+    return call._replace(recent=checked)
 
 
 def _packed_like_queries(q: Tensor, k: Tensor, cu_seqlens: Tensor) -> Tensor | None:
@@ -84,6 +151,8 @@ def mla(
     seq_starts: Tensor | None = None,
     causal: bool = True,
     window: int | None = None,
+    every: int = 1,
+    recent: RecentRows | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
     backend: Backend | None = None,
@@ -103,6 +172,9 @@ def mla(
         positions: [B,T] each query's row in its sequence. By default queries are the last tokens.
         seq_starts: [N]. Rows before it are left padding and never count.
         window: a key counts if `position - key < window`.
+        every: the tokens that a row stands for. Row `j` is seen from position `(j + 1) * every - 1` on.
+            `positions` is then required, and counts tokens. All else still counts rows.
+        recent: a window of further rows, in the same softmax.
         sinks: [H] one more logit, with a zero value.
 
     Returns:
@@ -111,9 +183,9 @@ def mla(
     """
     queries, keys, value_dim = latent_operands(q, kv, value_dim)
     layout = Layout(page_table, seq_lens, cu_seqlens, cu_seqlens_k)
-    scale, visibility = _options(scale, causal, window, positions, seq_starts)
+    scale, visibility = _options(scale, causal, window, positions, seq_starts, every)
     call = Attention(queries, keys, layout, visibility, _EVERY_KEY, sinks, scale, value_dim)
-    return _attend(backend, call, "kv", return_lse)
+    return _attend(backend, call if recent is None else _with_recent(call, recent), "kv", return_lse)
 
 
 def sparse_mla(
@@ -132,6 +204,8 @@ def sparse_mla(
     seq_starts: Tensor | None = None,
     causal: bool = True,
     window: int | None = None,
+    every: int = 1,
+    recent: RecentRows | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
     backend: Backend | None = None,
@@ -147,9 +221,9 @@ def sparse_mla(
     queries, keys, value_dim = latent_operands(q, kv, value_dim)
     selection = checked_selection(queries.main, indices, block_size)
     layout = Layout(page_table, seq_lens, cu_seqlens, cu_seqlens_k)
-    scale, visibility = _options(scale, causal, window, positions, seq_starts)
+    scale, visibility = _options(scale, causal, window, positions, seq_starts, every)
     call = Attention(queries, keys, layout, visibility, selection, sinks, scale, value_dim)
-    return _attend(backend, call, "kv", return_lse)
+    return _attend(backend, call if recent is None else _with_recent(call, recent), "kv", return_lse)
 
 
 def masked_attention(q: Rows, k: Rows, v: Tensor, chosen: Tensor, **keywords: Any) -> Any:
@@ -164,20 +238,27 @@ def masked_attention(q: Rows, k: Rows, v: Tensor, chosen: Tensor, **keywords: An
 
 
 def _options(
-    scale: float, causal: bool, window: int | None, positions: Tensor | None, seq_starts: Tensor | None
+    scale: float,
+    causal: bool,
+    window: int | None,
+    positions: Tensor | None,
+    seq_starts: Tensor | None,
+    every: int = 1,
 ) -> tuple[float, Visibility]:
-    scale, visibility = _plan_options(scale, causal, window)
+    scale, visibility = _plan_options(scale, causal, window, every, positions is not None)
     if positions is None and seq_starts is None:
         return scale, visibility
-    return scale, Visibility(visibility.causal, visibility.window, positions, seq_starts)
+    return scale, Visibility(visibility.causal, visibility.window, positions, seq_starts, every)
 
 
 @planned
-def _plan_options(scale: float, causal: bool, window: int | None) -> tuple[float, Visibility]:
+def _plan_options(
+    scale: float, causal: bool, window: int | None, every: int, has_positions: bool
+) -> tuple[float, Visibility]:
     scale = checks.finite("scale", scale)
     if abs(scale) > _LARGEST_SCALE:
         raise ValueError(f"scale must be at most {_LARGEST_SCALE} in size, not {scale}")
-    return scale, Visibility(bool(causal), checked_window(window))
+    return scale, Visibility(bool(causal), checked_window(window), every=checked_every(every, has_positions))
 
 
 def _attend(backend: Backend | None, call: Attention, keys_name: str, return_lse: bool) -> Any:
@@ -196,4 +277,5 @@ def _attend(backend: Backend | None, call: Attention, keys_name: str, return_lse
 
 
 def _trains(call: Attention) -> bool:
-    return any(x is not None and x.requires_grad for x in (*call.queries, *call.keys, call.sinks))
+    recent = () if call.recent is None else (call.recent.main, call.recent.rope)
+    return any(x is not None and x.requires_grad for x in (*call.queries, *call.keys, *recent, call.sinks))

@@ -3,10 +3,29 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.attention.records import Attended, Attention, AttentionBackward, AttentionGradients
+from hybridattn.ops.attention.records import (
+    Attended,
+    Attention,
+    AttentionBackward,
+    AttentionGradients,
+    over_recent,
+)
 from hybridattn.ops.common.dispatch import Backend, Operator
 from hybridattn.ops.rows.fp8 import LOST_GRADIENTS
 from hybridattn.ops.rows.layout import check_call_values
+from hybridattn.ops.rows.records import MOST_KEYS
+
+
+def _check_values(call: Attention) -> None:
+    check_call_values(call)
+    starts = call.selection.unit_starts
+    if starts is not None and not all(0 <= start <= MOST_KEYS for start in starts.tolist()):
+        raise ValueError(f"unit_starts must hold rows from 0 to {MOST_KEYS}, not {starts.tolist()}")
+    if call.recent is not None:
+        try:
+            check_call_values(over_recent(call, call.recent))
+        except ValueError as error:
+            raise ValueError(f"in recent, {error}") from None
 
 
 def _allocate(call: Attention) -> Attended:
@@ -18,7 +37,8 @@ def _allocate(call: Attention) -> Attended:
 
 def _allocate_gradients(call: AttentionBackward) -> AttentionGradients:
     """Queries' gradients are written. Those of keys and values are added to, so they are float32 zeros."""
-    lse, queries, keys = call.lse, call.forward.queries, call.forward.keys
+    lse, queries, recent = call.lse, call.forward.queries, call.forward.recent
+    keys = *call.forward.keys, *((None, None) if recent is None else (recent.main, recent.rope))
     return AttentionGradients(
         *(lse.new_empty(0) if x is None else x.new_empty(*x.shape) for x in queries),
         *(lse.new_zeros(0 if x is None or x.dtype is torch.uint8 else x.shape) for x in keys),
@@ -29,8 +49,10 @@ def _gradient(
     backend: Backend, call: Attention, results: Attended, grads: Attended
 ) -> dict[str, Tensor | None]:
     """Takes the sinks out of the problem, so that kernels see a softmax over the keys alone."""
-    rows, dtype = call.keys.main, call.queries.main.dtype
-    if rows.dtype is torch.uint8 and LOST_GRADIENTS and rows.untyped_storage() in LOST_GRADIENTS:
+    caches, dtype = [x.main for x in (call.keys, call.recent) if x is not None], call.queries.main.dtype
+    if LOST_GRADIENTS and any(
+        x.dtype is torch.uint8 and x.untyped_storage() in LOST_GRADIENTS for x in caches
+    ):
         raise RuntimeError(
             "rows written to an FP8 cache get no gradient; detach them, or train without a cache"
         )
@@ -51,6 +73,8 @@ def _gradient(
         "keys_main": found.grad_k,
         "keys_rope": found.grad_k_rope,
         "keys_values": found.grad_v,
+        "recent_main": found.grad_recent,
+        "recent_rope": found.grad_recent_rope,
         "sinks": grad_sinks,
     }
 
@@ -61,7 +85,7 @@ ATTEND = Operator(
     Attended,
     module="attention.{}",
     allocate=_allocate,
-    check_values=check_call_values,
+    check_values=_check_values,
     gradient=_gradient,
     keeps_results=True,
 )

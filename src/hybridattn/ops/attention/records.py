@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hybridattn.ops.rows.records import Keys, Layout, Queries, Selection, Visibility
+from hybridattn.ops.rows.records import Keys, Layout, Queries, Recent, Selection, Visibility
 
 
 class Attention(NamedTuple):
@@ -18,6 +18,18 @@ class Attention(NamedTuple):
     value_dim: int
     # Whether `out` is float32 whatever the queries' dtype. A gradient taken from a rounded one loses digits.
     float32_out: bool = False
+    recent: Recent | None = None
+
+
+def over_recent(call: Attention, recent: Recent) -> Attention:
+    """The call as it would be if its second source of rows were its only one."""
+    return call._replace(
+        keys=Keys(recent.main, recent.rope),
+        layout=Layout(recent.page_table, recent.seq_lens, call.layout.cu_seqlens, recent.cu_seqlens_k),
+        visibility=Visibility(True, recent.window, None, recent.seq_starts),
+        selection=Selection(),
+        recent=None,
+    )
 
 
 class Attended(NamedTuple):
@@ -43,3 +55,5 @@ class AttentionGradients(NamedTuple):
     grad_k: Tensor
     grad_k_rope: Tensor
     grad_v: Tensor
+    grad_recent: Tensor
+    grad_recent_rope: Tensor

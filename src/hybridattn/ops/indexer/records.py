@@ -15,7 +15,10 @@ class Indexing(NamedTuple):
     weights: Tensor  # [B,T,H]
     topk: int
     block_size: int
+    relu: bool = True
+    head_groups: int = 0  # runs of heads that each select alone. 0 is one run, and gives the result no axis.
+    local_units: int = 0  # The last so many units that a query sees are always chosen.
 
 
 class Indexed(NamedTuple):
-    indices: Tensor  # int32 [B,T,topk]
+    indices: Tensor  # int32 [B,T,topk] or [B,T,head_groups,topk]

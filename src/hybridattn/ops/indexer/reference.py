@@ -7,10 +7,18 @@ from torch.nn.functional import pad
 from hybridattn.ops.common.checks import sequence_spans
 from hybridattn.ops.indexer.records import Indexing
 from hybridattn.ops.rows.layout import sequence_places
+from hybridattn.ops.rows.records import Queries
 from hybridattn.ops.rows.visibility import visible_keys
 
 
 def index_topk(call: Indexing) -> Tensor:
+    if not call.head_groups:
+        return _select(call)
+    groups = zip(call.queries.main.chunk(call.head_groups, 2), call.weights.chunk(call.head_groups, 2))
+    return torch.stack([_select(call._replace(queries=Queries(q), weights=w)) for q, w in groups], 2)
+
+
+def _select(call: Indexing) -> Tensor:
     q, weights, topk, block_size = (
         call.queries.main.detach(),
         call.weights.detach(),
@@ -24,11 +32,14 @@ def index_topk(call: Indexing) -> Tensor:
         for query, weight, seen, row in zip(q[span], weights[span], visible, out[span]):
             units = _by_unit(seen, block_size, False).any(1).nonzero()[:, 0]
             if len(units) > topk:
-                scores = weight.double() @ (query.double() @ keys.T).relu()
-                seen = seen & ~scores.isnan()
+                products, local = query.double() @ keys.T, units[len(units) - call.local_units :]
+                scores = weight.double() @ (products.relu() if call.relu else products)
+                is_local = torch.isin(torch.arange(len(keys), device=q.device) // block_size, local)
+                seen = seen & ~scores.isnan() & ~is_local
                 units = _by_unit(seen, block_size, False).any(1).nonzero()[:, 0]
                 best = _by_unit(scores.masked_fill(~seen, -torch.inf), block_size, -torch.inf).amax(1)
-                units = units[best[units].argsort(descending=True, stable=True)[:topk]].sort().values
+                units = units[best[units].argsort(descending=True, stable=True)[: topk - len(local)]]
+                units = torch.cat([units.sort().values, local])
             row[: len(units)] = units
     return out
 

@@ -76,7 +76,10 @@ def check_call_values(call: KeyedCall) -> None:
 
 def check_layout_values(q: Tensor, keys: Tensor, layout: Layout, visibility: Visibility) -> None:
     """Looks inside the index tensors, which must be on the CPU."""
-    (page_table, seq_lens, cu_seqlens, cu_seqlens_k), (causal, _, positions, seq_starts) = layout, visibility
+    (page_table, seq_lens, cu_seqlens, cu_seqlens_k), (causal, _, positions, seq_starts, every) = (
+        layout,
+        visibility,
+    )
     q_shape, keys_shape = q.shape, keys.shape
     tokens, page_size = q_shape[1], keys_shape[1]
     queries = [tokens] * q_shape[0] if cu_seqlens is None else range_lengths("cu_seqlens", cu_seqlens, tokens)
@@ -103,19 +106,20 @@ def check_layout_values(q: Tensor, keys: Tensor, layout: Layout, visibility: Vis
             if not 0 <= start <= room[n]:
                 raise ValueError(f"seq_starts[{n}] is {start}, outside the cache's 0 to {room[n]} rows")
     if positions is not None:
-        _check_positions(positions.tolist(), queries, lengths)
+        _check_positions(positions.tolist(), queries, lengths, every)
     if page_table is not None:
         _check_pages(page_table, lengths, keys_shape[0], page_size)
 
 
-def _check_positions(rows: list[list[int]], queries: list[int], lengths: list[int]) -> None:
+def _check_positions(rows: list[list[int]], queries: list[int], lengths: list[int], every: int) -> None:
     if len(rows) != len(lengths):  # packed
         rows = [rows[0][end - count : end] for count, end in zip(queries, accumulate(queries))]
     for own, length in zip(rows, lengths):
         # Padding queries have position 0, even in a sequence with no keys.
-        if own and not 0 <= min(own) <= max(own) < (length or 1):
+        if own and not 0 <= min(own) <= max(own) < ((length + 1) * every - 1 or 1):
             bad = min(own) if min(own) < 0 else max(own)
-            raise ValueError(f"positions holds {bad}, outside its sequence's seq_lens of {length}")
+            unit = f" rows of {every} tokens" if every > 1 else ""
+            raise ValueError(f"positions holds {bad}, outside its sequence's seq_lens of {length}{unit}")
 
 
 def _check_pages(page_table: Tensor, lengths: list[int], pages: int, page_size: int) -> None:

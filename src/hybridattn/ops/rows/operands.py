@@ -78,6 +78,25 @@ def latent_operands(q: Rows, kv: Rows, value_dim: int | None) -> tuple[Queries, 
     return _queries(q, q_rope, cuts), Keys(kv.unsqueeze(2), kv_rope), value_dim
 
 
+def rows_like(name: str, rows: Rows, like: Keys) -> Keys:
+    """Further latent rows, cut where those in `like` are."""
+    (main, rope), dtypes, device = halves(name, rows), (like.main.dtype,), like.main.device
+    pages, page_size, _ = checks.leading(name, main, "N,S,D", dtypes)
+    if like.rope is None and rope is not None:
+        raise ValueError(f"{name} must be one tensor, as kv is")
+    if like.rope is not None:
+        if rope is None:
+            checks.expect(
+                name, main, (pages, page_size, like.main.shape[3] + like.rope.shape[2]), dtypes, device
+            )
+            main, rope = _cut(main, like.main.shape[3])
+        checks.expect(f"{name}'s rope half", rope, (pages, page_size, like.rope.shape[2]), dtypes, device)
+    checks.expect(name, main, (pages, page_size, like.main.shape[3]), dtypes, device)
+    if main.dtype is torch.uint8:
+        expect_aligned(name, main)
+    return Keys(main.unsqueeze(2), rope)
+
+
 def indexer_operands(q: Tensor, k: Tensor, weights: Tensor) -> tuple[Queries, Keys, Tensor]:
     """Also returns the weights as kernels take them."""
     _plan_indexer(_kind("q", q), _kind("k", k))

@@ -40,11 +40,28 @@ class Visibility(NamedTuple):
     window: int = 0  # A key counts if `position - key < window`. 0 sets no limit.
     positions: Tensor | None = None  # [B,T]. By default, queries are their sequence's last tokens.
     seq_starts: Tensor | None = None  # [N] rows of left padding
+    # The tokens that a row stands for. Positions count tokens, and all else counts rows: a query is at the
+    # last row that is finished, `(position + 1) // every - 1`.
+    every: int = 1
 
 
 class Selection(NamedTuple):
     """Which of the keys that it sees a query attends to. By default, all."""
 
-    indices: Tensor | None = None  # [B,T,topk] units of `block_size` consecutive keys
+    indices: Tensor | None = None  # [B,T,topk] or [B,T,G,topk] units of `block_size` consecutive keys
     block_size: int = 1
     mask: Tensor | None = None  # bool [B,T,S] from `selection_mask`; for the CPU's forward pass only
+    unit_starts: Tensor | None = None  # [N] the first key of unit 0. By default, key 0.
+    unfinished: bool = False  # Whether a query also takes the keys behind the last unit that it sees whole.
+
+
+class Recent(NamedTuple):
+    """A second source of rows, shaped like the call's `Keys`. Each query sees a causal window of them."""
+
+    main: Tensor
+    rope: Tensor | None
+    window: int
+    page_table: Tensor | None
+    seq_lens: Tensor | None
+    cu_seqlens_k: Tensor | None
+    seq_starts: Tensor | None

@@ -27,8 +27,17 @@ def checked_selection(q: Tensor, indices: Tensor, block_size: int) -> Selection:
     return Selection(indices, block_size)
 
 
+def checked_every(every: int, has_positions: bool) -> int:
+    checks.positive("every", every, checks.LARGEST_BLOCK)
+    if every > 1 and not has_positions:
+        raise ValueError(f"positions is required with every={every}: rows do not tell how many tokens exist")
+    return every
+
+
 def sees(visibility: Visibility, key: Tensor, position: Tensor, start: Any, length: Any) -> Tensor:
     """Whether a query at `position` sees `key`, given its sequence's `start` and `length`. All broadcast."""
+    if visibility.every > 1:
+        position = (position + 1) // visibility.every - 1
     end = (position + 1).clamp(max=length) if visibility.causal else torch.zeros_like(position) + length
     first = (position - (visibility.window or MOST_KEYS) + 1).clamp(min=start)
     return (key >= first) & (key < end)

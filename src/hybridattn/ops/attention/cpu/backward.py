@@ -37,16 +37,23 @@ from hybridattn.backends.cpu.vectors import (
     store,
     whole_vectors,
 )
-from hybridattn.ops.attention.cpu.job import AttentionJob, full_tile_rows, plan_tiles
+from hybridattn.ops.attention.cpu.job import AttentionJob, full_tile_rows, over_recent, plan_tiles
 from hybridattn.ops.attention.cpu.online import NO_SCORE, base_2_rate, mask_unseen, raise_maxima
 from hybridattn.ops.rows.cpu.job import key_head_count
 from hybridattn.ops.rows.cpu.keys import page_and_row, queue_keys, seen_by_rows
-from hybridattn.ops.rows.cpu.schedule import Plan, Tile, list_tiles
+from hybridattn.ops.rows.cpu.schedule import Plan, list_tiles
 from hybridattn.ops.rows.cpu.scores import multiply_rows, score_keys
 from hybridattn.ops.rows.cpu.sinks import share_of_keys
 from hybridattn.ops.rows.cpu.staging import pack_queries, pack_rows, panel_of, stage_keys, stage_values
-from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of
-from hybridattn.ops.rows.cpu.walk import Walk, enter_tile, next_block, next_cohort, set_up_walk, start_walk
+from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of, select_sequence
+from hybridattn.ops.rows.cpu.walk import (
+    Walk,
+    enter_tile,
+    next_block,
+    next_cohort,
+    set_up_walk,
+    start_whole_walk,
+)
 
 _MOST_ROWS = 256  # of a tile, all of whose weights for a block of keys are held at once
 _LARGE_LSE = 32.0  # Up to here, a float32 LSE moves a weight by 2e-6 at most.
@@ -65,11 +72,14 @@ class Job(AttentionJob):
     grad_k: Tensor
     grad_k_rope: Tensor
     grad_v: Tensor
+    grad_recent: Tensor
+    grad_recent_rope: Tensor
     stripes: int
 
 
 @record
 class Work(Walk):
+    recent: Job  # from `over_recent`
     stripe: int
     rope_column: int  # where the rope half starts in rows that hold both halves
     # For each of the cohort's rows.
@@ -101,6 +111,8 @@ def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
     work.weights, work.grad_scores = new_matrix(worker, KEY_BLOCK, rows), new_matrix(worker, KEY_BLOCK, rows)
     work.grad_keys = new_matrix(worker, KEY_BLOCK, width)
     work.grad_values = new_matrix(worker, KEY_BLOCK, job.value_dim) if job.v.present else work.grad_keys
+    work.recent = recent = Job(over_recent(job, worker))
+    recent.grad_k, recent.grad_k_rope = job.grad_recent, job.grad_recent_rope
     return work
 
 
@@ -169,20 +181,28 @@ def _stage_block(job: Job, work: Work) -> None:
 
 
 @step
-def _find_softmax(job: Job, worker: Worker, work: Work, tile: Tile, coarse: bool) -> None:
+def _remeasure(job: Job, worker: Worker, work: Work) -> None:
+    cohort = work.cohort
+    start_whole_walk(job, work)
+    while next_block(job, work):
+        queue_keys(job, worker, cohort, work.upcoming)
+        start_prefetch(worker, work.block.count * cohort.rows * (job.q.width + job.value_dim))
+        _stage_block(job, work)
+        for first_row in range(0, cohort.rows, STRIP):
+            _remeasure_strip(job, worker, work, first_row)
+
+
+@step
+def _find_softmax(job: Job, worker: Worker, work: Work, coarse: bool) -> None:
     """Sets each row's maximum, offset and delta."""
     cohort = work.cohort
     fill(work.maxima, NO_SCORE if coarse else 0.0, cohort.rows)
     fill(work.offsets, 0.0, cohort.rows)
     fill(work.deltas, 0.0, cohort.rows)
     if coarse:
-        start_walk(job, work, tile, 0, tile.splits)
-        while next_block(job, work):
-            queue_keys(job, worker, cohort, work.upcoming)
-            start_prefetch(worker, work.block.count * cohort.rows * (job.q.width + job.value_dim))
-            _stage_block(job, work)
-            for first_row in range(0, cohort.rows, STRIP):
-                _remeasure_strip(job, worker, work, first_row)
+        _remeasure(job, worker, work)
+        if job.recent_main.present:
+            _remeasure(work.recent, worker, work)
     for row in range(cohort.rows):
         b, token, head = place_of(work.sequence, cohort, row)
         lse, delta = float_at(job.lse, b, token, head), float_at(job.delta, b, token, head)
@@ -262,11 +282,19 @@ def _differentiate_block(job: Job, worker: Worker, work: Work) -> None:
 
 
 @step
-def _differentiate_cohort(job: Job, worker: Worker, work: Work, tile: Tile) -> None:
-    _find_softmax(job, worker, work, tile, _read_cohort(job, work))
-    start_walk(job, work, tile, 0, tile.splits)
+def _differentiate_source(job: Job, worker: Worker, work: Work) -> None:
+    start_whole_walk(job, work)
     while next_block(job, work):
         _differentiate_block(job, worker, work)
+
+
+@step
+def _differentiate_cohort(job: Job, worker: Worker, work: Work) -> None:
+    _find_softmax(job, worker, work, _read_cohort(job, work))
+    _differentiate_source(job, worker, work)
+    if job.recent_main.present:
+        _differentiate_source(work.recent, worker, work)
+        select_sequence(job, work.sequence, work.sequence.n)
     for row in range(work.cohort.rows):
         (b, token, head), grads = place_of(work.sequence, work.cohort, row), work.grad_queries[row]
         write_row(row_of(job.grad_q, b, token, head), grads, job.q.width)
@@ -290,4 +318,4 @@ def backward(job: Job, worker: Worker) -> None:
             if tile.first_key_head == key_head and turn % job.stripes == work.stripe:
                 enter_tile(job, work, tile)
                 while next_cohort(job, work, tile):
-                    _differentiate_cohort(job, worker, work, tile)
+                    _differentiate_cohort(job, worker, work)

@@ -63,6 +63,7 @@ class Work(Walk):
     gain: float  # Weights are multiplied by 2 to this power. It is 0 but for a row that is tried again.
     wanted_gains: Floats  # for each row of the tile
     lone_row: Tile
+    recent: Job  # from `over_recent`
 
 
 @step

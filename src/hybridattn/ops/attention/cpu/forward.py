@@ -39,7 +39,7 @@ from hybridattn.backends.cpu.vectors import (
     store,
 )
 from hybridattn.ops.attention.cpu.block import Job, Work, attend_in_strips, attend_streamed
-from hybridattn.ops.attention.cpu.job import full_tile_rows, plan_tiles
+from hybridattn.ops.attention.cpu.job import full_tile_rows, over_recent, plan_tiles
 from hybridattn.ops.attention.cpu.online import (
     Partial,
     base_2_rate,
@@ -62,8 +62,15 @@ from hybridattn.ops.rows.cpu.schedule import (
 )
 from hybridattn.ops.rows.cpu.sinks import share_of_keys
 from hybridattn.ops.rows.cpu.staging import choose_format, pack_queries
-from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of
-from hybridattn.ops.rows.cpu.walk import enter_tile, next_block, next_cohort, set_up_walk, start_walk
+from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of, select_sequence
+from hybridattn.ops.rows.cpu.walk import (
+    enter_tile,
+    next_block,
+    next_cohort,
+    set_up_walk,
+    start_walk,
+    start_whole_walk,
+)
 
 _FOLD_ROWS = 4
 _GAIN = 32.0  # No sequence has 2**32 keys.
@@ -81,6 +88,7 @@ def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
     work.whole = private_bytes(worker, partial_bytes(rows, job.value_dim))
     work.part = private_bytes(worker, partial_bytes(rows, job.value_dim))
     work.gain, work.wanted_gains, work.lone_row = 0.0, new_floats(worker, rows), Tile(new_record(worker))
+    work.recent = Job(over_recent(job, worker))
     return work
 
 
@@ -93,9 +101,8 @@ def _start_tile(job: Job, work: Work, tile: Tile) -> None:
 
 
 @step
-def _attend_split(job: Job, worker: Worker, work: Work, partial: Partial, end_block: int) -> None:
-    clear(partial, work.cohort.rows)
-    mode = STORE
+def _attend_blocks(job: Job, worker: Worker, work: Work, partial: Partial, end_block: int, mode: int) -> int:
+    """Returns the mode for a further block."""
     while work.upcoming_index < end_block and next_block(job, work):
         if work.sequence.streamed:
             attend_streamed(job, worker, work, partial, mode)
@@ -103,6 +110,17 @@ def _attend_split(job: Job, worker: Worker, work: Work, partial: Partial, end_bl
             attend_in_strips(job, worker, work, partial, mode)
         finish_prefetch(worker)
         mode = RESCALE
+    return mode
+
+
+@step
+def _attend_split(job: Job, worker: Worker, work: Work, partial: Partial, tile: Tile, split: int) -> None:
+    clear(partial, work.cohort.rows)
+    mode = _attend_blocks(job, worker, work, partial, first_block_of(tile, split + 1), STORE)
+    if job.recent_main.present and split == tile.splits - 1:  # The last split takes the second source too.
+        start_whole_walk(work.recent, work)
+        _attend_blocks(work.recent, worker, work, partial, work.end_index, mode)
+        select_sequence(job, work.sequence, tile.n)
 
 
 @step
@@ -138,7 +156,7 @@ def _split_result(job: Job, tile: Tile, split: int, first_row: int) -> Partial:
 @step
 def _attend_cohort(job: Job, worker: Worker, work: Work, tile: Tile, item: int) -> None:
     cohort, (first_split, end_split) = work.cohort, splits_of(tile, item)
-    if start_walk(job, work, tile, first_split, end_split):
+    if start_walk(job, work, tile, first_split, end_split) or job.recent_main.present:
         pack_queries(job, work.operands, work.sequence, cohort)
     whole = partial_at(work.whole, cohort.rows, job.value_dim)
     clear(whole, cohort.rows)
@@ -148,7 +166,7 @@ def _attend_cohort(job: Job, worker: Worker, work: Work, tile: Tile, item: int) 
             partial = _split_result(job, tile, split, first_row)
         else:
             partial = whole if tile.splits == 1 else partial_at(work.part, cohort.rows, job.value_dim)
-        _attend_split(job, worker, work, partial, first_block_of(tile, split + 1))
+        _attend_split(job, worker, work, partial, tile, split)
         if tile.items == 1 and tile.splits > 1:
             for row in range(cohort.rows):
                 fold(whole, partial, row, job.value_dim, base_2_rate(job.scale))

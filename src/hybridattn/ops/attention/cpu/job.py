@@ -1,8 +1,11 @@
 """What the two CPU kernels of attention share: their job's fields, and the size of their tiles."""
 
-from hybridattn.backends.cpu.language import inline, record, step
+from llvmlite import ir
+from numba.core import cgutils
+
+from hybridattn.backends.cpu.language import I64, POINTER, RECORD_BYTES, inline, primitive, record, step
 from hybridattn.backends.cpu.target import SMALL_L2
-from hybridattn.backends.cpu.team import Worker
+from hybridattn.backends.cpu.team import Worker, new_record
 from hybridattn.backends.cpu.tensors import Tensor
 from hybridattn.backends.cpu.vectors import ceil_div
 from hybridattn.ops.rows.cpu.job import KeyedJob, group_size
@@ -21,6 +24,33 @@ class AttentionJob(KeyedJob):
     scale: float
     value_dim: int
     lse: Tensor
+    recent_main: Tensor
+    recent_rope: Tensor
+    recent_window: int
+    recent_page_table: Tensor
+    recent_seq_lens: Tensor
+    recent_cu_seqlens_k: Tensor
+    recent_seq_starts: Tensor
+    nothing: Tensor  # always absent
+
+
+@primitive
+def _copy_job(builder: ir.IRBuilder, address: int, job: AttentionJob) -> None:
+    cgutils.raw_memcpy(builder, builder.inttoptr(address, POINTER), job, I64(RECORD_BYTES), 1)
+
+
+@step
+def over_recent(job: AttentionJob, worker: Worker) -> int:
+    """The address of a copy of the job whose only source of rows is the second one. All steps serve it."""
+    address = new_record(worker)
+    if job.recent_main.present:
+        _copy_job(address, job)
+        other = AttentionJob(address)
+        other.k, other.k_rope, other.window = job.recent_main, job.recent_rope, job.recent_window
+        other.page_table, other.seq_lens = job.recent_page_table, job.recent_seq_lens
+        other.cu_seqlens_k, other.seq_starts = job.recent_cu_seqlens_k, job.recent_seq_starts
+        other.causal, other.positions, other.indices = True, job.nothing, job.nothing
+    return address
 
 
 @inline

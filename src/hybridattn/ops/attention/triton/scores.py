@@ -72,6 +72,8 @@ class Halves(NamedTuple):
 
 
 def prepare(call: Attention) -> tuple[Inputs, Shape]:
+    if call.recent is not None:
+        raise ValueError("backend 'triton' lacks recent")
     queries, keys, value_dim = call.queries, call.keys, call.value_dim
     q, q_rope = channels_of(queries.main), None if queries.rope is None else channels_of(queries.rope)
     if keys.main.dtype is torch.uint8:

@@ -8,7 +8,8 @@ _SELECT = Kernel(
     "hybridattn.ops.indexer.cpu.forward:select",
     Indexing,
     Indexed,
-    absent=["indices"],  # It walks every key, and the selection is its result.
+    # It walks every key, and the selection is its result.
+    absent=["indices", "unit_starts", "unfinished"],
     renamed=operand_fields() | {"out": "indices"},
 )
 

@@ -1,5 +1,7 @@
 """The indexer on the CPU. It scores a few tokens at a time, with attention's own matmul."""
 
+import math
+
 from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
 from hybridattn.backends.cpu.prefetch import start_prefetch
 from hybridattn.backends.cpu.target import LANES
@@ -46,6 +48,9 @@ TILE_ROWS = 256
 class Job(KeyedJob):
     weights: Tensor
     topk: int
+    relu: bool
+    head_groups: int
+    local_units: int
     out: Tensor
 
 
@@ -54,12 +59,19 @@ class Work(Walk):
     products: Matrix  # [keys, a strip of rows]
     weights: Floats  # for each row
     lane_sums: Floats  # a vector for each key
+    floor: float  # of a product
 
 
 @inline
 def _score_room(sequence: Sequence) -> int:
     """Floats for one token's scores. Those of a block are stored a vector at a time, which may overhang."""
     return ceil_div(sequence.length, KEY_BLOCK) * KEY_BLOCK + 2 * KEY_BLOCK
+
+
+@inline
+def _groups(job: Job) -> int:
+    """Each token has so many rows of scores."""
+    return max(job.head_groups, 1)
 
 
 @inline
@@ -81,22 +93,23 @@ def _visible_units(job: Job, sequence: Sequence, token: int) -> tuple[int, int]:
 def _weigh_heads(work: Work, first_row: int, lane: int, heads: int, keys: int, continues: bool) -> None:
     """Adds `heads` weighted ReLUs of the strip, from `lane`, to each key's vector of sums."""
     weights, whole, zero = work.weights + (first_row + lane), heads & -LANES, splat(0.0)
-    last_weights = keep_first(load(weights + whole), heads - whole)
+    last_weights, floor = keep_first(load(weights + whole), heads - whole), splat(work.floor)
     for key in range(keys):
         products = work.products[key] + lane
         total = load(work.lane_sums + key * LANES) if continues else zero
         for head in range(0, whole, LANES):
-            total = fma(at_least(load(products + head), zero), load(weights + head), total)
+            total = fma(at_least(load(products + head), floor), load(weights + head), total)
         if whole < heads:
             total = fma(
-                keep_first(at_least(load(products + whole), zero), heads - whole), last_weights, total
+                keep_first(at_least(load(products + whole), floor), heads - whole), last_weights, total
             )
         store(work.lane_sums + key * LANES, total)
 
 
 @step
 def _score_block(job: Job, worker: Worker, work: Work, scores: Matrix) -> None:
-    cohort, block = work.cohort, work.block
+    cohort, block, groups = work.cohort, work.block, _groups(job)
+    size = job.q.size2 // groups
     for first_row in range(0, cohort.rows, STRIP):
         rows = min(STRIP, cohort.rows - first_row)
         if not work.operands.quads:
@@ -104,14 +117,16 @@ def _score_block(job: Job, worker: Worker, work: Work, scores: Matrix) -> None:
         lane = 0
         while lane < rows:
             token, head = divmod(first_row + lane, cohort.heads)
-            heads = min(cohort.heads - head, rows - lane)
-            real = min(heads, job.q.size2 - head)
-            if work.operands.quads:  # A token at a time, to skip the rows that pad its heads.
+            group = min(head // size, groups - 1) if groups > 1 else 0
+            end_head = cohort.heads if group == groups - 1 else (group + 1) * size
+            heads, real = min(end_head - head, rows - lane), min(job.q.size2 - head, rows - lane)
+            # A token at a time, to skip the rows that pad its heads.
+            if work.operands.quads and (head == 0 or lane == 0):
                 products = corner(work.products, 0, lane)
                 score_keys(worker, work.operands, cohort, products, block.count, first_row + lane, real)
-            _weigh_heads(work, first_row, lane, real, block.count, head > 0)
-            if head + heads == cohort.heads:
-                _store_scores(work.lane_sums, scores[token] + block.lowest, block.count)
+            _weigh_heads(work, first_row, lane, min(heads, real), block.count, head > group * size)
+            if head + heads == end_head:
+                _store_scores(work.lane_sums, scores[token * groups + group] + block.lowest, block.count)
             lane += heads
 
 
@@ -154,8 +169,8 @@ def _score_item(job: Job, worker: Worker, work: Work, tile: Tile, item: int, sco
 
 
 @step
-def _write_selection(job: Job, sequence: Sequence, token: int, scores: Floats) -> None:
-    out, topk = locate(job.out, sequence.row, token), job.topk
+def _write_selection(job: Job, sequence: Sequence, token: int, group: int, scores: Floats) -> None:
+    out, topk, local = locate(job.out, sequence.row, token, group), job.topk, job.local_units
     first_unit, end_unit = _visible_units(job, sequence, token)
     chosen = end_unit - first_unit
     if chosen <= topk:
@@ -165,7 +180,12 @@ def _write_selection(job: Job, sequence: Sequence, token: int, scores: Floats) -
         if job.block_size > 1:
             first, end = visible_range(job, sequence, token)
             pool_units(scores, first, end, job.block_size)
-        chosen = select_best(scores + first_unit, chosen, first_unit, out, topk)
+        contested, chosen = chosen - local, 0
+        if topk > local:
+            chosen = select_best(scores + first_unit, contested, first_unit, out, topk - local)
+        for unit in range(end_unit - local, end_unit):
+            put_int32(out + 4 * chosen, unit)
+            chosen += 1
     for place in range(chosen, topk):
         put_int32(out + 4 * place, -1)
 
@@ -177,6 +197,7 @@ def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
     work.products = new_matrix(worker, KEY_BLOCK, STRIP + LANES)
     work.weights = new_floats(worker, rows + LANES)
     work.lane_sums = new_floats(worker, KEY_BLOCK * LANES)
+    work.floor = 0.0 if job.relu else -math.inf
     return work
 
 
@@ -191,16 +212,16 @@ def select(job: Job, worker: Worker) -> None:
     work = _new_work(job, worker, plan)
     if not has_memory(worker):
         return
-    sequence, own_floats = work.sequence, 0
+    sequence, own_floats, groups = work.sequence, 0, _groups(job)
     list_tiles(job, plan, worker.size, TILE_ROWS, False)
     list_items(plan, worker.size)
     for index in range(plan.count):
         tile = plan.tiles[index]
         select_sequence(job, sequence, tile.n)
         if tile.items > 1:
-            tile.memory = shared_bytes(worker, 4 * tile.tokens * _score_room(sequence))
+            tile.memory = shared_bytes(worker, 4 * tile.tokens * groups * _score_room(sequence))
         else:
-            own_floats = max(own_floats, tile.tokens * _score_room(sequence))
+            own_floats = max(own_floats, tile.tokens * groups * _score_room(sequence))
     own_memory = private_bytes(worker, 4 * own_floats)
     if not has_memory(worker):
         return
@@ -209,13 +230,16 @@ def select(job: Job, worker: Worker) -> None:
         enter_tile(job, work, tile)
         scores = matrix(floats_at(tile.memory if tile.items > 1 else own_memory), _score_room(sequence))
         _score_item(job, worker, work, tile, item, scores)
-        for token in range(tile.tokens if tile.items == 1 else 0):
-            _write_selection(job, sequence, tile.first_token + token, scores[token])
+        for row in range(tile.tokens * groups if tile.items == 1 else 0):
+            _write_selection(job, sequence, tile.first_token + row // groups, row % groups, scores[row])
     if plan.items > plan.count:
         next_phase(worker)
         for item in claim(worker, plan.count * plan.tile_tokens):
             tile, token = plan.tiles[item // plan.tile_tokens], item % plan.tile_tokens
             if tile.items > 1 and token < tile.tokens:
                 select_sequence(job, sequence, tile.n)
-                row = floats_at(tile.memory) + token * _score_room(sequence)
-                _write_selection(job, sequence, tile.first_token + token, row)
+                scores = matrix(floats_at(tile.memory), _score_room(sequence))
+                for group in range(groups):
+                    _write_selection(
+                        job, sequence, tile.first_token + token, group, scores[token * groups + group]
+                    )

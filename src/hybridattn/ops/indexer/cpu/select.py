@@ -7,7 +7,7 @@ from llvmlite import ir
 from hybridattn.backends.cpu.language import F32, I32, I64, Floats, Vec, call, primitive, step
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.tensors import put_int32
-from hybridattn.backends.cpu.vectors import fill, lane_sum, load, splat
+from hybridattn.backends.cpu.vectors import at_least, fill, lane_max, lane_sum, load, splat
 
 _INFINITY = 0x7F800000
 _COUNT_RUN = 1 << 20  # A float32 counts this far exactly.
@@ -42,9 +42,15 @@ def _count_at_least(scores: Floats, count: int, threshold: float) -> int:
 def pool_units(scores: Floats, first: int, end: int, block_size: int) -> None:
     """Replaces the scores of tokens `first` to `end` with each unit's maximum, at the unit's number."""
     for unit in range(first // block_size, (end - 1) // block_size + 1):
-        best = math.nan
-        for token in range(max(unit * block_size, first), min((unit + 1) * block_size, end)):
-            best = scores[token] if scores[token] > best or math.isnan(best) else best
+        token, end_token, best = max(unit * block_size, first), min((unit + 1) * block_size, end), math.nan
+        if end_token - token >= LANES:
+            maxima = at_least(splat(-math.inf), load(scores + (end_token - LANES)))
+            for at in range(token, end_token - LANES, LANES):
+                maxima = at_least(maxima, load(scores + at))
+            if lane_max(maxima) > -math.inf:  # Otherwise all may be NaN.
+                token, best = end_token, lane_max(maxima)
+        for at in range(token, end_token):
+            best = scores[at] if scores[at] > best or math.isnan(best) else best
         scores[unit] = best
 
 

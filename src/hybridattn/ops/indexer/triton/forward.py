@@ -62,6 +62,8 @@ def choose_tiling(heads: int, width: int, itemsize: int, block_size: int, device
 
 @planned
 def index_topk(call: Indexing, results: Indexed) -> None:
+    if call.head_groups or call.local_units or not call.relu:
+        raise ValueError("backend 'triton' lacks head_groups, local_units and relu=False")
     q, k, out = call.queries.main, call.keys.main, results.indices
     queries, sequences = q.shape[0] * q.shape[1], count_sequences(q, call.layout.cu_seqlens)
     if not (out.numel() and sequences):

@@ -5,12 +5,16 @@
 """
 
 from hybridattn.ops.rows.layout import KeyedCall
+from hybridattn.ops.rows.records import Layout, Visibility
 
 
 def operand_fields(prefix: str = "") -> dict[str, str]:
     """For each operand of a `KeyedJob`, the leaf of the call that fills it."""
     leaves = {"q": "queries_main", "q_rope": "queries_rope", "k": "keys_main", "k_rope": "keys_rope"}
-    return {field: prefix + leaf for field, leaf in (leaves | {"v": "keys_values"}).items()}
+    leaves |= {"v": "keys_values"}
+    leaves |= {name: f"layout_{name}" for name in Layout._fields}
+    leaves |= {name: f"visibility_{name}" for name in Visibility._fields}
+    return {field: prefix + leaf for field, leaf in leaves.items()}
 
 
 def job_size(call: KeyedCall) -> int:

@@ -19,8 +19,11 @@ class KeyedJob(Record):
     window: int
     positions: Tensor
     seq_starts: Tensor
+    every: int
     indices: Tensor
     block_size: int
+    unit_starts: Tensor
+    unfinished: bool
 
 
 @inline

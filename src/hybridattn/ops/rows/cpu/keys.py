@@ -6,7 +6,7 @@ from hybridattn.backends.cpu.team import Worker, new_ints, new_record
 from hybridattn.backends.cpu.tensors import Tensor, integer_at, item_bytes, locate
 from hybridattn.backends.cpu.vectors import ceil_div, prefetch
 from hybridattn.ops.rows.cpu.job import KeyedJob
-from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, Cohort, Sequence, range_of_row
+from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, Cohort, Sequence, range_of_row, unit_at
 
 FILLER = -1  # in place of a key: an entry that no query sees
 
@@ -67,11 +67,14 @@ def list_keys(
     # Without a selection, all keys are one unit.
     unit_size = sequence.unit if job.indices.present else end_entry
     place, unit_count = entry // max(unit_size, 1), ceil_div(sequence.length, sequence.unit)
+    # Places from `first_listed` on are read from the selection. Any before that hold `first_unit`.
+    first_listed = int(job.unfinished) if job.indices.present else place + 1
+    first_unit = cohort.unfinished_unit if job.unfinished else 0
     while entry < end_entry:
-        unit = integer_at(job.indices, sequence.row, cohort.first_token, place) if job.indices.present else 0
+        unit = unit_at(job, cohort.units, place - first_listed) if place >= first_listed else first_unit
         unit_end = min((place + 1) * unit_size, end_entry)
         if 0 <= unit < unit_count:
-            shift = (unit - place) * unit_size  # from an entry to its key
+            shift = (unit - place) * unit_size + sequence.unit_start  # from an entry to its key
             first, end = max(entry + shift, cohort.first_key), min(unit_end + shift, cohort.end_key)
             if in_pairs and first < end and (first - shift - block.count) & 1:
                 # Dot products add two keys at once. A filler keeps each key on its own side of its pair,

@@ -7,7 +7,7 @@ Blocks of entries start at fixed multiples, so a query's sums never depend on th
 from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
 from hybridattn.backends.cpu.target import SMALL_L2
 from hybridattn.backends.cpu.team import Worker, new_floats, new_record
-from hybridattn.backends.cpu.tensors import get_int32, integer_at, item_bytes, put_int32
+from hybridattn.backends.cpu.tensors import get_int32, get_int64, integer_at, item_bytes, locate, put_int32
 from hybridattn.backends.cpu.vectors import address_of, whole_vectors
 from hybridattn.ops.common.cpu_tokens import span_of
 from hybridattn.ops.rows.cpu.job import KeyedJob, group_size, key_head_count
@@ -32,6 +32,7 @@ class Sequence(Record):
     start: int  # the first key that is not padding
     length: int
     unit: int  # keys in a unit of the selection
+    unit_start: int  # the first key of unit 0
     first_entry: int  # No query of the sequence sees an entry outside of these.
     end_entry: int
     # These three fix the order of sums, so they follow from the sequence's own sizes alone.
@@ -60,6 +61,8 @@ class Cohort(Record):
     end_key: int
     first_entry: int
     end_entry: int
+    units: int  # the address of its selection
+    unfinished_unit: int  # which comes before those, if the job asks for it
     firsts: Floats  # Each row sees the keys from here...
     ends: Floats  # ...to here. Both hold int32.
 
@@ -83,6 +86,8 @@ def visible_range(job: KeyedJob, sequence: Sequence, token: int) -> tuple[int, i
     """The first key that a token sees, and the end of them."""
     if job.positions.present:
         position = integer_at(job.positions, sequence.row, token)
+        if job.every > 1:
+            position = (position + 1) // job.every - 1
     else:
         position = sequence.length - sequence.tokens + token - sequence.first_token
     first = max(sequence.start, position - job.window + 1) if job.window else sequence.start
@@ -98,7 +103,7 @@ def _choose_blocks(job: KeyedJob, sequence: Sequence) -> None:
         head_bytes = (job.k.width + job.v.width) * item_bytes(job.k.dtype)
         # A token's key heads lie side by side, so reading them together reads memory in order.
         # All tokens must then be one cohort, which a window or a selection could part.
-        if sequence.tokens == 1 or not (job.indices.present or job.window):
+        if job.indices.axes < 4 and (sequence.tokens == 1 or not (job.indices.present or job.window)):
             fitting = min(STRIP // rows, _STREAMED_TOKEN_BYTES // head_bytes)
             sequence.key_heads = max(min(key_head_count(job), fitting), 1)
         tokens = _STREAMED_BLOCK_BYTES // (sequence.key_heads * head_bytes)
@@ -114,26 +119,48 @@ def select_sequence(job: KeyedJob, sequence: Sequence, n: int) -> None:
     sequence.length = integer_at(job.seq_lens, n) if job.seq_lens.present else keys.end - keys.first
     sequence.start = min(integer_at(job.seq_starts, n), sequence.length) if job.seq_starts.present else 0
     sequence.unit = min(job.block_size, max(sequence.length, 1))
+    sequence.unit_start = integer_at(job.unit_starts, n) if job.unit_starts.present else 0
     sequence.page, sequence.page_row, sequence.page_first = keys.row, keys.first, 0
     sequence.page_end = 0 if job.page_table.present else sequence.length
     sequence.first_entry, sequence.end_entry = sequence.start, sequence.length
     if job.indices.present:
-        sequence.first_entry, sequence.end_entry = 0, job.indices.width * sequence.unit
+        sequence.first_entry, sequence.end_entry = 0, (job.indices.width + job.unfinished) * sequence.unit
     elif not job.positions.present:
         sequence.first_entry = visible_range(job, sequence, span.first)[0]
     _choose_blocks(job, sequence)
 
 
+@inline
+def _units_of(job: KeyedJob, sequence: Sequence, key_head: int, token: int) -> int:
+    """The address of a token's selection."""
+    return locate(job.indices, sequence.row, token, key_head if job.indices.axes == 4 else 0)
+
+
+@inline
+def unit_at(job: KeyedJob, units: int, place: int) -> int:
+    address = units + place * job.indices.step
+    return get_int32(address) if item_bytes(job.indices.dtype) == 4 else get_int64(address)
+
+
+@inline
+def _unfinished_unit(job: KeyedJob, sequence: Sequence, token: int) -> int:
+    return (visible_range(job, sequence, token)[1] - sequence.unit_start) // job.block_size
+
+
 @step
-def _walks_same_keys(job: KeyedJob, sequence: Sequence, token: int) -> bool:
+def _walks_same_keys(job: KeyedJob, sequence: Sequence, key_head: int, token: int) -> bool:
     """Whether a token can join the one before it, without reading a row that neither of them counts."""
     earlier_first, earlier_end = visible_range(job, sequence, token - 1)
     first, end = visible_range(job, sequence, token)
     if job.window and (first > earlier_end or earlier_first > end):
         return False
+    if job.unfinished and _unfinished_unit(job, sequence, token) != _unfinished_unit(
+        job, sequence, token - 1
+    ):
+        return False
+    units, earlier = _units_of(job, sequence, key_head, token), _units_of(job, sequence, key_head, token - 1)
     for place in range(job.indices.width):
-        unit = integer_at(job.indices, sequence.row, token, place)
-        if unit != integer_at(job.indices, sequence.row, token - 1, place):
+        if unit_at(job, units, place) != unit_at(job, earlier, place):
             return False
     return True
 
@@ -141,8 +168,10 @@ def _walks_same_keys(job: KeyedJob, sequence: Sequence, token: int) -> bool:
 @step
 def form_cohort(job: KeyedJob, sequence: Sequence, cohort: Cohort, first_token: int, end_token: int) -> None:
     """Takes as many tokens as can share their keys. The cohort's heads must be set."""
-    tokens = 1
-    while first_token + tokens < end_token and _walks_same_keys(job, sequence, first_token + tokens):
+    tokens, key_head = 1, cohort.first_key_head
+    while first_token + tokens < end_token and _walks_same_keys(
+        job, sequence, key_head, first_token + tokens
+    ):
         tokens += 1
     cohort.first_token, cohort.tokens = first_token, tokens
     cohort.rows = cohort.key_heads * tokens * cohort.heads
@@ -160,9 +189,11 @@ def form_cohort(job: KeyedJob, sequence: Sequence, cohort: Cohort, first_token: 
             row = end_row
     cohort.first_entry, cohort.end_entry = cohort.first_key, cohort.end_key
     if job.indices.present:
-        units = job.indices.width
-        while units > 0 and integer_at(job.indices, sequence.row, first_token, units - 1) < 0:
+        cohort.units, units = _units_of(job, sequence, key_head, first_token), job.indices.width
+        while units > 0 and unit_at(job, cohort.units, units - 1) < 0:
             units -= 1
+        if job.unfinished:
+            cohort.unfinished_unit, units = _unfinished_unit(job, sequence, first_token), units + 1
         cohort.first_entry, cohort.end_entry = 0, units * sequence.unit
 
 

@@ -78,3 +78,14 @@ def next_block(job: KeyedJob, walk: Walk) -> bool:
     walk.upcoming_index += 1
     _list_upcoming(job, walk)
     return True
+
+
+@step
+def start_whole_walk(job: KeyedJob, walk: Walk) -> None:
+    """Turns the cohort to `job`'s source of rows, and starts a walk through all that it sees of them."""
+    sequence, cohort = walk.sequence, walk.cohort
+    select_sequence(job, sequence, sequence.n)
+    form_cohort(job, sequence, cohort, cohort.first_token, cohort.first_token + cohort.tokens)
+    walk.upcoming_index = cohort.first_entry // sequence.block
+    walk.end_index = ceil_div(cohort.end_entry, sequence.block)
+    _list_upcoming(job, walk)

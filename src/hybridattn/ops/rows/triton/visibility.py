@@ -54,6 +54,11 @@ class Walk(NamedTuple):
 def sight_of(visibility: Visibility, selection: Selection) -> Sight:
     if selection.mask is not None:
         raise ValueError("backend 'triton' takes a selection as indices, not as a mask")
+    by_key_head = selection.indices is not None and selection.indices.ndim == 4
+    if visibility.every > 1 or selection.unfinished or selection.unit_starts is not None or by_key_head:
+        raise ValueError(
+            "backend 'triton' lacks every, unfinished, unit_starts and indices for each key head"
+        )
     return Sight(
         view(visibility.positions),
         view(visibility.seq_starts),

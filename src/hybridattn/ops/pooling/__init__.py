@@ -1,0 +1,1 @@
+"""Pools groups of consecutive tokens into rows, for compressed attention and its indexers."""

@@ -1,0 +1,130 @@
+"""`pool_tokens`: one row for each group of consecutive tokens."""
+
+import torch
+from torch import Tensor
+
+from hybridattn.ops.common import checks
+from hybridattn.ops.common.dispatch import Backend, Operator, choose_backend
+from hybridattn.ops.pooling.members import (
+    count_sequences,
+    halves_of_members,
+    list_members,
+    result_shape,
+    row_width,
+)
+from hybridattn.ops.pooling.records import MemberGradients, Pooled, Pooling, PoolingBackward, Tokens
+from hybridattn.ops.rows.layout import check_layout_values, expect_layout
+from hybridattn.ops.rows.records import Layout, Visibility
+
+
+def pool_tokens(
+    x: Tensor,
+    every: int,
+    *,
+    logits: Tensor | None = None,
+    bias: Tensor | None = None,
+    overlap: bool = False,
+    seq_lens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    seq_starts: Tensor | None = None,
+    first_groups: Tensor | None = None,
+    groups: int | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Pools each group of `every` tokens into a row: their mean, or a softmax over them for each channel.
+
+    Args:
+        x: [N,S,D], or [pages,page_size,D] with a page table and `seq_lens`.
+        logits: like `x`. Each channel is weighted by the softmax of its logits over the group.
+        bias: [every,D], added to the logits by each token's place in its group.
+        overlap: `x`, `logits` and `bias` are 2D wide. A row pools the first halves of the group before it,
+            if there is one, together with the second halves of its own.
+        seq_lens: [N] tokens in use, left padding included.
+        cu_seqlens: [N+1] boundaries of sequences packed in a batch of 1. Those of the result's rows are
+            `cu_seqlens // every`, which may leave a row of zeros behind a sequence.
+        seq_starts: [N] left padding. Groups count from behind it.
+        first_groups: [N] each sequence's first group to pool. To carry on after an earlier call, keep its
+            unfinished tokens in `x`, and with overlap the group before them.
+        groups: how many rows to return for each sequence. Defaults to all that `x` has room for.
+
+    Returns:
+        [N,groups,D], or [1,S // every,D] if packed. The row of a group that is not finished is zero.
+    """
+    shape = checks.leading("x", x, "N,S,D")
+    checks.positive("every", every, checks.LARGEST_BLOCK)
+    checks.countable("x", shape[2])
+    if shape[2] == 0 or (overlap and shape[2] % 2):
+        raise ValueError(f"x must have channels, and an even number with overlap, not {shape[2]}")
+    if logits is not None:
+        logits = checks.side_input("logits", logits, shape, x)
+    if bias is not None:
+        if logits is None:
+            raise ValueError("bias is added to logits, so it needs them")
+        bias = checks.side_input("bias", bias, (every, shape[2]), x)
+    sequences, room = checks.count_sequences(shape[0], cu_seqlens, x.device), shape[1]
+    if cu_seqlens is not None and (page_table is not None or groups is not None):
+        raise ValueError("cu_seqlens packs both x and the result, so it excludes page_table and groups")
+    if page_table is not None:
+        sequences, max_pages = checks.leading("page_table", page_table, "N,max_pages", checks.INDICES)
+        room *= max_pages
+    layout = Layout(page_table, seq_lens, None, cu_seqlens)
+    expect_layout(x.new_empty(sequences, 0), "x", x, layout, Visibility(seq_starts=seq_starts))
+    if first_groups is not None:
+        checks.expect("first_groups", first_groups, (sequences,), checks.INDICES, x.device)
+    if groups is not None and groups != 0:
+        checks.positive("groups", groups)
+    tokens = Tokens(x, logits, bias, every, bool(overlap))
+    call = Pooling(tokens, layout, seq_starts, first_groups, room // every if groups is None else groups)
+    return _POOL(choose_backend(backend, x), call).out
+
+
+def _check_values(call: Pooling) -> None:
+    x = call.tokens.x
+    checks.check_packing(x, call.layout.cu_seqlens_k)
+    no_queries = x.new_empty(count_sequences(call), 0)
+    check_layout_values(no_queries, x, call.layout, Visibility(seq_starts=call.seq_starts))
+    if call.first_groups is not None and (lowest := min(call.first_groups.tolist(), default=0)) < 0:
+        raise ValueError(f"first_groups cannot be negative, but holds {lowest}")
+
+
+def _gradient(backend: Backend, call: Pooling, _: None, grads: Pooled) -> dict[str, Tensor | None]:
+    """Kernels find each member's gradient. Sequences may share pages, so those are then added up."""
+    tokens, members = call.tokens, list_members(call)
+    found = _BACKWARD(backend, PoolingBackward(tokens, members, grads.out.flatten(0, 1)))
+    shape, halves = tokens.x.shape, 2 if tokens.overlap else 1
+    # Absent members go to a spare token in front.
+    places = ((members + 1) * halves + halves_of_members(tokens, members)).flatten()
+
+    def by_token(by_member: Tensor) -> Tensor:
+        total = by_member.new_zeros((shape[0] * shape[1] + 1) * halves, row_width(tokens))
+        return total.index_add_(0, places, by_member.flatten(0, 1))[halves:].view(shape)
+
+    return {
+        "x": by_token(found.grad_x),
+        "logits": None if tokens.logits is None else by_token(found.grad_logits),
+        "bias": None if tokens.bias is None else torch.cat(found.grad_logits.sum(0).chunk(halves), 1),
+    }
+
+
+def _allocate_gradients(call: PoolingBackward) -> MemberGradients:
+    grad_x = call.grad_out.new_zeros(*call.members.shape, row_width(call.tokens), dtype=torch.float32)
+    return MemberGradients(grad_x, grad_x.new_zeros(0 if call.tokens.logits is None else grad_x.shape))
+
+
+_POOL = Operator(
+    "pool_tokens",
+    Pooling,
+    Pooled,
+    module="pooling.{}",
+    allocate=lambda call: Pooled(call.tokens.x.new_empty(*result_shape(call))),
+    check_values=_check_values,
+    gradient=_gradient,
+)
+_BACKWARD = Operator(
+    "pool_tokens_backward",
+    PoolingBackward,
+    MemberGradients,
+    module="pooling.{}",
+    allocate=_allocate_gradients,
+)

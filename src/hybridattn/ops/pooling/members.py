@@ -1,0 +1,62 @@
+"""Which tokens each row pools. Every back end works from this one list, and so knows no layout."""
+
+import torch
+from torch import Tensor
+
+from hybridattn.ops.pooling.records import Pooling, Tokens
+from hybridattn.ops.rows.layout import places_of
+
+
+def count_sequences(call: Pooling) -> int:
+    page_table, _, _, bounds = call.layout
+    if bounds is not None:
+        return bounds.shape[0] - 1
+    return (call.tokens.x if page_table is None else page_table).shape[0]
+
+
+def row_width(tokens: Tokens) -> int:
+    return tokens.x.shape[2] // 2 if tokens.overlap else tokens.x.shape[2]
+
+
+def result_shape(call: Pooling) -> tuple[int, int, int]:
+    batch = count_sequences(call) if call.layout.cu_seqlens_k is None else 1
+    return batch, call.groups, row_width(call.tokens)
+
+
+def list_members(call: Pooling) -> Tensor:
+    """Int64 [rows,members]: `page * page_size + row` of each member, or -1 where there is none.
+
+    With overlap, the group before a row's own comes first. Nothing is read on the host.
+    """
+    (x, _, _, every, overlap), layout, batch = call.tokens, call.layout, result_shape(call)[0]
+    pages, page_size, _ = x.shape
+    table, lengths, _, bounds = layout
+    offsets = torch.arange(-every if overlap else 0, every, device=x.device)
+    room = page_size * (1 if table is None else table.shape[1])
+    if not (pages and room and count_sequences(call)):
+        return offsets.new_full((batch * call.groups, len(offsets)), -1)
+    group = torch.arange(call.groups, device=x.device)[None, :, None]
+    if bounds is None:
+        n, end = torch.arange(batch, device=x.device)[:, None, None], group.new_full((), room)
+    else:
+        firsts = bounds.long() // every
+        n = torch.searchsorted(firsts[1:-1], group, right=True)
+        group, end = group - firsts[n], bounds.diff()[n]
+    if lengths is not None:
+        end = lengths[n].minimum(end)
+    if call.first_groups is not None:
+        group = group + call.first_groups[n].clamp(max=room)
+    start = 0 if call.seq_starts is None else call.seq_starts[n]
+    first = group * every + start
+    token = first + offsets
+    page, row = places_of(layout, page_size, n, token.clamp(0, room - 1))
+    # Nobody has checked the values of a GPU's index tensors.
+    inside = (page >= 0) & (page < pages) & (row >= 0) & (row < page_size)
+    return torch.where(
+        inside & (first + every <= end) & (token >= start), page * page_size + row, -1
+    ).flatten(0, 1)
+
+
+def halves_of_members(tokens: Tokens, members: Tensor) -> Tensor:
+    """For each member, which D channels of its token it is."""
+    return torch.arange(members.shape[1], device=members.device) // tokens.every

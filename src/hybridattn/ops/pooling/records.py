@@ -1,0 +1,42 @@
+"""The records of pooling. A *group* is `every` tokens, and its *members* are the tokens that it pools."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hybridattn.ops.rows.records import Layout
+
+
+class Tokens(NamedTuple):
+    """What kernels read. With `overlap` W is twice the rows' width D, and otherwise D."""
+
+    x: Tensor  # [pages,page_size,W]
+    logits: Tensor | None  # like `x`
+    bias: Tensor | None  # [every,W]
+    every: int
+    overlap: bool
+
+
+class Pooling(NamedTuple):
+    tokens: Tokens
+    layout: Layout  # `cu_seqlens_k` packs the tokens
+    seq_starts: Tensor | None
+    first_groups: Tensor | None
+    groups: int  # rows in each batch row of the result
+
+
+class Pooled(NamedTuple):
+    out: Tensor  # [B,groups,D]
+
+
+class PoolingBackward(NamedTuple):
+    tokens: Tokens
+    members: Tensor  # from `list_members`
+    grad_out: Tensor  # [rows,D]
+
+
+class MemberGradients(NamedTuple):
+    """Float32 [rows,members,D]. They start as zeros, and the second is empty without logits."""
+
+    grad_x: Tensor
+    grad_logits: Tensor
