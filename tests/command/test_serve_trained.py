@@ -94,4 +94,5 @@ def test_a_servers_life(server):
     process.send_signal(signal.SIGTERM)
     with pytest.raises(openai.APIError, match="the server is stopping"):
         list(chunks)
-    assert process.wait(PATIENCE) == 0 and "Traceback" not in process.stderr.read()
+    assert process.wait(PATIENCE) == 0
+    assert not re.search("Traceback|leaked", process.stderr.read())

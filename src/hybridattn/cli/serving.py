@@ -46,7 +46,12 @@ def serve(
             signal.signal(number, lambda *_: server.stop())
         gc.freeze()  # A full collection would walk all of PyTorch and transformers in the middle of a step.
         room = f"{engine.max_sequences} answers at once, in a context of {engine.max_length} tokens"
-        server.run(lambda: typer.echo(f"Serving {settings.model_name} at {server.url}/v1 ({room})", err=True))
+        try:
+            server.run(
+                lambda: typer.echo(f"Serving {settings.model_name} at {server.url}/v1 ({room})", err=True)
+            )
+        finally:
+            gc.unfreeze()  # Triton's bindings would report frozen objects as leaks at exit.
 
 
 def _load_tokenizer(name: str) -> Any:
