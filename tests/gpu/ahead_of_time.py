@@ -13,6 +13,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from simulator.driver import SHARED_MEMORY, stand_in_gpu
@@ -108,7 +109,8 @@ def _keys_asked_for(case, args):
 
     # A device number of its own keeps kernels that are already compiled from hiding their keys.
     runtime.driver.active.get_current_device = lambda: -runtime.driver.active.get_current_target().arch
-    with knobs.runtime.scope():
+    # Nothing is launched, so a case may be larger than any GPU could hold.
+    with knobs.runtime.scope(), patch("hybridattn.backends.triton.launch.MOST_PROGRAMS", 2**63):
         knobs.runtime.jit_cache_hook = skip_compiling
         case(*args)
     return keys

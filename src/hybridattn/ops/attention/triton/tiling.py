@@ -11,6 +11,7 @@ Job = Literal["decode", "prefill", "query gradients", "key gradients"]
 _SMALLEST = 16
 _ENOUGH_PROGRAMS = 256  # for one sequence to fill a GPU
 _SCRATCH = 3 * 1024  # shared memory for reductions and for prefetched indices
+_SECOND_INDEX = 512  # and more where both units and pages are prefetched
 
 
 class Shape(NamedTuple):
@@ -153,7 +154,7 @@ def _fit(
 
     def needed(kept: int, streamed: int, buffers: int) -> int:
         numbers = kept * kept_width + buffers * streamed * streamed_width + kept * streamed
-        return numbers * shape.itemsize * copies + _SCRATCH
+        return numbers * shape.itemsize * copies + _SCRATCH + _SECOND_INDEX * (shape.selects and shape.paged)
 
     while kept > _SMALLEST and needed(kept, _SMALLEST, 2) > device.shared_memory:
         kept //= 2
