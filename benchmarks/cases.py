@@ -125,6 +125,64 @@ def grouped(tokens=1, keys=8192, batch=1, heads=32, key_heads=8, width=128, dtyp
     return Problem(lambda: ha.attention(q, k, v), error, flops, nbytes(q, q, k, v), inputs, dtype == "bf16")
 
 
+def _random_units(visible, topk):
+    """For each query, up to `topk` of its first `visible` units in ascending order, then -1."""
+    units = [torch.randperm(int(count))[:topk].sort().values for count in visible]
+    return torch.nn.utils.rnn.pad_sequence(units, batch_first=True, padding_value=-1).int()
+
+
+def compressed(tokens=256, keys=8192, heads=64, every=4, topk=512, window=128, dtype="f32"):
+    """DeepSeek-V4: the last `tokens` of `keys` attend to a window, and to `topk` or all pooled rows."""
+    q, recent = randn(1, tokens, heads, 512, dtype=dtype), randn(1, keys, 512, dtype=dtype)
+    entries, positions = randn(1, keys // every, 512, dtype=dtype), torch.arange(keys - tokens, keys)[None]
+    visible = (positions[0] + 1) // every
+    indices = [] if topk is None else [_random_units(visible, topk)[None]]
+    options = {"scale": 512**-0.5, "every": every, "sinks": torch.randn(heads)}
+
+    def run(last=slice(None), cast=lambda x: x):
+        return (ha.sparse_mla if indices else ha.mla)(
+            cast(q[:, last]),
+            cast(entries),
+            *(x[:, last] for x in indices),
+            positions=positions[:, last],
+            recent=ha.RecentRows(cast(recent), window),
+            **options,
+        )
+
+    def error(out):
+        return relative_error(out[:, -2:], run(slice(-2, None), lambda x: x.detach().double()))
+
+    pairs = float(visible.clamp(max=topk or keys).sum() + (positions + 1).clamp(max=window).sum())
+    traffic = 2 * q.nbytes + min(pairs, keys // every + tokens + window) * entries[0, 0].nbytes
+    inputs = {"q": q, "kv": entries, "recent": recent}
+    return Problem(run, error, 4 * heads * 512 * pairs, traffic, inputs, dtype == "bf16")
+
+
+def sparse_grouped(
+    tokens=256, keys=8192, heads=24, key_heads=2, width=256, unit=4, topk=512, shared=True, dtype="f32"
+):
+    """Grouped queries over `topk` whole units and the unfinished one. By default, Qwen4's sizes."""
+    q = randn(1, tokens, heads, width, dtype=dtype)
+    k, v = randn(2, 1, keys, key_heads, width, dtype=dtype)
+    ends = torch.arange(keys - tokens, keys) + 1
+    lists = [_random_units(ends // unit, topk)[None] for _ in range(1 if shared else key_heads)]
+    indices, options = lists[0] if shared else torch.stack(lists, 2), {"block_size": unit, "unfinished": True}
+
+    def error(out):
+        wide = (x.detach().double() for x in (q[:, -2:], k, v))
+        return relative_error(out[:, -2:], ha.attention(*wide, indices=indices[:, -2:], **options))
+
+    pairs = float(((ends // unit).clamp(max=topk) * unit + ends % unit).sum())
+    return Problem(
+        lambda: ha.attention(q, k, v, indices=indices, **options),
+        error,
+        4 * heads * width * pairs,
+        2 * q.nbytes + min(pairs, keys) * 2 * k[0, 0].nbytes,
+        {"q": q, "k": k, "v": v},
+        dtype == "bf16",
+    )
+
+
 def _cache(keys, sequences, width, page, dtype):
     """A cache of `keys` tokens in all, in shuffled pages if `page` is given, and its layout keywords."""
     if page is None:

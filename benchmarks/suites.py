@@ -56,6 +56,7 @@ def _vary(family, base, **axes):
 
 _HEADS, _WIDTHS, _HALVES = (4, 20, 40, 128), (64, 96, 128, 192), ("bf16", "f16")
 _SPARSE = {"tokens": 24, "heads": 40, "keys": 30_000, "topk": 2048}
+_MINIMAX = {"heads": 64, "key_heads": 4, "width": 128, "unit": 128, "topk": 15, "shared": False}
 # One axis at a time, around shapes other than the headline's.
 SWEEP = [
     *_vary(
@@ -78,6 +79,11 @@ SWEEP = [
     *_vary("attention", {"heads": 1, "width": 64, "value": 64}, tokens=(50_000,)),
     *_vary("grouped", {"heads": 20, "key_heads": 4, "keys": 50_000}, tokens=(1, 4, 100), dtype=_HALVES),
     *_vary("grouped", {"heads": 20, "keys": 50_000}, key_heads=(1, 10)),
+    # DeepSeek-V4-Flash's sparse and heavily compressed layers, Qwen4 and MiniMax-M3.
+    *_vary("compressed", {}, dtype=("f32", "bf16"), tokens=(1,)),
+    *_vary("compressed", {"keys": 32_768, "every": 128, "topk": None}, dtype=("f32", "bf16")),
+    *_vary("sparse_grouped", {}, dtype=("f32", "bf16"), tokens=(1,)),
+    *_vary("sparse_grouped", _MINIMAX, dtype=("f32", "bf16")),
     *_vary("mla", {"heads": 20, "keys": 50_000}, tokens=(2, 8, 100), heads=_HEADS, latent=(128, 256)),
     *_vary(
         "mla", {"heads": 20, "keys": 50_000}, page=(1, 16, 256), dtype=(*_HALVES, "fp8"), keys=(5000, 500_000)

@@ -43,6 +43,25 @@ def serve_with_every_option(heads):
     hybridattn.sparse_mla(q, _cache(False), units, scale=SCALE, **layout, **options)
 
 
+def train_compressed(heads):
+    """DeepSeek-V4: paged, selected entries, and a flat window, whose loads form a shorter chain."""
+    x, bias = meta(2, 512, 2 * LATENT, grad=True), meta(4, 2 * LATENT)
+    entries = hybridattn.pool_tokens(x, 4, logits=x, bias=bias, overlap=True)
+    q, recent = meta(2, 512, heads, LATENT, grad=True), hybridattn.RecentRows(meta(2, 512, LATENT), 128)
+    options = {"every": 4, "positions": _ints(2, 512), "seq_lens": _ints(2), "page_table": _ints(2, 1)}
+    _backward(hybridattn.sparse_mla(q, entries, _ints(2, 512, 64), scale=SCALE, recent=recent, **options))
+
+
+def select_by_key_head(heads, key_heads=4):
+    cache, layout = meta(999, 64, key_heads, 128), _served(7, 512)
+    options = {"block_size": 128, "relu": False, "head_groups": key_heads, "local_units": 1}
+    units = hybridattn.index_topk(
+        meta(1, 99, key_heads, 128), meta(999, 64, 128), None, 16, **options, **layout
+    )
+    selection = {"indices": units, "block_size": 128, "unfinished": True, "unit_starts": _ints(7)}
+    hybridattn.attention(meta(1, 99, heads, 128), cache, cache, **selection, **layout)
+
+
 def train_expanded(heads, tokens=4096, sequences=2, pages=None):
     def rows(*shape):
         return meta(sequences, tokens, *shape, grad=True)

@@ -5,10 +5,12 @@ from ahead_of_time import ARCHITECTURES, assert_fits, compile_case, meta, varian
 from attention_cases import (
     at_sizes,
     index,
+    select_by_key_head,
     serve_dense,
     serve_grouped,
     serve_sparse,
     serve_with_every_option,
+    train_compressed,
     train_expanded,
     train_grouped,
     train_sparse,
@@ -69,6 +71,11 @@ def test_training_the_expanded_form(architecture):
 )
 def test_paged_grouped_queries(architecture, shape):
     check_forward(compile_case(architecture, serve_grouped, *shape), architecture, latent=False)
+
+
+@pytest.mark.parametrize(("architecture", "case"), [(90, train_compressed), (89, select_by_key_head)])
+def test_compressed_and_block_sparse_models(architecture, case):
+    assert_fits(compile_case(architecture, case, 64), architecture, spill_limit=BACKWARD_SPILL_LIMIT)
 
 
 def test_training_grouped_queries():

@@ -37,6 +37,7 @@ ATTENTION_OPTIONS = {
     "sinks": {"sinks": [3.0, -torch.inf, -1.0]},
     "seq_starts": {"seq_starts": [41, 3]},
     "positions": {"positions": [[69, 0, 30, 5, 5, 0, 0]]},
+    "every": {"every": 4, "positions": [[282, 0, 30, 3, 23, 2, 7]]},
     "negative scale": {"scale": -0.3},
     "zero scale": {"scale": 0},
 }
@@ -74,9 +75,9 @@ def pooling_inputs(lengths, *, dtype=torch.float32):
     x, logits = (2 * torch.randn(2, *axes, 40)).to(dtype)
     return {
         "x": x,
-        "every": 3,
+        "every": 2,
         "logits": logits,
-        "bias": torch.randn(3, 40),
+        "bias": torch.randn(2, 40),
         "overlap": True,
         "cu_seqlens": cu_seqlens,
     }
@@ -89,6 +90,7 @@ DIFFERENTIABLE = (
     "causal_conv1d",
     "gated_rms_norm",
     "merge_attention",
+    "pool_tokens",
     *ATTENTION_MAKERS,
 )
 ALL_OPS = (*DIFFERENTIABLE, "index_topk", *WRITTEN)
@@ -113,6 +115,7 @@ def sample(name, lengths=(3, 5), *, cached=15, dtype=torch.float32):
         "causal_conv1d": lambda: conv_inputs(lengths, dtype=dtype, history=True),
         "gated_rms_norm": lambda: norm_inputs((*axes, 3, 20), dtype=dtype),
         "merge_attention": lambda: {**merge_inputs(3, (*axes, 2, 20), dtype=dtype), "sinks": torch.randn(2)},
+        "pool_tokens": lambda: pooling_inputs(lengths, dtype=dtype),
         "index_topk": lambda: indexer_inputs(lengths, keys, 6, dtype=dtype, page_size=8),
         "write_cache": lambda: {
             "cache": torch.randn(tokens // 4 + 1, 4, 24).to(dtype),

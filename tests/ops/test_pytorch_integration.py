@@ -1,10 +1,19 @@
 """The ops as PyTorch sees them: autograd, the compiler, the profiler, and modes that users turn on."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
-from op_cases import ALL_OPS, ATTENTION_MAKERS, DIFFERENTIABLE, outcome, sample
+from op_cases import (
+    ALL_OPS,
+    ATTENTION_MAKERS,
+    DIFFERENTIABLE,
+    outcome,
+    sample,
+    selected_inputs,
+    two_source_inputs,
+)
 from support import (
     WRITTEN,
     Ops,
@@ -56,6 +65,17 @@ def test_one_compiled_graph_equals_eager_at_any_length(native_kernels, compiled,
     check_compiled(native_kernels, name, op, sample(name, [37, 11, 9, 5, 7], cached=41))
     with torch.compiler.set_stance("fail_on_recompile"):
         check_compiled(native_kernels, name, op, sample(name, [1, 127, 3, 2, 1, 1], cached=70))
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [("sparse_mla", partial(two_source_inputs, sparse=True)), ("attention", selected_inputs)],
+)
+def test_one_graph_serves_a_second_source_or_selecting_key_heads(native_kernels, compiled, name, make):
+    op = compiled(native_kernels, name, dynamic=True)
+    check_compiled(native_kernels, name, op, make([37, 11, 9], [78, 52, 50]))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_compiled(native_kernels, name, op, make([1, 27, 3, 2], [171, 97, 73, 72]))
 
 
 @pytest.mark.parametrize("name", ["kda", "sparse_mla", "kda_update"])

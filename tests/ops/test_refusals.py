@@ -13,7 +13,7 @@ import hybridattn
 PAGED = ["mla", "sparse_mla", "index_topk"]
 KEYED = ["attention", *PAGED]
 UPDATES = ["kda_update", "causal_conv1d_update"]
-PACKED = ["kda", "kda_summary", "causal_conv1d", *UPDATES, *KEYED]
+PACKED = ["kda", "kda_summary", "causal_conv1d", "pool_tokens", *UPDATES, *KEYED]
 
 
 def assert_refused(ops, name, inputs, changes, argument, error=ValueError):

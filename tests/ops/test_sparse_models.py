@@ -1,9 +1,11 @@
 """What compressed and block-sparse models add: pooled rows, a second source, and selections for key heads."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from op_cases import pooling_inputs, selected_inputs, two_source_inputs
-from support import as_views, assert_close, assert_same_bits, bounds, indexer_inputs, ints
+from support import as_views, assert_close, assert_same_bits, bounds, fp8_rows, indexer_inputs, ints
 
 import hybridattn
 from hybridattn import RecentRows
@@ -48,6 +50,35 @@ def test_two_sources(kernels, name, page_size):
         inputs = two_source_inputs(*RAGGED, sparse=name == "sparse_mla", page_size=page_size, dtype=dtype)
         kernels.check(name, inputs)
     kernels.check_gradients(name, inputs)
+
+
+def test_two_sources_behind_left_padding(kernels):
+    inputs, starts = two_source_inputs((2, 13), [13, 13], sparse=False, page_size=None), ints([0, 5])
+    inputs["recent"].kv[1, :5] = torch.nan
+    inputs["positions"] = (inputs["positions"] - starts[:, None]).clamp(min=0)
+    inputs["recent"] = inputs["recent"]._replace(seq_starts=starts)
+    kernels.check("mla", inputs)
+    kernels.check_gradients("mla", inputs, through=[0])
+
+
+def test_two_sources_of_fp8_rows(kernels):
+    inputs = two_source_inputs((1, 3), [20], sparse=True, page_size=None, dtype=kernels.dtypes[1])
+    entries, recent = (fp8_rows(count, 32, 16)[0][None] for count in (5, 20))
+    kernels.check("sparse_mla", {**inputs, "kv": entries, "recent": RecentRows(recent, 7)})
+
+
+def test_a_sequence_of_two_sources_has_the_same_bits_alone(kernels):
+    counts = [1, kernels.size(40, 3), 2]
+    inputs = two_source_inputs(
+        counts, [kernels.size(9000, 300), 70, 2], sparse=False, dtype=kernels.dtypes[1]
+    )
+    expected, recent = kernels.mla(**inputs), inputs["recent"]
+    for n, (first, end) in enumerate(pairwise(bounds(counts).tolist())):
+        alone = {key: inputs[key][:, first:end] for key in ("q", "positions")}
+        alone |= {key: inputs[key][n : n + 1] for key in ("seq_lens", "page_table")}
+        own = recent._replace(seq_lens=recent.seq_lens[n : n + 1], page_table=recent.page_table[n : n + 1])
+        found = kernels.mla(**{**inputs, **alone, "cu_seqlens": None, "recent": own})
+        assert_same_bits(found, [x[:, first:end] for x in expected])
 
 
 def test_two_sources_with_large_logits(kernels):
@@ -122,7 +153,7 @@ def test_pooling(kernels, lengths, change):
 
 
 def test_pooling_gives_a_sequence_the_same_bits_in_every_layout(ops):
-    inputs = pooling_inputs((1, 14))
+    inputs = {**pooling_inputs((1, 14)), "every": 3, "bias": torch.randn(3, 40)}
     whole = ops.pool_tokens(**inputs)
 
     def pool(move, **layout):

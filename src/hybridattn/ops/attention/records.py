@@ -23,12 +23,13 @@ class Attention(NamedTuple):
 
 def over_recent(call: Attention, recent: Recent) -> Attention:
     """The call as it would be if its second source of rows were its only one."""
-    return call._replace(
-        keys=Keys(recent.main, recent.rope),
-        layout=Layout(recent.page_table, recent.seq_lens, call.layout.cu_seqlens, recent.cu_seqlens_k),
-        visibility=Visibility(True, recent.window, None, recent.seq_starts),
-        selection=Selection(),
-        recent=None,
+    keys, visibility = (
+        Keys(recent.main, recent.rope),
+        Visibility(True, recent.window, None, recent.seq_starts),
+    )
+    layout = Layout(recent.page_table, recent.seq_lens, call.layout.cu_seqlens, recent.cu_seqlens_k)
+    return Attention(
+        call.queries, keys, layout, visibility, Selection(), call.sinks, call.scale, call.value_dim
     )
 
 

@@ -15,11 +15,11 @@ from hybridattn.backends.triton.batches import count_sequences, count_tiles
 from hybridattn.backends.triton.device import describe
 from hybridattn.backends.triton.launch import cdiv, launch
 from hybridattn.backends.triton.views import aligned, constants, view
-from hybridattn.ops.attention.records import Attention, AttentionBackward, AttentionGradients
+from hybridattn.ops.attention.records import Attention, AttentionBackward, AttentionGradients, over_recent
 from hybridattn.ops.attention.triton.key_gradients import Sum, key_gradients
 from hybridattn.ops.attention.triton.query_gradients import Stored, Upstream, query_gradients
-from hybridattn.ops.attention.triton.scores import Inputs, operands_of, prepare
-from hybridattn.ops.attention.triton.tiling import Tiling, choose_tiling
+from hybridattn.ops.attention.triton.scores import Inputs, operands_of, prepare, recent_arguments
+from hybridattn.ops.attention.triton.tiling import Shape, Tiling, choose_tiling
 from hybridattn.ops.rows.triton.source import room_for_keys, source_of
 from hybridattn.ops.rows.triton.tiles import channels_of, rows_of
 from hybridattn.ops.rows.triton.visibility import count_selected, sight_of
@@ -31,33 +31,20 @@ def attend_backward(call: AttentionBackward, results: AttentionGradients) -> Non
     forward, q = call.forward, call.forward.queries.main
     if not q.numel():
         return
-    (inputs, shape), device = prepare(forward), describe(q.device)
-    if shape.paged or shape.selects:
+    inputs, shape = prepare(forward)
+    recent = None if forward.recent is None else over_recent(forward, forward.recent)
+    if _is_contended(forward) or (recent is not None and _is_contended(recent)):
         shape = shape._replace(integer_sums=torch.are_deterministic_algorithms_enabled())
     # The gradient of a sum is a view of one number, which `aligned` spreads out.
     inputs = inputs._replace(grad_out=channels_of(aligned(call.grad_out)))
-    anchor, offset, delta = (_by_query(call.lse.new_empty(call.lse.shape)) for _ in range(3))
-
-    def run(function: Any, tiling: Tiling, tiles: int, head_blocks: int, **own: Any) -> None:
-        launch(
-            function,
-            tiles * head_blocks * tiling.slabs,
-            q.device,
-            x=operands_of(inputs, forward.scale, tiling),
-            source=source_of(q, forward.keys.main, forward.layout),
-            sight=sight_of(forward.visibility, forward.selection),
-            statistics=Stored(anchor, offset, delta),
-            tiling=constants(tiling),
-            tiles=tiles,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            **own,
-        )
-
-    tiling = choose_tiling(shape, "query gradients", device)
+    statistics = Stored(*(_by_query(call.lse.new_empty(call.lse.shape)) for _ in range(3)))
+    tiling = choose_tiling(shape, "query gradients", describe(q.device))
     grad_q, grad_q_rope = _halves(results.grad_q, results.grad_q_rope, inputs)
-    run(
+    _run(
         query_gradients,
+        forward,
+        inputs,
+        statistics,
         tiling,
         count_tiles(q, forward.layout.cu_seqlens, tiling.tokens),
         tiling.head_blocks,
@@ -66,36 +53,97 @@ def attend_backward(call: AttentionBackward, results: AttentionGradients) -> Non
         ),
         grad_q=rows_of(grad_q, tiling.key_tile),
         grad_q_rope=rows_of(grad_q_rope, tiling.rope_tile),
+        **recent_arguments(forward, inputs, tiling),
     )
     if shape.fp8:
         return
+    _find_key_gradients(
+        forward, inputs, shape, statistics, results.grad_k, results.grad_k_rope, results.grad_v
+    )
+    if recent is not None:  # It keeps the call's shape, so that its scores round as they did for the queries.
+        inputs = prepare(recent)[0]._replace(grad_out=inputs.grad_out)
+        _find_key_gradients(
+            recent, inputs, shape, statistics, results.grad_recent, results.grad_recent_rope, None
+        )
 
-    tiling = choose_tiling(shape, "key gradients", device)
+
+def _is_contended(call: Attention) -> bool:
+    """Whether several programs may add to one key's gradient."""
+    return call.layout.page_table is not None or call.selection.indices is not None
+
+
+def _run(
+    function: Any,
+    call: Attention,
+    inputs: Inputs,
+    statistics: Stored,
+    tiling: Tiling,
+    tiles: int,
+    head_blocks: int,
+    **own: Any,
+) -> None:
+    launch(
+        function,
+        tiles * head_blocks * tiling.slabs,
+        call.queries.main.device,
+        x=operands_of(inputs, call.scale, tiling),
+        source=source_of(call.queries.main, call.keys.main, call.layout),
+        sight=sight_of(call.visibility, call.selection),
+        statistics=statistics,
+        tiling=constants(tiling),
+        tiles=tiles,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **own,
+    )
+
+
+def _find_key_gradients(
+    forward: Attention,
+    inputs: Inputs,
+    shape: Shape,
+    statistics: Stored,
+    main: Tensor,
+    rope: Tensor,
+    values: Tensor | None,
+) -> None:
+    """Fills the gradients of one source of rows."""
+    tiling = choose_tiling(shape, "key gradients", describe(main.device))
     tiles = _count_key_tiles(forward, tiling)
-    grad_k, grad_k_rope = _halves(results.grad_k, results.grad_k_rope, inputs)
+    grad_k, grad_k_rope = _halves(main, rope, inputs)
     # Key heads share the rope half that the call gives. Each finds its own part of that half's gradient.
     sums_rope = forward.keys.rope is not None and shape.key_heads > 1
     if forward.keys.rope is not None:
         by_head = (*grad_k.shape[:3], shape.rope_dim)
-        grad_k_rope = grad_k.new_zeros(by_head) if sums_rope else results.grad_k_rope.view(by_head)
+        grad_k_rope = grad_k.new_zeros(by_head) if sums_rope else rope.view(by_head)
     gradients = {
         "grad_k": grad_k,
         "grad_k_rope": grad_k_rope,
-        "grad_v": results.grad_v if shape.own_values else None,
+        "grad_v": values if shape.own_values else None,
     }
     widths = {"grad_k": tiling.key_tile, "grad_k_rope": tiling.rope_tile, "grad_v": tiling.value_tile}
 
     def add_to(targets: dict[str, Tensor], peaks: dict[str, Tensor], whole: float) -> None:
         sums = {name: Sum(rows_of(x, widths[name]), view(peaks.get(name))) for name, x in targets.items()}
-        run(key_gradients, tiling, tiles, shape.key_heads, whole=whole, **dict.fromkeys(widths) | sums)
+        _run(
+            key_gradients,
+            forward,
+            inputs,
+            statistics,
+            tiling,
+            tiles,
+            shape.key_heads,
+            whole=whole,
+            **dict.fromkeys(widths) | sums,
+        )
 
     wanted = {name: x for name, x in gradients.items() if x is not None}
-    if shape.integer_sums:
+    if shape.integer_sums and _is_contended(forward):
         _sum_in_integers(add_to, wanted, most_terms=tiles * tiling.keys)
     else:
         add_to(wanted, {}, 0.0)
     if sums_rope:
-        torch.sum(wanted["grad_k_rope"], 2, out=results.grad_k_rope)
+        torch.sum(wanted["grad_k_rope"], 2, out=rope)
 
 
 def _halves(main: Tensor, rope: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor | None]:

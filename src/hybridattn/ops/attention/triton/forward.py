@@ -18,6 +18,7 @@ from hybridattn.backends.triton.views import at, constants, only_if, view
 from hybridattn.ops.attention.records import Attended, Attention
 from hybridattn.ops.attention.triton.hopper import attend_on_hopper
 from hybridattn.ops.attention.triton.scores import (
+    RECENT_STAGES,
     Halves,
     Inputs,
     Operands,
@@ -26,6 +27,7 @@ from hybridattn.ops.attention.triton.scores import (
     load_queries,
     operands_of,
     prepare,
+    recent_arguments,
     score,
     split_scale,
     unchain,
@@ -47,7 +49,14 @@ from hybridattn.ops.attention.triton.work import (
     weigh,
 )
 from hybridattn.ops.merge.triton import Parts, merge_parts
-from hybridattn.ops.rows.triton.source import Source, open_sequence, place_queries, room_for_keys, source_of
+from hybridattn.ops.rows.triton.source import (
+    Sequence,
+    Source,
+    open_sequence,
+    place_queries,
+    room_for_keys,
+    source_of,
+)
 from hybridattn.ops.rows.triton.tiles import Place, load_tile, multiply, rows_of, store_tile
 from hybridattn.ops.rows.triton.visibility import (
     QueryTile,
@@ -56,8 +65,10 @@ from hybridattn.ops.rows.triton.visibility import (
     count_selected,
     drop_unseen,
     keys_at,
+    reopen,
     sees,
     sight_of,
+    walk_of,
 )
 
 SCRATCH_BYTES = 256 * 2**20  # Larger batches are decoded in waves that reuse it.
@@ -94,6 +105,7 @@ class _Job(NamedTuple):
             wave=first,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            **({} if tiling.on_hopper else recent_arguments(self.call, self.inputs, tiling)),
         )
 
 
@@ -167,11 +179,18 @@ def _attend(
     tiling: Tiling,
     tasks: tl.int64,
     wave: tl.int64,
+    recent_x: Operands,  # None without a second source, like the next two
+    recent_source: Source,
+    recent_sight: Sight,
 ) -> None:
     work = find_work(source, sight, tiling, tasks, wave)
     if work.wanted:
         queries = queries_of(sight, work, tl.arange(0, tiling.rows), tiling)
-        softmax, total = _walk_keys(x, source, sight, work, queries, tiling)
+        q = load_queries(x, queries.place, 0)
+        sums = _walk_keys(x, source, sight, work, q, queries, tiling)
+        if recent_source is not None:
+            sums = _walk_recent(sums, recent_x, recent_source, recent_sight, work, q, queries, tiling)
+        softmax, total = sums
         if tiling.decodes and work.splits > 1:
             place = place_of_part(work, queries)
             factor = finish_part(parts, place, work.slab, softmax)
@@ -183,10 +202,10 @@ def _attend(
 
 @triton.jit
 def _walk_keys(
-    x: Operands, source: Source, sight: Sight, work: Work, queries: QueryTile, tiling: Tiling
+    x: Operands, source: Source, sight: Sight, work: Work, q: Halves, queries: QueryTile, tiling: Tiling
 ) -> tl.tuple:
     """The rows' softmax, and their weighted sums of values."""
-    q, walk = load_queries(x, queries.place, 0), walk_of_split(sight, work, queries)
+    walk = walk_of_split(sight, work, queries)
     zeros = tl.zeros((tiling.rows,), tl.float32)
     sums = Softmax(zeros - float("inf"), zeros, zeros), tl.zeros((tiling.rows, tiling.value_tile), tl.float32)
     if tiling.own_values and sight.indices is None and sight.window == 0:
@@ -194,9 +213,29 @@ def _walk_keys(
         seen_by_all = tl.minimum(tl.min(tl.where(queries.place.live, queries.high, walk.end)), walk.end)
         diagonal = walk.first + tl.maximum(seen_by_all - walk.first, 0) // tiling.keys * tiling.keys
         before = Walk(walk.token, walk.first, diagonal, walk.low, walk.high)
-        sums = _add_keys(sums, x, source, sight, work, q, queries, before, False, tiling)
+        sums = _add_keys(sums, x, source, sight, work, work.sequence, q, queries, before, False, None, tiling)
         walk = Walk(walk.token, diagonal, walk.end, walk.low, walk.high)
-    return _add_keys(sums, x, source, sight, work, q, queries, walk, True, tiling)
+    return _add_keys(sums, x, source, sight, work, work.sequence, q, queries, walk, True, None, tiling)
+
+
+@triton.jit
+def _walk_recent(
+    sums: tl.tuple,
+    x: Operands,
+    source: Source,
+    sight: Sight,
+    work: Work,
+    q: Halves,
+    queries: QueryTile,
+    tiling: Tiling,
+) -> tl.tuple:
+    """The last split takes the second source too."""
+    sequence, own = reopen(source, sight, work.sequence, queries)
+    whole = walk_of(sight, own, work.token)
+    walk = Walk(
+        whole.token, whole.first, tl.where(work.split == work.splits - 1, whole.end, 0), whole.low, whole.high
+    )
+    return _add_keys(sums, x, source, sight, work, sequence, q, own, walk, True, RECENT_STAGES, tiling)
 
 
 @triton.jit
@@ -206,19 +245,21 @@ def _add_keys(
     source: Source,
     sight: Sight,
     work: Work,
+    sequence: Sequence,
     q: Halves,
     queries: QueryTile,
     walk: Walk,
     masked: tl.constexpr,
+    stages: tl.constexpr,
     tiling: Tiling,
 ) -> tl.tuple:
     softmax, total = sums
     key_head = key_head_of(work.head_block, tiling)
-    for entry in range(walk.first, walk.end, tiling.keys):
-        keys = keys_at(source, sight, work.sequence, walk, key_head, entry + tl.arange(0, tiling.keys))
+    for entry in tl.range(walk.first, walk.end, tiling.keys, num_stages=stages):
+        keys = keys_at(source, sight, sequence, walk, key_head, entry + tl.arange(0, tiling.keys))
         keys = drop_unseen(sight, queries, keys)
         k = load_keys(x, keys.place, 0)
-        scores = unchain(score(x, q, k, 0, tiling), work.sequence, tiling)
+        scores = unchain(score(x, q, k, 0, tiling), sequence, tiling)
         if masked:
             scores = tl.where(sees(sight, queries, keys, 0), scores, -float("inf"))
         elif source.page_table is not None:  # Even a key that all queries see may lie outside the cache.

@@ -13,6 +13,7 @@ from hybridattn.backends.triton.activations import LOG2_E
 from hybridattn.backends.triton.launch import kernel
 from hybridattn.backends.triton.views import at, only_if
 from hybridattn.ops.attention.triton.scores import (
+    RECENT_STAGES,
     Halves,
     Operands,
     add_products,
@@ -29,7 +30,16 @@ from hybridattn.ops.attention.triton.work import Softmax, weigh
 from hybridattn.ops.merge.triton import normalise
 from hybridattn.ops.rows.triton.source import Sequence, Source, open_sequence
 from hybridattn.ops.rows.triton.tiles import Place, Rows, Slab, load_tile, multiply, store_tile
-from hybridattn.ops.rows.triton.visibility import QueryTile, Sight, Walk, drop_unseen, keys_at, sees, walk_of
+from hybridattn.ops.rows.triton.visibility import (
+    QueryTile,
+    Sight,
+    Walk,
+    drop_unseen,
+    keys_at,
+    reopen,
+    sees,
+    walk_of,
+)
 
 # Above these, for float32 and for 16-bit inputs, an LSE has too few bits left for the weights.
 _LARGE_LSE, _LARGE_LSE_IN_16_BITS = tl.constexpr(32.0), tl.constexpr(1024.0)
@@ -133,6 +143,9 @@ def query_gradients(
     upstream: Upstream,
     grad_q: Rows,
     grad_q_rope: Rows,
+    recent_x: Operands,  # None without a second source, like the next two
+    recent_source: Source,
+    recent_sight: Sight,
 ) -> None:
     number, token, head_block, slab = find_query_tile(source, tiles, tiling)
     sequence = open_sequence(source, number)
@@ -143,14 +156,32 @@ def query_gradients(
         tile = _Tile(
             sequence, queries, q, seed, walk_of(sight, queries, token), key_head_of(head_block, tiling)
         )
-        rows = _find_statistics(x, source, sight, tile, upstream, tiling)
+        rows = _find_statistics(
+            x, source, sight, recent_x, recent_source, recent_sight, tile, upstream, tiling
+        )
         for field in tl.static_range(3):
             pointers = at(statistics[field], (place.page, place.row, place.head))
             tl.store(pointers, rows[field], only_if(slab == 0, place.live))
-        total, rope_total = _sum_over_keys(x, source, sight, tile, rows, slab, tiling)
+        totals = tl.zeros(q.main.shape, tl.float32), tl.zeros(q.rope.shape, tl.float32)
+        totals = _sum_over_keys(totals, x, source, sight, tile, rows, slab, None, tiling)
+        if recent_source is not None:
+            other = _turn_to(recent_source, recent_sight, tile)
+            totals = _sum_over_keys(
+                totals, recent_x, recent_source, recent_sight, other, rows, slab, RECENT_STAGES, tiling
+            )
+        total, rope_total = totals
         store_tile(grad_q, place, slab, total)
         if x.has_rope:
             store_tile(grad_q_rope, place, slab, rope_total)
+
+
+@triton.jit
+def _turn_to(source: Source, sight: Sight, tile: _Tile) -> _Tile:
+    """The tile as it meets another source of rows."""
+    sequence, queries = reopen(source, sight, tile.sequence, tile.queries)
+    return _Tile(
+        sequence, queries, tile.q, tile.grad_out, walk_of(sight, queries, tile.walk.token), tile.key_head
+    )
 
 
 @triton.jit
@@ -168,8 +199,29 @@ def _meet_keys(
 
 
 @triton.jit
+def _remeasure(
+    sums: tl.tuple, x: Operands, source: Source, sight: Sight, tile: _Tile, tiling: Tiling
+) -> tl.tuple:
+    """Adds a source's keys to the rows' softmax, and to their weighted sums of pulls."""
+    softmax, total_pull = sums
+    for entry in tl.range(tile.walk.first, tile.walk.end, tiling.keys, num_stages=1):
+        _k, seen, scores, pulls = _meet_keys(x, source, sight, tile, entry, tiling)
+        weights, kept, softmax = weigh(tl.where(seen, scores, -float("inf")), softmax, x.scale, tl.float32)
+        total_pull = total_pull * kept + tl.sum(tl.where(seen, weights * pulls, 0.0), 1)
+    return softmax, total_pull
+
+
+@triton.jit
 def _find_statistics(
-    x: Operands, source: Source, sight: Sight, tile: _Tile, upstream: Upstream, tiling: Tiling
+    x: Operands,
+    source: Source,
+    sight: Sight,
+    recent_x: Operands,
+    recent_source: Source,
+    recent_sight: Sight,
+    tile: _Tile,
+    upstream: Upstream,
+    tiling: Tiling,
 ) -> Statistics:
     """Most rows take theirs from the forward pass. Those with large logits walk their keys once more."""
     place = tile.queries.place
@@ -180,13 +232,13 @@ def _find_statistics(
     limit: tl.constexpr = _LARGE_LSE if tile.q.main.dtype == tl.float32 else _LARGE_LSE_IN_16_BITS
     large = (tl.abs(lse) > limit) & (tl.abs(lse) < float("inf"))
     if tl.max(large.to(tl.int32), 0) > 0:
-        softmax, total_pull = Softmax(anchor - float("inf"), anchor, anchor), anchor
-        for entry in tl.range(tile.walk.first, tile.walk.end, tiling.keys, num_stages=1):
-            _k, seen, scores, pulls = _meet_keys(x, source, sight, tile, entry, tiling)
-            weights, kept, softmax = weigh(
-                tl.where(seen, scores, -float("inf")), softmax, x.scale, tl.float32
-            )
-            total_pull = total_pull * kept + tl.sum(tl.where(seen, weights * pulls, 0.0), 1)
+        sums = _remeasure(
+            (Softmax(anchor - float("inf"), anchor, anchor), anchor), x, source, sight, tile, tiling
+        )
+        if recent_source is not None:
+            other = _turn_to(recent_source, recent_sight, tile)
+            sums = _remeasure(sums, recent_x, recent_source, recent_sight, other, tiling)
+        softmax, total_pull = sums
         factor, _lse = normalise(softmax.peak, x.scale, softmax.mass, upstream.sinks, place.head, place.live)
         anchor = tl.where(large, softmax.peak, anchor)
         offset = tl.where(large, tl.log2(tl.where(large, softmax.mass, 1.0)), offset)
@@ -196,11 +248,19 @@ def _find_statistics(
 
 @triton.jit
 def _sum_over_keys(
-    x: Operands, source: Source, sight: Sight, tile: _Tile, rows: Statistics, slab: tl.tensor, tiling: Tiling
+    totals: tl.tuple,
+    x: Operands,
+    source: Source,
+    sight: Sight,
+    tile: _Tile,
+    rows: Statistics,
+    slab: tl.tensor,
+    stages: tl.constexpr,
+    tiling: Tiling,
 ) -> tl.tuple:
-    """The gradients of a tile's main and rope halves."""
-    total, rope_total = tl.zeros(tile.q.main.shape, tl.float32), tl.zeros(tile.q.rope.shape, tl.float32)
-    for entry in range(tile.walk.first, tile.walk.end, tiling.keys):
+    """Adds a source's keys to the gradients of a tile's main and rope halves."""
+    total, rope_total = totals
+    for entry in tl.range(tile.walk.first, tile.walk.end, tiling.keys, num_stages=stages):
         k, seen, scores, pulls = _meet_keys(x, source, sight, tile, entry, tiling)
         _weights, grad_scores = through_softmax(x, scores, pulls, seen, rows, 0)
         if tiling.slabs > 1:

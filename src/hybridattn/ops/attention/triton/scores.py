@@ -12,10 +12,10 @@ import triton.language as tl
 
 from hybridattn.backends.triton.batches import find_tile
 from hybridattn.backends.triton.views import constant
-from hybridattn.ops.attention.records import Attention
+from hybridattn.ops.attention.records import Attention, over_recent
 from hybridattn.ops.attention.triton.tiling import Shape, Tiling
 from hybridattn.ops.rows.fp8 import SCALE_GROUP
-from hybridattn.ops.rows.triton.source import Sequence, Source
+from hybridattn.ops.rows.triton.source import Sequence, Source, source_of
 from hybridattn.ops.rows.triton.tiles import (
     Channels,
     Place,
@@ -32,9 +32,11 @@ from hybridattn.ops.rows.triton.tiles import (
     multiply,
     rows_of,
 )
-from hybridattn.ops.rows.triton.visibility import QueryTile, Sight, open_queries
+from hybridattn.ops.rows.triton.visibility import QueryTile, Sight, open_queries, sight_of
 
 _SCALE_GROUP = tl.constexpr(SCALE_GROUP)
+# Of a loop over a second source. A tiling's own stages allow for the first source's chain of loads.
+RECENT_STAGES = tl.constexpr(2)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
@@ -72,8 +74,6 @@ class Halves(NamedTuple):
 
 
 def prepare(call: Attention) -> tuple[Inputs, Shape]:
-    if call.recent is not None:
-        raise ValueError("backend 'triton' lacks recent")
     queries, keys, value_dim = call.queries, call.keys, call.value_dim
     q, q_rope = channels_of(queries.main), None if queries.rope is None else channels_of(queries.rope)
     if keys.main.dtype is torch.uint8:
@@ -96,7 +96,7 @@ def prepare(call: Attention) -> tuple[Inputs, Shape]:
         fp8=k.scales is not None,
         paged=call.layout.page_table is not None,
         selects=call.selection.indices is not None,
-        windowed=call.visibility.window > 0,
+        windowed=call.visibility.window > 0 or call.recent is not None,
     )
     v = k._replace(width=value_dim) if keys.values is None else channels_of(keys.values)
     return Inputs(q, q_rope, k, k_rope, v), shape
@@ -121,6 +121,18 @@ def operands_of(inputs: Inputs, scale: float, tiling: Tiling) -> Operands:
         constant(sign),
         constant(inputs.q_rope is not None),
     )
+
+
+def recent_arguments(call: Attention, inputs: Inputs, tiling: Tiling) -> dict[str, Any]:
+    """A kernel's `x`, `source` and `sight` once more, for the second source of rows."""
+    if call.recent is None:
+        return {"recent_x": None, "recent_source": None, "recent_sight": None}
+    alone = over_recent(call, call.recent)
+    return {
+        "recent_x": operands_of(prepare(alone)[0]._replace(grad_out=inputs.grad_out), call.scale, tiling),
+        "recent_source": source_of(alone.queries.main, alone.keys.main, alone.layout),
+        "recent_sight": sight_of(alone.visibility, alone.selection),
+    }
 
 
 @triton.jit

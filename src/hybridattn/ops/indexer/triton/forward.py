@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from hybridattn.backends.triton.batches import count_sequences, find_sequence, sequence_span
 from hybridattn.backends.triton.device import Device, describe
@@ -45,6 +46,8 @@ class Tiling(NamedTuple):
     piece: Any  # Tokens that share a rank in the scratch. Both tiles and units are made of whole pieces.
     warps: Any
     stages: Any
+    relu: Any = True
+    local_units: Any = 0
 
 
 @cache
@@ -62,15 +65,23 @@ def choose_tiling(heads: int, width: int, itemsize: int, block_size: int, device
 
 @planned
 def index_topk(call: Indexing, results: Indexed) -> None:
-    if call.head_groups or call.local_units or not call.relu:
-        raise ValueError("backend 'triton' lacks head_groups, local_units and relu=False")
-    q, k, out = call.queries.main, call.keys.main, results.indices
+    q, out = call.queries.main, results.indices
+    if not call.head_groups:
+        _select_for_heads(call, q, call.weights, out)
+    for group in range(call.head_groups):
+        size = int(q.shape[2]) // call.head_groups
+        heads = slice(group * size, (group + 1) * size)
+        _select_for_heads(call, q[:, :, heads], call.weights[:, :, heads], out[:, :, group])
+
+
+def _select_for_heads(call: Indexing, q: Tensor, weights: Tensor, out: Tensor) -> None:
+    k = call.keys.main
     queries, sequences = q.shape[0] * q.shape[1], count_sequences(q, call.layout.cu_seqlens)
     if not (out.numel() and sequences):
         return
     tiling = choose_tiling(
         int(q.shape[2]), int(q.shape[3]), q.dtype.itemsize, call.block_size, describe(q.device)
-    )
+    )._replace(relu=call.relu, local_units=call.local_units)
     room = max(room_for_keys(k, call.layout), 1)
     key_tiles = cdiv(room, tiling.keys)
     pieces, units = key_tiles * (tiling.keys // tiling.piece), cdiv(room, call.block_size)
@@ -100,7 +111,7 @@ def index_topk(call: Indexing, results: Indexed) -> None:
             sharers=sharers,
             q=rows_of(q, tiling.channels),
             k=rows_of(k, tiling.channels),
-            weights=view(call.weights),
+            weights=view(weights),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -218,7 +229,9 @@ def _score_keys(
         if tiling.heads % tiling.tile_heads != 0:  # An infinite key times a head of padding is NaN.
             products = tl.where(heads.live[None, :], products, 0.0)
         weight = tl.load(at(weights, (heads.page, heads.row, head)), heads.live, 0.0).to(tl.float32)
-        scores += tl.sum(tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight[None, :], 1)
+        if tiling.relu:
+            products = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        scores += tl.sum(products * weight[None, :], 1)
     return scores
 
 
@@ -253,7 +266,15 @@ def _select(
     if units > topk:
         scratch = (ranks + row * piece_room, candidates + row * unit_room)
         select_units(
-            scratch[0], scratch[1], low, high, chosen, topk.to(tl.int32), tiling.block_size, tiling.piece
+            scratch[0],
+            scratch[1],
+            low,
+            high,
+            chosen,
+            topk.to(tl.int32),
+            tiling.block_size,
+            tiling.piece,
+            tiling.local_units,
         )
     else:
         write_all_units(chosen, low // tiling.block_size, units, topk)

@@ -38,11 +38,14 @@ def select_units(
     topk: tl.tensor,
     block_size: tl.constexpr,
     piece: tl.constexpr,
+    local_units: tl.constexpr,
 ) -> None:
     """Selects among the tokens in `low:high`. `candidates` is scratch, with room for every unit."""
     ranks = Ranks(pointer, low // piece, tl.cdiv(high, piece))
     pieces: tl.constexpr = block_size // piece
     first_unit, end_unit = low // block_size, tl.cdiv(high, block_size)
+    if local_units > 0:  # They take no part, and are added at the end.
+        end_unit, topk = end_unit - local_units, topk - local_units
     column = tl.arange(0, _COLUMNS)
 
     maxima = tl.zeros((_COLUMNS,), tl.uint32)
@@ -67,7 +70,7 @@ def select_units(
             chosen, written, unit, (rank > threshold) | ((tied > 0) & (tl.cumsum(tied) <= ties_left))
         )
         ties_left -= tl.sum(tied)
-    write_all_units(chosen + written, 0, 0, topk - written)
+    write_all_units(chosen + written, end_unit, local_units, topk + local_units - written)
 
 
 @triton.jit

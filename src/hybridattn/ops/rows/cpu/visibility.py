@@ -175,6 +175,13 @@ def form_cohort(job: KeyedJob, sequence: Sequence, cohort: Cohort, first_token: 
         tokens += 1
     cohort.first_token, cohort.tokens = first_token, tokens
     cohort.rows = cohort.key_heads * tokens * cohort.heads
+    find_ranges(job, sequence, cohort)
+
+
+@step
+def find_ranges(job: KeyedJob, sequence: Sequence, cohort: Cohort) -> None:
+    """Sets the keys that each of the cohort's rows sees, and the entries that it walks."""
+    first_token, tokens, key_head = cohort.first_token, cohort.tokens, cohort.first_key_head
     cohort.first_key, cohort.end_key, row = sequence.length, 0, 0
     for _ in range(cohort.key_heads):
         for token in range(first_token, first_token + tokens):

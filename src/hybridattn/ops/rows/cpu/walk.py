@@ -14,7 +14,14 @@ from hybridattn.ops.rows.cpu.job import KeyedJob
 from hybridattn.ops.rows.cpu.keys import KeyBlock, list_keys, new_key_block
 from hybridattn.ops.rows.cpu.schedule import Plan, Tile, first_block_of
 from hybridattn.ops.rows.cpu.staging import Operands, new_operands
-from hybridattn.ops.rows.cpu.visibility import Cohort, Sequence, form_cohort, new_cohort, select_sequence
+from hybridattn.ops.rows.cpu.visibility import (
+    Cohort,
+    Sequence,
+    find_ranges,
+    form_cohort,
+    new_cohort,
+    select_sequence,
+)
 
 
 @record
@@ -85,7 +92,7 @@ def start_whole_walk(job: KeyedJob, walk: Walk) -> None:
     """Turns the cohort to `job`'s source of rows, and starts a walk through all that it sees of them."""
     sequence, cohort = walk.sequence, walk.cohort
     select_sequence(job, sequence, sequence.n)
-    form_cohort(job, sequence, cohort, cohort.first_token, cohort.first_token + cohort.tokens)
+    find_ranges(job, sequence, cohort)
     walk.upcoming_index = cohort.first_entry // sequence.block
     walk.end_index = ceil_div(cohort.end_entry, sequence.block)
     _list_upcoming(job, walk)

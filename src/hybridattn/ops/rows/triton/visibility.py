@@ -11,7 +11,14 @@ import triton.language as tl
 
 from hybridattn.backends.triton.views import at, constant, seal, unseal, view
 from hybridattn.ops.rows.records import MOST_KEYS, Selection, Visibility
-from hybridattn.ops.rows.triton.source import Sequence, Source, clamp, place_keys, place_queries
+from hybridattn.ops.rows.triton.source import (
+    Sequence,
+    Source,
+    clamp,
+    open_sequence,
+    place_keys,
+    place_queries,
+)
 from hybridattn.ops.rows.triton.tiles import Place
 
 _MOST_KEYS = tl.constexpr(MOST_KEYS)
@@ -23,10 +30,13 @@ class Sight(NamedTuple):
     positions: Any
     seq_starts: Any
     indices: Any
+    unit_starts: Any
     selected: Any  # sealed: the entries in a query's selection
-    block_size: Any  # a constant, like the next two
+    block_size: Any  # a constant, like all that follow
     causal: Any
     window: Any
+    every: Any
+    unfinished: Any
 
 
 class QueryTile(NamedTuple):
@@ -54,24 +64,24 @@ class Walk(NamedTuple):
 def sight_of(visibility: Visibility, selection: Selection) -> Sight:
     if selection.mask is not None:
         raise ValueError("backend 'triton' takes a selection as indices, not as a mask")
-    by_key_head = selection.indices is not None and selection.indices.ndim == 4
-    if visibility.every > 1 or selection.unfinished or selection.unit_starts is not None or by_key_head:
-        raise ValueError(
-            "backend 'triton' lacks every, unfinished, unit_starts and indices for each key head"
-        )
     return Sight(
         view(visibility.positions),
         view(visibility.seq_starts),
         view(selection.indices),
+        view(selection.unit_starts),
         seal(count_selected(selection)),
         constant(selection.block_size),
         constant(visibility.causal),
         constant(min(visibility.window, MOST_KEYS)),
+        constant(visibility.every),
+        constant(selection.unfinished),
     )
 
 
 def count_selected(selection: Selection) -> int:
-    return 0 if selection.indices is None else selection.indices.shape[2] * selection.block_size
+    if selection.indices is None:
+        return 0
+    return (selection.indices.shape[-1] + int(selection.unfinished)) * selection.block_size
 
 
 @triton.jit
@@ -90,7 +100,10 @@ def visible_range(sight: Sight, sequence: Sequence, token: tl.tensor) -> tl.tupl
         position = sequence.length - sequence.queries + token
     else:
         pointers = at(sight.positions, (sequence.query_page, sequence.query_row + token))
-        position = clamp(tl.load(pointers, token < sequence.queries, 0), -1, sequence.length)
+        position = tl.load(pointers, token < sequence.queries, 0)
+        if sight.every > 1:
+            position = (position.to(tl.int64) + 1) // sight.every - 1
+        position = clamp(position, -1, sequence.length)
     low, high = first_key(sight, sequence) + token * 0, sequence.length + token * 0
     if sight.causal:
         high = tl.minimum(position + 1, high)
@@ -136,6 +149,13 @@ def open_queries(
 
 
 @triton.jit
+def reopen(source: Source, sight: Sight, sequence: Sequence, queries: QueryTile) -> tl.tuple:
+    """The same sequence and queries, as they meet another source of rows."""
+    other = open_sequence(source, sequence.number)
+    return other, open_queries(sight, other, queries.token, queries.place.head, queries.place.live)
+
+
+@triton.jit
 def walk_of(sight: Sight, queries: QueryTile, token: tl.tensor) -> Walk:
     """The entries that a tile of queries walks. Under a selection, all its rows belong to `token`."""
     low, high = tl.min(queries.low, 0), tl.max(queries.high, 0)
@@ -143,6 +163,18 @@ def walk_of(sight: Sight, queries: QueryTile, token: tl.tensor) -> Walk:
     if sight.indices is not None:
         first, end = low * 0, tl.where(low < high, unseal(sight.selected).to(tl.int32), 0)
     return Walk(token, first, end, low, high)
+
+
+@triton.jit
+def _listed_units(
+    sight: Sight, sequence: Sequence, walk: Walk, key_head: tl.tensor, place: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    page, row = sequence.query_page, sequence.query_row + walk.token
+    if len(sight.indices.strides) == 4:
+        pointers = at(sight.indices, (page, row, key_head, place))
+    else:
+        pointers = at(sight.indices, (page, row, place))
+    return tl.load(pointers, live, -1)
 
 
 @triton.jit
@@ -154,10 +186,20 @@ def keys_at(
     if sight.indices is not None:
         size: tl.constexpr = sight.block_size
         entry = entry.to(tl.uint32)
-        listed = (sequence.query_page, sequence.query_row + walk.token, entry // size)
-        unit = tl.load(at(sight.indices, listed), live, -1)
-        live = (unit >= 0) & (unit < (walk.high + size - 1) // size)
+        end = walk.high  # counted from the start of unit 0
+        if sight.unit_starts is not None:
+            start = clamp(tl.load(at(sight.unit_starts, (sequence.number,))), 0, sequence.length)
+            end = tl.maximum(end - start, 0)
+        if sight.unfinished:  # That unit comes before the listed ones.
+            place = (entry // size).to(tl.int32) - 1
+            unit = _listed_units(sight, sequence, walk, key_head, place, live & (place >= 0))
+            unit = tl.where(live & (place < 0), end // size, unit)
+        else:
+            unit = _listed_units(sight, sequence, walk, key_head, entry // size, live)
+        live = (unit >= 0) & (unit < (end + size - 1) // size)
         key = tl.where(live, unit, 0).to(tl.int32) * size + (entry % size).to(tl.int32)
+        if sight.unit_starts is not None:
+            key += start
         live = live & (key >= walk.low) & (key < walk.high)
     return KeyTile(place_keys(source, sequence, key, key_head, live), key)
 
