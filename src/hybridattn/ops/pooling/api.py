@@ -12,7 +12,14 @@ from hybridattn.ops.pooling.members import (
     result_shape,
     row_width,
 )
-from hybridattn.ops.pooling.records import MemberGradients, Pooled, Pooling, PoolingBackward, Tokens
+from hybridattn.ops.pooling.records import (
+    ALL_GROUPS,
+    MemberGradients,
+    Pooled,
+    Pooling,
+    PoolingBackward,
+    Tokens,
+)
 from hybridattn.ops.rows.layout import check_layout_values, expect_layout
 from hybridattn.ops.rows.records import Layout, Visibility
 
@@ -62,12 +69,11 @@ def pool_tokens(
         if logits is None:
             raise ValueError("bias is added to logits, so it needs them")
         bias = checks.side_input("bias", bias, (every, shape[2]), x)
-    sequences, room = checks.count_sequences(shape[0], cu_seqlens, x.device), shape[1]
+    sequences = checks.count_sequences(shape[0], cu_seqlens, x.device)
     if cu_seqlens is not None and (page_table is not None or groups is not None):
         raise ValueError("cu_seqlens packs both x and the result, so it excludes page_table and groups")
     if page_table is not None:
-        sequences, max_pages = checks.leading("page_table", page_table, "N,max_pages", checks.INDICES)
-        room *= max_pages
+        sequences = checks.leading("page_table", page_table, "N,max_pages", checks.INDICES)[0]
     layout = Layout(page_table, seq_lens, None, cu_seqlens)
     expect_layout(x.new_empty(sequences, 0), "x", x, layout, Visibility(seq_starts=seq_starts))
     if first_groups is not None:
@@ -75,7 +81,7 @@ def pool_tokens(
     if groups is not None and groups != 0:
         checks.positive("groups", groups)
     tokens = Tokens(x, logits, bias, every, bool(overlap))
-    call = Pooling(tokens, layout, seq_starts, first_groups, room // every if groups is None else groups)
+    call = Pooling(tokens, layout, seq_starts, first_groups, ALL_GROUPS if groups is None else groups)
     return _POOL(choose_backend(backend, x), call).out
 
 

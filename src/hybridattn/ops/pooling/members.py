@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hybridattn.ops.pooling.records import Pooling, Tokens
+from hybridattn.ops.pooling.records import ALL_GROUPS, Pooling, Tokens
 from hybridattn.ops.rows.layout import places_of
 
 
@@ -18,9 +18,16 @@ def row_width(tokens: Tokens) -> int:
     return tokens.x.shape[2] // 2 if tokens.overlap else tokens.x.shape[2]
 
 
+def _room(call: Pooling) -> int:
+    """For a sequence's tokens."""
+    table = call.layout.page_table
+    return call.tokens.x.shape[1] * (1 if table is None else table.shape[1])
+
+
 def result_shape(call: Pooling) -> tuple[int, int, int]:
     batch = count_sequences(call) if call.layout.cu_seqlens_k is None else 1
-    return batch, call.groups, row_width(call.tokens)
+    groups = _room(call) // call.tokens.every if call.groups == ALL_GROUPS else call.groups
+    return batch, groups, row_width(call.tokens)
 
 
 def list_members(call: Pooling) -> Tensor:
@@ -28,14 +35,14 @@ def list_members(call: Pooling) -> Tensor:
 
     With overlap, the group before a row's own comes first. Nothing is read on the host.
     """
-    (x, _, _, every, overlap), layout, batch = call.tokens, call.layout, result_shape(call)[0]
+    (x, _, _, every, overlap), layout = call.tokens, call.layout
+    (batch, groups, _), room = result_shape(call), _room(call)
     pages, page_size, _ = x.shape
-    table, lengths, _, bounds = layout
+    _, lengths, _, bounds = layout
     offsets = torch.arange(-every if overlap else 0, every, device=x.device)
-    room = page_size * (1 if table is None else table.shape[1])
     if not (pages and room and count_sequences(call)):
-        return offsets.new_full((batch * call.groups, len(offsets)), -1)
-    group = torch.arange(call.groups, device=x.device)[None, :, None]
+        return offsets.new_full((batch * groups, len(offsets)), -1)
+    group = torch.arange(groups, device=x.device)[None, :, None]
     if bounds is None:
         n, end = torch.arange(batch, device=x.device)[:, None, None], group.new_full((), room)
     else:

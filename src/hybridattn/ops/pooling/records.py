@@ -6,6 +6,8 @@ from torch import Tensor
 
 from hybridattn.ops.rows.records import Layout
 
+ALL_GROUPS = -1  # that there is room for. A count that followed the length would be compiled into graphs.
+
 
 class Tokens(NamedTuple):
     """What kernels read. With `overlap` W is twice the rows' width D, and otherwise D."""
@@ -22,7 +24,7 @@ class Pooling(NamedTuple):
     layout: Layout  # `cu_seqlens_k` packs the tokens
     seq_starts: Tensor | None
     first_groups: Tensor | None
-    groups: int  # rows in each batch row of the result
+    groups: int  # rows in each batch row of the result, or ALL_GROUPS
 
 
 class Pooled(NamedTuple):
