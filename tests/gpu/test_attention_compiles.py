@@ -73,7 +73,7 @@ def test_paged_grouped_queries(architecture, shape):
     check_forward(compile_case(architecture, serve_grouped, *shape), architecture, latent=False)
 
 
-@pytest.mark.parametrize(("architecture", "case"), [(90, train_compressed), (89, select_by_key_head)])
+@pytest.mark.parametrize(("architecture", "case"), [(89, train_compressed), (89, select_by_key_head)])
 def test_compressed_and_block_sparse_models(architecture, case):
     assert_fits(compile_case(architecture, case, 64), architecture, spill_limit=BACKWARD_SPILL_LIMIT)
 

@@ -116,9 +116,14 @@ def test_selections_of_key_heads(kernels, shared, page_size):
     ids=lambda options: ",".join(options),
 )
 def test_options_of_the_indexer(kernels, options):
-    kernels.check(
-        "index_topk", {**indexer_inputs([1, 4, 1], [130, 19, 2], 3, heads=6, page_size=8), **options}
-    )
+    for _ in range(2):  # A GPU's second call runs a plan.
+        inputs = indexer_inputs([1, 4, 1], [130, 19, 2], 3, heads=6, page_size=8)
+        kernels.check("index_topk", {**inputs, **options})
+
+
+def test_groups_of_index_heads_that_straddle_strips(kernels):
+    inputs = indexer_inputs([5], [kernels.size(700, 40)], 4, heads=72, dtype=kernels.dtypes[1])
+    kernels.check("index_topk", {**inputs, "head_groups": 3, "local_units": 1, "relu": False})
 
 
 def test_local_units_displace_better_ones_and_signs_count(ops):

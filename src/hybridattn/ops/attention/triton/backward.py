@@ -37,7 +37,8 @@ def attend_backward(call: AttentionBackward, results: AttentionGradients) -> Non
         shape = shape._replace(integer_sums=torch.are_deterministic_algorithms_enabled())
     # The gradient of a sum is a view of one number, which `aligned` spreads out.
     inputs = inputs._replace(grad_out=channels_of(aligned(call.grad_out)))
-    statistics = Stored(*(_by_query(call.lse.new_empty(call.lse.shape)) for _ in range(3)))
+    anchor, offset, delta = (_by_query(call.lse.new_empty(call.lse.shape)) for _ in range(3))
+    statistics = Stored(anchor, offset, delta)
     tiling = choose_tiling(shape, "query gradients", describe(q.device))
     grad_q, grad_q_rope = _halves(results.grad_q, results.grad_q_rope, inputs)
     _run(
