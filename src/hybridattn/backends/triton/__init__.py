@@ -1,1 +1,1 @@
-"""What the Triton kernels share: launching, tensor views, packed batches and the description of a GPU."""
+"""What the Triton kernels share: launches and their plans, views, packed batches and facts about a GPU."""
