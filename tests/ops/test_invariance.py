@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from op_cases import ALL_OPS, DIFFERENTIABLE, outcome, sample
+from op_cases import ALL_OPS, DIFFERENTIABLE, outcome, sample, selected_inputs, two_source_inputs
 from support import (
     TOKEN_INPUTS,
     assert_same_bits,
@@ -174,6 +174,22 @@ def test_thread_count_changes_nothing_for_grouped_queries(cpu_kernels, size):
         results.append([cpu_kernels.attention(**batch) for batch in batches])
     assert all(out.isfinite().all() for out, _ in results[0])
     assert_same_bits(results[1:], results[:1] * 2)
+
+
+@pytest.mark.usefixtures("restore_threads")
+def test_thread_count_changes_nothing_for_compressed_and_block_sparse_models(cpu_kernels):
+    calls = [
+        ("mla", two_source_inputs([2, 1], [9000, 70], sparse=False, window=200, dtype=torch.bfloat16)),
+        ("attention", selected_inputs([1, 150], [900, 150])),
+        ("index_topk", {**indexer_inputs([1, 3], [9000, 70], 9), "head_groups": 2, "local_units": 1}),
+    ]
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append([cpu_kernels.check(name, inputs) for name, inputs in calls])
+    assert_same_bits(*results)
+    for name, inputs in calls[:2]:
+        cpu_kernels.check_gradients(name, inputs)
 
 
 @pytest.fixture

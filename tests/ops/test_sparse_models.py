@@ -10,6 +10,8 @@ from support import as_views, assert_close, assert_same_bits, bounds, fp8_rows, 
 import hybridattn
 from hybridattn import RecentRows
 
+pytestmark = pytest.mark.interpret(page_size=[8])
+
 RAGGED = [1, 0, 19, 2], [130, 5, 19, 2]
 
 
