@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hybridattn.ops.attention.api import RecentRows
 from hybridattn.ops.cache_write.api import write_cache
 from hybridattn.ops.gate.api import RawGate
 from hybridattn.ops.kda.api import BetaLogits
@@ -71,12 +72,17 @@ def _attention_cases(dtype: torch.dtype) -> list[Case]:
     cache = make.normal(*absorbed["kv"].shape, dtype=dtype)
     fp8_cache = _quantised(cache)
     write = {"rows": make.normal(3, row, dtype=dtype), "slots": make.ints([17, -1, 3])}
+    recent = RecentRows(make.normal(2, 50, row, dtype=dtype), window=20)
+    compressed = {"every": 4, "positions": torch.arange(10)[None] * 15, "recent": recent}
+    tokens, logits = make.normal(2, 1, _TOKENS, 2 * _WIDTH, dtype=dtype)
     return [
         Case("attention", expanded),
         Case("attention", grouped, "grouped and paged"),
         Case("mla", absorbed),
         Case("mla", {**absorbed, "kv": fp8_cache}, "FP8 cache", differentiable=False),
         Case("sparse_mla", absorbed | selection),
+        Case("sparse_mla", absorbed | selection | compressed, "two sources"),
+        Case("pool_tokens", {"x": tokens, "every": 4, "logits": logits, "overlap": True}),
         Case("merge_attention", make.merge_inputs(3, (10, 16, _WIDTH), dtype=dtype)),
         Case("index_topk", indexer, differentiable=False),
         Case("index_scores", {**scored, "indices": selection["indices"]}),
