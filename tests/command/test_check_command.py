@@ -10,12 +10,12 @@ import hybridattn
 from hybridattn.backends.cpu import target
 from hybridattn.cli import app, self_check
 
-NOT_KERNELS = {"Summary", "cache", "distributed", "fp8_row_bytes", "indexer_kl_loss", "nn"}
+NOT_KERNELS = {"Engine", "Summary", "cache", "distributed", "fp8_row_bytes", "indexer_kl_loss", "nn"}
 NOT_KERNELS |= {"BetaLogits", "RawGate"}
 NOT_KERNELS |= {"latent_attention"}  # It calls `attention` or `mla`.
 
 
-RECORDS = {"BetaLogits", "RawGate"}
+RECORDS = {"RecentRows", "BetaLogits", "RawGate"}
 
 
 def check(*arguments):
