@@ -21,6 +21,7 @@ from transformers.cache_utils import (
 )
 
 from hybridattn.backends.cpu.pages import prefer_huge_pages
+from hybridattn.mixers import StatePools
 from hybridattn.ops.common.modes import unfollowed_mode
 
 _FEWEST_SPARE_ROWS = 256
@@ -95,7 +96,7 @@ class _InPlace(ABC):
     stock_class: ClassVar[Any]
     tensors: ClassVar[tuple[str, ...]]  # the attributes that are `_contiguous`
     _in_own_method = False
-    _buffers: dict[Any, _Buffer]
+    _buffers: dict[Any, Any]  # what is derived from the tensors, and dropped with them
 
     crop = _without_copies("crop")
     reorder_cache = _without_copies("reorder_cache")
@@ -218,13 +219,26 @@ class ChannelsLastLayer(_InPlace, LinearAttentionLayer):
     conv_states = _contiguous("conv_states")
     _conv_states: dict[int, Tensor]
 
-    def inputs(self) -> Tensor:
-        """[B,W,C], which may be written."""
+    def pools(self, state: Tensor, taps: int) -> StatePools:
+        """`pools_of` this layer's tensors. It is kept for as long as they stay the same."""
         stored = self._conv_states[0]
+        if torch.compiler.is_compiling():
+            return pools_of(stored, state, taps)
+        known = self._buffers.get("pools")
+        if known is not None and known[0] is stored and known[1].states is state:
+            return known[1]
         if stored.stride(1) != 1 and may_write_in_place():
             with torch.inference_mode(stored.is_inference()):
                 stored = self._conv_states[0] = stored.mT.contiguous().mT
-        return stored.mT
+        self._buffers["pools"] = known = stored, pools_of(stored, state, taps)
+        return known[1]
+
+
+def pools_of(inputs: Tensor, state: Tensor, taps: int) -> StatePools:
+    """A delta layer's cached `inputs` [B,C,W] and `state`, as pools with a slot for each row of the batch."""
+    # transformers keeps one input more than the convolution reads.
+    histories = inputs.mT[:, inputs.shape[2] + 1 - taps :]
+    return StatePools(histories, state, torch.arange(len(state), device=state.device))
 
 
 _IN_PLACE = {

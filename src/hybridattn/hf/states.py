@@ -10,7 +10,7 @@ from torch import Tensor
 from hybridattn.cache import Spec
 from hybridattn.cache.states import CachedRows
 from hybridattn.hf.batch.masks import Visibility
-from hybridattn.hf.growing import ChannelsLastLayer, let_grow
+from hybridattn.hf.growing import ChannelsLastLayer, let_grow, pools_of
 from hybridattn.mixers import CarriedState, RowState, StatePools
 
 
@@ -30,14 +30,12 @@ def delta_state(
         if inputs.is_cpu:
             let_grow(cache, index)
         stored = cache.layers[index]
-        history = stored.inputs() if type(stored) is ChannelsLastLayer else stored.conv_states[0].mT
+        in_place = type(stored) is ChannelsLastLayer
+        pools = stored.pools(state, taps) if in_place else pools_of(stored.conv_states[0], state, taps)
         # Autocast may have been on for the prompt and be off now.
-        if history.dtype in (inputs.dtype, torch.float32) and state.dtype is torch.float32:
+        if pools.histories.dtype in (inputs.dtype, torch.float32) and state.dtype is torch.float32:
             stored.increase_count(0)
-            # transformers keeps one input more than the convolution reads.
-            return StatePools(
-                history[:, history.shape[1] + 1 - taps :], state, torch.arange(batch, device=state.device)
-            )
+            return pools
     return _CachedDeltaState(cache, index, taps, state, inputs.dtype)
 
 
