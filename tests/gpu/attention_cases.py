@@ -89,9 +89,10 @@ def train_sparse(heads, deterministic=False, tokens=4096, sequences=2, pages=32)
         torch.use_deterministic_algorithms(False)
 
 
-def index(heads, tokens=4096, sequences=7, pages=512):
+def index(heads, tokens=4096, sequences=7, pages=512, fp8=False):
     q, weights = meta(1, tokens, heads, 128), meta(1, tokens, heads, dtype=torch.float32)
-    hybridattn.index_topk(q, meta(999, 64, 128), weights, min(2048, tokens), **_served(sequences, pages))
+    k = meta(999, 64, 132, dtype=torch.uint8) if fp8 else meta(999, 64, 128)
+    hybridattn.index_topk(q, k, weights, min(2048, tokens), **_served(sequences, pages))
 
 
 def write_and_merge(heads, tokens=4096, sequences=2, pages=None):

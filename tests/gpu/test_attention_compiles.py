@@ -94,6 +94,12 @@ def test_indexer(architecture):
     assert_streams_into_tensor_cores(score, large_tiles_use(architecture))
 
 
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_indexer_on_fp8_keys(architecture):
+    kernels = compile_case(architecture, index, 64, 4096, 7, 512, True)
+    assert_fits(kernels, architecture, spill_limit=FORWARD_SPILL_LIMIT)
+
+
 @pytest.mark.parametrize("architecture", [80, 120])
 def test_cache_writes_and_merging(architecture):
     kernels = compile_case(architecture, write_and_merge, 16)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import VIEWS, as_views, assert_same_bits, exact, indexer_inputs, ints
 
+from hybridattn import fp8_row_bytes
+
 
 def check_selection(ops, inputs):
     units = ops.index_topk(**inputs)
@@ -31,6 +33,27 @@ def test_deepseek_widths(kernels, dtype, block_size, topk):
     queries, keys = kernels.size(([1, 37], [9000, 2500]), ([2], [700]))
     inputs = indexer_inputs(queries, keys, topk, heads=64, width=128, dtype=dtype, page_size=64)
     check_selection(kernels, {**inputs, "block_size": block_size})
+
+
+@pytest.mark.parametrize(("heads", "width"), [(64, 128), (3, 160)])
+def test_fp8_keys_select_as_their_values_do(ops, dtype, heads, width):
+    inputs = indexer_inputs([1, 3], [150, 40], 9, heads=heads, width=width, dtype=dtype, page_size=16)
+    # Small integers times a power of two survive FP8, and give each key a scale of its own.
+    keys = inputs["k"].nan_to_num() * 2.0 ** torch.randint(-2, 3, (*inputs["k"].shape[:2], 1)).to(dtype)
+    cache = torch.zeros(*keys.shape[:2], fp8_row_bytes(width, 0), dtype=torch.uint8)
+    ops.write_cache(cache, keys.flatten(0, 1), torch.arange(keys.shape[0] * 16))
+    assert_same_bits(ops.index_topk(**{**inputs, "k": cache}), exact("index_topk", {**inputs, "k": keys}))
+
+
+def test_the_scale_of_an_fp8_key_keeps_all_its_digits(ops, dtype):
+    ones = torch.ones(1, 6, 128).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = 1 + torch.tensor([0.0, 1, 5, 2, 4, 3]).view(1, 6, 1) * 2**-14
+    keys = torch.cat([ones, scales.view(torch.uint8)], 2)
+    assert keys.shape[2] == 132
+    q = torch.ones(1, 1, 2, 128, dtype=dtype)
+    assert ops.index_topk(q, keys, torch.ones(1, 1, 2), 2).tolist() == [[[2, 4]]]
+    with pytest.raises(ValueError, match="128 bytes are no FP8 key of 128 numbers"):
+        ops.index_topk(q, ones, torch.ones(1, 1, 2), 2)
 
 
 @pytest.mark.parametrize(("heads", "width"), [(1, 1), (3, 33), (70, 20), (2, 260)])

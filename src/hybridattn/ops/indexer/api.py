@@ -40,7 +40,8 @@ def index_topk(
 
     Args:
         q: [B,T,H,K].
-        k: [N,S,K], or [pages,page_size,K] with a page table.
+        k: [N,S,K], or [pages,page_size,K] with a page table. FP8 keys, as `write_cache` makes them, are
+            uint8 and `fp8_row_bytes(K, 0)` wide.
         weights: [B,T,H], or None for ones.
         relu: without it, products count with their signs.
         head_groups: cuts the heads into so many runs, each of which selects alone.
@@ -53,7 +54,7 @@ def index_topk(
     """
     if weights is None:
         weights = _unit_weights(q)
-    queries, keys, weights = indexer_operands(q, k, weights)
+    queries, keys, weights = indexer_operands(q, k, weights, takes_fp8=True)
     groups = _plan(q.shape[2], topk, block_size, head_groups, local_units, every, positions is not None)
     layout, visibility = (
         Layout(page_table, seq_lens, cu_seqlens, cu_seqlens_k),

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from hybridattn.ops.common.checks import sequence_spans
 from hybridattn.ops.indexer.records import Indexing
+from hybridattn.ops.rows.fp8 import decode_rows
 from hybridattn.ops.rows.layout import sequence_places
 from hybridattn.ops.rows.records import Queries
 from hybridattn.ops.rows.visibility import visible_keys
@@ -27,7 +28,8 @@ def _select(call: Indexing) -> Tensor:
     )
     out = q.new_full((*q.shape[:2], topk), -1, dtype=torch.int32)
     for n, span in enumerate(sequence_spans(q, call.layout.cu_seqlens)):
-        keys = call.keys.main.detach()[sequence_places(call, n)][:, 0].double()
+        keys = call.keys.main.detach()[sequence_places(call, n)][:, 0]
+        keys = (decode_rows(keys, q.shape[3]) if keys.dtype is torch.uint8 else keys).double()
         visible = visible_keys(call.visibility, n, span, keys)
         for query, weight, seen, row in zip(q[span], weights[span], visible, out[span]):
             units = _by_unit(seen, block_size, False).any(1).nonzero()[:, 0]

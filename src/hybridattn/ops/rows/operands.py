@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hybridattn.ops.common import checks
 from hybridattn.ops.common.dispatch import planned
-from hybridattn.ops.rows.fp8 import expect_aligned, latent_dim_of
+from hybridattn.ops.rows.fp8 import LATENT_MULTIPLE, expect_aligned, fp8_row_bytes, latent_dim_of
 from hybridattn.ops.rows.records import Keys, Queries
 
 # One tensor, or its (latent, rope) halves.
@@ -97,9 +97,12 @@ def rows_like(name: str, rows: Rows, like: Keys) -> Keys:
     return Keys(main.unsqueeze(2), rope)
 
 
-def indexer_operands(q: Tensor, k: Tensor, weights: Tensor) -> tuple[Queries, Keys, Tensor]:
+def indexer_operands(
+    q: Tensor, k: Tensor, weights: Tensor, *, takes_fp8: bool = False
+) -> tuple[Queries, Keys, Tensor]:
     """Also returns the weights as kernels take them."""
-    _plan_indexer(_kind("q", q), _kind("k", k))
+    if _plan_indexer(_kind("q", q), _kind("k", k), takes_fp8):
+        expect_aligned("k", k)
     return Queries(q), Keys(k.unsqueeze(2)), checks.side_input("weights", weights, q.shape[:3], q)
 
 
@@ -211,6 +214,12 @@ def _plan_latent(
 
 
 @planned
-def _plan_indexer(q: Kind, k: Kind) -> None:
+def _plan_indexer(q: Kind, k: Kind, takes_fp8: bool) -> bool:
+    """Returns whether the keys are FP8 rows."""
     _, width = _widths("q", q, "B,T,H,K", checks.FLOATS)
-    _match_halves(width, 0, "k", _widths("k", k, "N,S,K", (q[0],), q[1])[0], 0)
+    (k_dim,) = _widths("k", k, "N,S,K", (q[0], torch.uint8) if takes_fp8 else (q[0],), q[1])
+    if k[0] is not torch.uint8:
+        _match_halves(width, 0, "k", k_dim, 0)
+    elif width % LATENT_MULTIPLE or k_dim != fp8_row_bytes(width, 0):
+        raise ValueError(f"k has dtype uint8, but {k_dim} bytes are no FP8 key of {width} numbers")
+    return k[0] is torch.uint8

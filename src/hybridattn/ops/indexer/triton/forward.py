@@ -8,6 +8,7 @@ from functools import cache
 from math import gcd
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,7 +30,15 @@ from hybridattn.ops.rows.triton.source import (
     room_for_keys,
     source_of,
 )
-from hybridattn.ops.rows.triton.tiles import Place, Rows, load_tile, rows_of
+from hybridattn.ops.rows.triton.tiles import (
+    Place,
+    Rows,
+    fp8_halves,
+    load_slab_scales,
+    load_tile,
+    load_unscaled,
+    rows_of,
+)
 from hybridattn.ops.rows.triton.visibility import Sight, first_key, sight_of, visible_range
 
 SCRATCH_BYTES = 160 * 2**20
@@ -95,6 +104,7 @@ def _select_for_heads(call: Indexing, q: Tensor, weights: Tensor, out: Tensor) -
         "piece_room": pieces,
         "topk": out.shape[2],
     }
+    keys = rows_of(fp8_halves(k, int(q.shape[3]))[0] if k.dtype is torch.uint8 else k, tiling.channels)
     first = 0
     while first < queries:
         count = min(wave, queries - first)
@@ -110,8 +120,8 @@ def _select_for_heads(call: Indexing, q: Tensor, weights: Tensor, out: Tensor) -
             count=count,
             sharers=sharers,
             q=rows_of(q, tiling.channels),
-            k=rows_of(k, tiling.channels),
             weights=view(weights),
+            k=keys,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -189,7 +199,7 @@ def _score(
     for tile in range(first_tile, tl.cdiv(end_key, tiling.keys), sharers.to(tl.int32)):
         key = tile * tiling.keys + tl.arange(0, tiling.keys)
         place = place_keys(source, sequence, key, 0, (key >= start) & (key < end_key))
-        keys = load_tile(k, place, 0, k.view.pointer.dtype.element_ty)
+        keys = load_unscaled(k, place, 0, q.view.pointer.dtype.element_ty)
         piece = tile * (tiling.keys // tiling.piece) + tl.arange(0, tiling.keys // tiling.piece)
         for token in range(first_token, end_token):
             scores = _score_keys(q, weights, sequence, token, keys, k, place, tiling)
@@ -220,12 +230,17 @@ def _score_keys(
         heads = place_queries(sequence, token, head, head < tiling.heads)
         # The selection is exact on float32 scores, so float32 inputs are not rounded for tensor cores.
         products = tl.dot(keys, tl.trans(load_tile(q, heads, 0, keys.dtype)), input_precision="ieee")
+        if k.scales is not None:  # FP8 codes are exact in 16 bits, and their products with a scale are not.
+            products *= load_slab_scales(k, place, 0)
         for slab in range(1, (k.width + k.tile - 1) // k.tile):
-            more_keys, more_heads = (
-                load_tile(k, place, slab, keys.dtype),
-                load_tile(q, heads, slab, keys.dtype),
-            )
-            products = tl.dot(more_keys, tl.trans(more_heads), products, input_precision="ieee")
+            more_keys = load_unscaled(k, place, slab, keys.dtype)
+            more_heads = tl.trans(load_tile(q, heads, slab, keys.dtype))
+            if k.scales is None:
+                products = tl.dot(more_keys, more_heads, products, input_precision="ieee")
+            else:
+                products += tl.dot(more_keys, more_heads, input_precision="ieee") * load_slab_scales(
+                    k, place, slab
+                )
         if tiling.heads % tiling.tile_heads != 0:  # An infinite key times a head of padding is NaN.
             products = tl.where(heads.live[None, :], products, 0.0)
         weight = tl.load(at(weights, (heads.page, heads.row, head)), heads.live, 0.0).to(tl.float32)

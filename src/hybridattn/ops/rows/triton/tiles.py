@@ -120,6 +120,23 @@ def load_tile(rows: Rows, place: Place, slab: tl.tensor, dtype: tl.constexpr) ->
 
 
 @triton.jit
+def load_unscaled(rows: Rows, place: Place, slab: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Like `load_tile`, but FP8 numbers are left for the caller to scale."""
+    pointers, mask = tile_of(rows, place, slab)
+    tile = tl.load(pointers, mask, 0.0)
+    if rows.scales is not None:
+        tile = from_e4m3(tile, rows.converts)
+    return tile.to(dtype)
+
+
+@triton.jit
+def load_slab_scales(rows: Rows, place: Place, slab: tl.tensor) -> tl.tensor:
+    """[rows, 1] scales of FP8 rows, for slabs that lie within one group of channels."""
+    tl.static_assert(_SCALE_GROUP % rows.tile == 0)
+    return load_scales(rows, place, tl.arange(0, 1) + slab * rows.tile // _SCALE_GROUP)
+
+
+@triton.jit
 def store_tile(rows: Rows, place: Place, slab: tl.tensor, tile: tl.tensor) -> None:
     pointers, mask = tile_of(rows, place, slab)
     tl.store(pointers, tile, mask)
