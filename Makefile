@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VLLM_VENV ?= .venv-vllm
 
-.PHONY: demo test test-triton-3.6 lint bench
+.PHONY: demo test test-triton-3.6 test-vllm lint bench
 
 demo: .venv/hf.installed
 	$(BIN)/hybridattn compare kimi-linear-moe
@@ -17,6 +18,20 @@ test-triton-3.6: .venv/dev.installed .venv/triton-3.6/triton
 
 .venv/triton-3.6/triton: | $(BIN)/python
 	$(BIN)/pip install --no-deps --target .venv/triton-3.6 triton==3.6.0
+
+# vLLM pins its own Numba, the oldest that we support, so the ops' forward passes are tested there too.
+test-vllm: $(VLLM_VENV)/installed
+	OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/pytest -q --confcutdir tests/vllm_host tests/vllm_host
+	OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/pytest -q --backend cpu tests/ops/test_*_forward.py \
+		tests/ops/test_state_pools.py tests/ops/test_index_topk.py tests/ops/test_write_cache.py
+
+# vLLM's wheel on PyPI is built for CUDA. Without its GPU packages, it runs on a CPU.
+$(VLLM_VENV)/installed: pyproject.toml tests/vllm_host/host_requirements.py
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --no-deps vllm==0.36.0
+	$(VLLM_VENV)/bin/python tests/vllm_host/host_requirements.py > $(VLLM_VENV)/requirements.txt
+	$(VLLM_VENV)/bin/pip install torch==2.13.0 triton pytest hypothesis -r $(VLLM_VENV)/requirements.txt --editable .
+	touch $@
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check

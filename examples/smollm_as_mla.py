@@ -37,7 +37,6 @@ UNCHANGED_SETTINGS = [
     "num_hidden_layers",
     "max_position_embeddings",
     "rms_norm_eps",
-    "tie_word_embeddings",
     "bos_token_id",
     "eos_token_id",
     "pad_token_id",
@@ -63,6 +62,7 @@ def latent_config(source):
     return DeepseekV3Config(
         **{name: getattr(source, name) for name in UNCHANGED_SETTINGS},
         first_k_dense_replace=source.num_hidden_layers,  # no experts
+        tie_word_embeddings=False,  # vLLM's DeepSeek models need the output head in the checkpoint.
         num_attention_heads=HEADS,
         num_key_value_heads=HEADS,
         q_lora_rank=None,

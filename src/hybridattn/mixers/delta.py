@@ -45,7 +45,7 @@ class OutputNorm(NamedTuple):
 class DeltaWeights(NamedTuple):
     heads: DeltaHeads
     conv: Filter | CalledFilter
-    norm: Callable[[Tensor, Tensor], Tensor]  # an `OutputNorm`, or the layer's own module
+    norm: OutputNorm | Callable[[Tensor, Tensor], Tensor]  # the second is the layer's own module
 
 
 def delta_mixer(
