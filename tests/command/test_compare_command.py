@@ -27,6 +27,9 @@ KINDS = {
     "mla": {"MLA"},
     "dsa": {"DSA", "indexer"},
     "kda-dsa": {"KDA", "DSA", "indexer"},
+    "qwen4": {"Gated DeltaNet", "sparse grouped-query", "indexer"},
+    "minimax-m3": {"sparse grouped-query"},
+    "deepseek-v4": {"CSA", "HCA"},
     "qwen3.5-0.8b": {"Gated DeltaNet"},
     "kimi-linear-moe": {"KDA", "MLA"},
 }
@@ -77,6 +80,8 @@ def test_each_preset_agrees_when_narrowed(name, monkeypatch):
     narrow = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 4}
     narrow |= {"linear_num_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
     narrow |= {"q_lora_rank": 32, "index_topk": 16, "vocab_size": 256, "moe_intermediate_size": 64}
+    if name == "deepseek-v4":
+        narrow |= {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 16}
     monkeypatch.setitem(PRESETS, name, PRESETS[name]._replace(config=PRESETS[name].config | narrow))
     monkeypatch.setattr(measurement, "_MOST_PREFILLS", 1)
     job = Job(name, tokens=40, steps=2, dtype="float32", tolerance=2e-5)

@@ -13,6 +13,7 @@ from support import relative_error
 import hybridattn
 from hybridattn import Engine
 from hybridattn.engine import UnsupportedModelError
+from hybridattn.mixers import compressed
 
 OPTIONS = {"max_new_tokens": 4, "output_logits": True}
 
@@ -181,3 +182,11 @@ def test_a_model_that_goes_back_to_stock_later_is_never_served(spoil):
 def test_a_model_on_a_gpu_is_served_there(name):
     engine, _ = assert_serves(build(name).cuda(), random_prompts(1, 27))
     assert all(x.is_cuda for x in engine.cache.layers[0] if isinstance(x, torch.Tensor))
+
+
+def test_tiles_of_queries_may_end_anywhere_in_a_step(monkeypatch):
+    monkeypatch.setattr(compressed, "_QUERY_TILE", 7)
+    stock, patched = shared_pair("deepseek_v4")
+    engine = Engine(patched, page_size=8, pages=32, max_sequences=3, step_tokens=24)
+    for request in engine.generate(random_prompts(3, 9, 30), **OPTIONS):
+        assert_like_stock(stock, request)

@@ -48,6 +48,18 @@ GROUPED = {"num_key_value_heads": 2, "head_dim": 24}
 WINDOWS = {"layer_types": ["sliding_attention", FULL], "sliding_window": 6}
 QWEN_EXPERTS = {**EXPERTS, "num_experts": 2, "shared_expert_intermediate_size": 32}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+QWEN4 = {
+    **QWEN,
+    "rope_parameters": MROPE,
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+}
+CSA, HCA = "compressed_sparse_attention", "heavily_compressed_attention"
 YARN = {
     "rope_parameters": {
         "rope_type": "yarn",
@@ -59,6 +71,8 @@ YARN = {
     },
     "max_position_embeddings": 4096,
 }
+
+MINICPM = ("minicpm_ocr", "minicpmv4_6", "minicpmv4_7")
 
 FIELDS = {
     "axk1": DEEPSEEK,
@@ -90,6 +104,46 @@ FIELDS = {
     "qwen3_5_moe": {**QWEN, **QWEN_EXPERTS, "rope_parameters": MROPE},
     "qwen3_next": {**QWEN, **QWEN_EXPERTS},
     "youtu": MLA,
+    "sarvam_mla": {**DEEPSEEK, "q_lora_rank": None},
+    "hy_v4_vl": {**SHARED_DSA, "rope_parameters": {**MROPE, "partial_rotary_factor": 1.0}},
+    **dict.fromkeys(MINICPM, QWEN | {"model_type": "qwen3_5_text", "rope_parameters": MROPE}),
+    "qwen4": QWEN4,
+    "qwen4_moe": {**QWEN4, **QWEN_EXPERTS},
+    "qwen4_exp": {**QWEN4, **QWEN_EXPERTS},
+    "minimax_m3_vl": {
+        **GROUPED,
+        "layer_types": [FULL, INDEXED],
+        "mlp_layer_types": ["dense", "sparse"],
+        "dense_intermediate_size": 96,
+        "shared_intermediate_size": 32,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+        "partial_rotary_factor": 0.5,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 3,
+        "index_topk_blocks": 3,
+    },
+    "deepseek_v4": {
+        **EXPERTS,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", CSA, HCA],
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "compress_rates": {CSA: 4, HCA: 8},
+        "n_routed_experts": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.25,
+        "q_lora_rank": 48,
+        "o_groups": 2,
+        "o_lora_rank": 12,
+        "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+        "sliding_window": 6,
+        "index_topk": 2,
+        "index_head_dim": 16,
+        "index_n_heads": 24,
+    },
     "llama": GROUPED,
     "mistral": {**GROUPED, "sliding_window": 6},
     "gemma3": {**GROUPED, **WINDOWS},
@@ -102,7 +156,10 @@ ALL = tuple(FIELDS)
 # One of each mix of layers.
 MAIN = ("kimi_linear", "qwen3_5", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm5_next")
 
+TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
 VISION = {
+    **dict.fromkeys(MINICPM, TOWER),
+    "hy_v4_vl": {**TOWER, "out_hidden_size": 64, "max_image_size": 32},
     "glm5_next": {
         "depth": 1,
         "hidden_size": 16,
@@ -112,18 +169,8 @@ VISION = {
         "out_hidden_size": 64,
         "image_size": 28,
     },
-    "mistral_large4": {
-        "num_hidden_layers": 1,
-        "hidden_size": 16,
-        "num_attention_heads": 2,
-        "intermediate_size": 16,
-    },
-    "kimi_k25": {
-        "num_hidden_layers": 1,
-        "hidden_size": 16,
-        "num_attention_heads": 2,
-        "intermediate_size": 16,
-    },
+    "mistral_large4": TOWER,
+    "kimi_k25": TOWER,
 }
 
 
@@ -140,12 +187,24 @@ def build(name, dtype=torch.float32, **overrides):
                 **fields
             )
             prefix = type(config).__name__.removesuffix("Config").removesuffix("Text")
-            model = getattr(transformers, f"{prefix}ForCausalLM")._from_config(config, dtype=dtype)
+            # A model type may have no classes of its own.
+            own = getattr(transformers, f"{prefix}ForCausalLM", None)
+            model = (own or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])._from_config(
+                config, dtype=dtype
+            )
         with torch.no_grad():
             # These start out constant, which hides faults; a zero embedding also makes all index scores tie.
             for key, parameter in model.named_parameters():
                 if key.endswith(
-                    ("sinks", "compress_ape", "compress_gate", "norm.weight", "dt_bias", "tokens.weight")
+                    (
+                        "sinks",
+                        "position_bias",
+                        "compress_ape",
+                        "compress_gate",
+                        "norm.weight",
+                        "dt_bias",
+                        "tokens.weight",
+                    )
                 ):
                     parameter.add_(torch.randn_like(parameter), alpha=0.3)
     return model.eval()

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 DEVICE = device_of("triton")
 
 
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("name", [*MAIN, "qwen4", "minimax_m3_vl", "deepseek_v4"])
 def test_generation_matches(name):
     stock, patched = build_pair(name)
     patched.to(DEVICE)
@@ -31,7 +31,7 @@ def test_generation_matches(name):
     assert any(op.startswith("hybridattn::") for op in ops_called(lambda: logits(patched)))
 
 
-@pytest.mark.parametrize("name", ["kimi_linear", "qwen3_5", "deepseek_v32"])
+@pytest.mark.parametrize("name", ["kimi_linear", "qwen3_5", "deepseek_v32", "qwen4", "deepseek_v4"])
 def test_gradients_match(name):
     def gradients(model):
         ids = prompts(tokens=40).to(model.device)

@@ -30,7 +30,7 @@ def logits_in_pieces(model, ids, mask, ends, cache=None):
 
 @pytest.mark.parametrize("name", ALL)
 def test_every_layer_is_patched_and_logits_match(name):
-    stock, patched = shared_pair(name)
+    stock, patched = build_pair(name)  # A multimodal model remembers the positions of its last `generate`.
     report = hybridattn.patch_report(patched)
     assert report and all(layer.patched for layer in report), str(report)
     ids = prompts()

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from hybridattn.cache.batch import Batch, LayerCache
+from hybridattn.cache.parts import LayerSpec, PagedRows
 from hybridattn.cache.storage import DeltaStore
-from hybridattn.mixers.state import RowState, StatePools
+from hybridattn.mixers.state import Pool, PooledState, RowState, StatePools
 from hybridattn.ops.cache_write.api import write_cache
 from hybridattn.ops.common.checks import accumulator_dtype
 from hybridattn.ops.rows.operands import Rows
@@ -42,11 +43,11 @@ def only_slot(batch: Batch, slots: Tensor) -> int | None:
 class CachedRows(RowState):
     """An attention layer's pages."""
 
-    def __init__(self, cache: LayerCache) -> None:
+    def __init__(self, cache: LayerCache, window: int | None = None) -> None:
         batch = cache.batch
         # A compiled graph must not depend on the lengths.
         lengths = None if torch.compiler.is_compiling() else batch.host_lengths
-        at = batch.layout(window=getattr(cache.store.spec, "window", None))
+        at = batch.layout(window=getattr(cache.store.spec, "window", window))
         layout = {"page_table": at.page_table, "seq_lens": at.seq_lens, "cu_seqlens": batch.cu_seqlens}
         super().__init__(layout, None if lengths is None else max(lengths[1], default=0), lengths)
         self._store: Any = cache.store
@@ -77,6 +78,50 @@ class CachedRows(RowState):
             place = divmod(self._only_slot, store.keys.shape[1])
             store.keys[place], store.values[place] = k, v
         return store.keys, store.values
+
+
+class CachedPart(CachedRows):
+    """One `PagedRows` of a `LayerSpec`, with a row for each token."""
+
+    def __init__(self, cache: LayerCache, name: str) -> None:
+        super().__init__(cache, cache.store.spec.parts()[name].window)
+        self._pages = cache.store.tensors[name]
+
+    def append_rows(self, rows: Tensor) -> Tensor:
+        pages = self._pages
+        if self._only_slot is None:
+            write_cache(pages, rows[0], self._slots)
+        else:
+            pages[divmod(self._only_slot, pages.shape[1])] = rows[0]
+        return pages
+
+
+class CachedGroups(PooledState):
+    """The pages of a layer whose spec is `CachedGroups.spec`."""
+
+    @staticmethod
+    def spec(member_width: int, row_width: int, *, every: int, span: int) -> LayerSpec:
+        """For a row that is pooled from the last `span` members after each `every` tokens."""
+        return LayerSpec(
+            members=PagedRows((member_width,), window=span), rows=PagedRows((row_width,), every=every)
+        )
+
+    def __init__(self, cache: LayerCache) -> None:
+        batch, parts = cache.batch, cache.store.spec.parts()
+        self._cache, self._span, self.every = cache, parts["members"].window, parts["rows"].every
+        at = batch.layout(every=self.every)
+        self.layout = {"page_table": at.page_table, "seq_lens": at.seq_lens, "cu_seqlens": batch.cu_seqlens}
+        self.seen = batch.positions + 1
+        assert batch.host_lengths is not None  # The number of groups varies, so no graph can hold this.
+        self.earlier = max((length - new for new, length in zip(*batch.host_lengths)), default=0)
+
+    def append(self, rows: Tensor, pool: Pool) -> Tensor:
+        pages = self._cache.store.tensors["rows"]
+        groups = finished_groups(self._cache, "members", rows[0], every=self.every, span=self._span)
+        if len(groups.slots):
+            starts = groups.positions + 1 - self.every
+            write_cache(pages, pool(groups.members[None], starts[None])[0], groups.slots)
+        return pages
 
 
 class Groups(NamedTuple):

@@ -55,6 +55,36 @@ PRESETS = {
         2560,
     ),
     "kda-dsa": Preset("GLM-5-Next, 1 KDA layer and 1 DSA layer", "glm5_next", _slice(_DELTA, _SPARSE), 512),
+    "qwen4": Preset(
+        "Qwen4, 1 Gated DeltaNet layer and 1 sparse grouped-query layer",
+        "qwen4_text",
+        _slice(_DELTA, _SPARSE)
+        | {
+            "num_attention_heads": 24,
+            "indexer_n_heads": 4,
+            "indexer_head_dim": 128,
+            "partial_rotary_factor": 0.25,
+        },
+        3072,
+    ),
+    "minimax-m3": Preset(
+        "MiniMax-M3, 1 sparse grouped-query layer",
+        "minimax_m3_vl_text",
+        _slice(_SPARSE) | {"dense_intermediate_size": 1024, "partial_rotary_factor": 0.5},
+        2560,
+    ),
+    "deepseek-v4": Preset(
+        "DeepSeek-V4-Flash, 1 CSA layer and 1 HCA layer",
+        "deepseek_v4",
+        _slice("compressed_sparse_attention", "heavily_compressed_attention")
+        | {
+            "mlp_layer_types": ["moe"] * 2,
+            "intermediate_size": 256,
+            "n_routed_experts": 2,
+            "num_experts_per_tok": 2,
+        },
+        1024,
+    ),
     "qwen3.5-0.8b": Preset(
         "Qwen3.5-0.8B, all of it",
         "qwen3_5_text",

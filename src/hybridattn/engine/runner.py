@@ -11,7 +11,8 @@ from transformers import GenerationMixin
 from hybridattn.cache import Batch, HybridCache, LayerCache, Spec
 from hybridattn.engine.rotary import Rotaries
 from hybridattn.hf import allowed, patch
-from hybridattn.hf.batch.stack import Stack, stand_in_mask, windows_are_known
+from hybridattn.hf.batch.stack import Stack, windows_are_known
+from hybridattn.hf.batch.step import stand_in_mask
 from hybridattn.hf.batch.survey import Survey
 from hybridattn.hf.kinds import LAYERS, kind_for
 from hybridattn.hf.kinds import refusal as why_unpatched
@@ -91,7 +92,10 @@ class Runner:
         except Exception:
             self._check_layers()  # A stock layer fails on this cache, but its error would not say so.
             raise
-        return output.logits, cache.asked
+        logits = output.logits
+        if isinstance(keep, Tensor) and logits.shape[1] == tokens.shape[1] > len(keep):
+            logits = logits[:, keep]  # This forward ignores logits_to_keep.
+        return logits, cache.asked
 
     def _text_stack(self) -> Any:
         text = self.generator.config.get_text_config(decoder=True)
@@ -166,4 +170,6 @@ class Runner:
                 raise refusal(self.model, self.model, f"a trial pass failed: {error}") from error
             self._expect_all(asked)
         if logits.shape[:2] != (1, 1):
-            raise refusal(self.model, self.model, "its forward ignores logits_to_keep")
+            raise refusal(
+                self.model, self.model, "its forward does not return the logits that were asked for"
+            )

@@ -13,7 +13,18 @@ from hybridattn.hf.patches import Patch, install, patch_of, uninstall
 
 Model = TypeVar("Model", bound=nn.Module)
 
-LAYER_KINDS = ("KDA", "Gated DeltaNet", "MLA", "DSA", "indexer", "grouped-query")
+LAYER_KINDS = (
+    "KDA",
+    "Gated DeltaNet",
+    "MLA",
+    "DSA",
+    "indexer",
+    "grouped-query",
+    "sparse grouped-query",
+    "CSA",
+    "HCA",
+    "shared-row window",
+)
 
 
 class LayerStatus(NamedTuple):
@@ -48,7 +59,7 @@ def patch(model: Model) -> Model:
     """
     refusals = {name: refusal(module, kind) for name, module, kind in _layers(model)}
     if all(refusals.values()):
-        why = "it has no KDA, Gated DeltaNet, MLA, DSA or grouped-query layer"
+        why = "it has no KDA, Gated DeltaNet, MLA, DSA, compressed or grouped-query layer"
         if refusals:
             name, reason = next(iter(refusals.items()))
             why = f"{name or 'the layer'} is left alone because {reason}"

@@ -3,6 +3,8 @@
 from torch import nn
 
 from hybridattn.hf.blocks import BLOCKS
+from hybridattn.hf.layers.blockwise import BlockSparseAttention
+from hybridattn.hf.layers.compressed import CompressedAttention
 from hybridattn.hf.layers.delta import DeltaLayer
 from hybridattn.hf.layers.grouped import GroupedAttention
 from hybridattn.hf.layers.indexer import Indexer
@@ -10,7 +12,14 @@ from hybridattn.hf.layers.latent import LatentAttention
 from hybridattn.hf.patches import REPLACED_FORWARD, Patch, has_own_forward, install, patch_of
 
 # A model needs one of these to be patched at all. A report lists them even where they stay stock.
-LAYERS: tuple[type[Patch], ...] = (DeltaLayer, LatentAttention, Indexer, GroupedAttention)
+LAYERS: tuple[type[Patch], ...] = (
+    DeltaLayer,
+    LatentAttention,
+    Indexer,
+    CompressedAttention,
+    BlockSparseAttention,
+    GroupedAttention,
+)
 
 
 def kind_for(module: nn.Module, kinds: tuple[type[Patch], ...]) -> type[Patch] | None:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import sys
 import textwrap
 from collections.abc import Iterator
 from functools import cache
@@ -25,6 +26,11 @@ def family_of(function: Any) -> str | None:
         return None
     package = inner.__module__.split(".")
     return package[2] if package[:2] == ["transformers", "models"] else None
+
+
+def modeling_of(module: Any) -> Any:
+    """The file of transformers that defines `module`'s forward."""
+    return sys.modules[type(module).forward.__module__]
 
 
 @cache
@@ -63,12 +69,17 @@ def assigns_to_self(function: Any) -> bool:
 
 @cache
 def only_passes_on_masks(function: Any) -> bool:
-    """Whether `function` never looks at a mask, but hands it to mask makers, children or attention."""
+    """Whether `function` never looks at a mask, but hands it to mask makers, children or attention.
+
+    A branch for an indexer does not count, because a layer that has one is given no stand-in for a mask.
+    """
     if family_of(function) is None:
         return False
-    nodes, passed = _nodes(function), []
+    nodes, passed = _nodes(function), list[Any]()
     for node in nodes:
-        if (isinstance(node, ast.keyword) and node.arg == "attention_mask") or isinstance(
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "self.indexer is not None":
+            passed += [x for statement in node.body for x in ast.walk(statement)]
+        elif (isinstance(node, ast.keyword) and node.arg == "attention_mask") or isinstance(
             node, ast.NamedExpr
         ):
             passed.append(node.value)

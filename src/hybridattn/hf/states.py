@@ -11,7 +11,8 @@ from hybridattn.cache import Spec
 from hybridattn.cache.states import CachedRows
 from hybridattn.hf.batch.masks import Visibility
 from hybridattn.hf.growing import ChannelsLastLayer, let_grow, pools_of
-from hybridattn.mixers import CarriedState, RowState, StatePools
+from hybridattn.hf.source import modeling_of
+from hybridattn.mixers import CarriedState, Pool, PooledState, RowState, StatePools
 
 
 def delta_state(
@@ -88,16 +89,42 @@ class StoredRows(RowState):
 
 
 class IndexKeys:
-    """An indexer's keys, which transformers stores without the padding, and may pool in groups."""
+    """One named stream of a layer's compressed rows, which transformers stores without the padding.
 
-    def __init__(self, cache: Any, index: int, counts: Tensor) -> None:
-        self.cache, self.index, self.counts = cache, index, counts
+    Attributes:
+        counts: [B,S+1], transformers' running count of real tokens.
+    """
+
+    def __init__(self, cache: Any, index: int, counts: Tensor, name: str = "indexer") -> None:
+        self.cache, self.index, self.counts, self.name = cache, index, counts, name
 
     def tail(self) -> Tensor | None:
         """The members of the group that is not yet complete."""
-        return None if self.cache is None else self.cache.get_compression_tail(self.index)
+        return None if self.cache is None else self.cache.get_compression_tail(self.index, name=self.name)
 
     def append(self, keys: Tensor, tokens: int, **pooling: Any) -> Tensor:
         if self.cache is None:
             return keys
-        return self.cache.update_compressed_states(keys, self.index, self.counts, tokens, **pooling)
+        return self.cache.update_compressed_states(
+            keys, self.index, self.counts, tokens, name=self.name, **pooling
+        )
+
+
+class StoredGroups(PooledState):
+    """A stream of pooled rows. `module`'s own file sorts tokens into groups, so the cache stays stock's."""
+
+    def __init__(
+        self, module: Any, stream: IndexKeys, tokens: int, every: int, *, overlap: bool = False
+    ) -> None:
+        self._grouped, self._stream = modeling_of(module).prepare_compression_groups, stream
+        self._options = {"overlap_groups": 1} if overlap else {}
+        self._counts = counts = stream.counts[:, -tokens - 1 :]
+        self.every, self.earlier = every, stream.counts.shape[1] - 1 - tokens
+        self.layout, self.seen = {"seq_lens": counts[:, -1] // every}, counts[:, 1:] * counts.diff(dim=1)
+
+    def append(self, rows: Tensor, pool: Pool) -> Tensor:
+        stream, every = self._stream, self.every
+        groups, tail = self._grouped(rows, stream.counts, every, tail=stream.tail(), **self._options)
+        starts = (self._counts[:, :1] // every + torch.arange(groups.shape[1], device=rows.device)) * every
+        pooling = {"group_size": every, "tail": tail, "groups": groups}
+        return stream.append(pool(groups, starts), rows.shape[1], **pooling)

@@ -3,6 +3,7 @@
 A host, such as `hybridattn.nn` or `patch`, supplies the projections, the weights and the state.
 """
 
+from hybridattn.mixers.compressed import EntryIndexer, Stream, compressed_mixer
 from hybridattn.mixers.convolution import CalledFilter, Filter
 from hybridattn.mixers.delta import (
     DeltaHeads,
@@ -13,7 +14,8 @@ from hybridattn.mixers.delta import (
 )
 from hybridattn.mixers.grouped import grouped_mixer
 from hybridattn.mixers.latent import Selection, latent_mixer
-from hybridattn.mixers.state import CarriedState, RowState, StatePools
+from hybridattn.mixers.pooling import pool_groups
+from hybridattn.mixers.state import CarriedState, Pool, PooledState, RowState, StatePools
 
 __all__ = [
     "CalledFilter",
@@ -21,12 +23,18 @@ __all__ = [
     "DeltaHeads",
     "DeltaProjections",
     "DeltaWeights",
+    "EntryIndexer",
     "Filter",
     "OutputNorm",
+    "Pool",
+    "PooledState",
     "RowState",
     "Selection",
     "StatePools",
+    "Stream",
+    "compressed_mixer",
     "delta_mixer",
     "grouped_mixer",
     "latent_mixer",
+    "pool_groups",
 ]

@@ -83,6 +83,10 @@ class RowState:
         """Takes [B,T,R] and [B,T,P], where P may be 0."""
         return latent, k_rope
 
+    def append_rows(self, rows: Tensor) -> Tensor:
+        """Takes [B,T,D], for a state that holds one kind of row."""
+        return rows
+
     def append_index_keys(self, k: Tensor) -> Tensor:
         """Takes [B,T,K]."""
         return k
@@ -90,3 +94,28 @@ class RowState:
     def append_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Takes [B,T,G,K] and [B,T,G,V]."""
         return k, v
+
+
+# Is given the members [B,F,span,D] of F groups, oldest first, and where each group starts in its sequence
+# [B,F]. Returns one row for each group, [B,F,K]. With overlap, the group before it is among the members.
+Pool = Callable[[Tensor, Tensor], Tensor]
+
+
+class PooledState:
+    """Rows that each stand for a group of tokens, and the members of the groups that are not yet finished.
+
+    Attributes:
+        every: the tokens of a group.
+        layout: layout keywords of the attention ops. Its `seq_lens` counts finished groups.
+        seen: [B,T], the real tokens up to each new one and with it. It is 0 for padding.
+        earlier: no sequence had more tokens before the call.
+    """
+
+    every: int
+    layout: dict[str, Any]
+    seen: Tensor
+    earlier: int
+
+    def append(self, rows: Tensor, pool: Pool) -> Tensor:
+        """Takes the new tokens' `rows` [B,T,D], and returns the pooled rows of all finished groups."""
+        raise NotImplementedError

@@ -25,6 +25,8 @@ class Visibility(NamedTuple):
 
 CAUSAL = Visibility({})
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # in `config.layer_types`
+COUNTS = "compression"  # In a dict of masks, the running count of real tokens.
+_READ_AT_ONCE = 512  # queries of a mask
 
 
 def from_padding(real: Tensor, tokens: int, *, left_only: bool, unbroken: bool) -> Visibility:
@@ -74,6 +76,22 @@ def _as_spans(seen: Tensor, window: int | None) -> Visibility | None:
         return None
     length = int(positions.max()) + 1
     return Visibility({"seq_starts": starts.clamp(max=length), "positions": positions}, length, window)
+
+
+def left_padding(mask: Any, batch: int, tokens: int, length: int, window: int) -> Tensor | None:
+    """[B] rows of left padding, if an additive mask only hides those from a window over `length` rows."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[1:3] != (1, tokens):
+        return None
+    if not mask.is_floating_point() or mask.requires_grad or mask.shape[3] < length:
+        return None
+    mask, first = mask[:, 0].expand(batch, -1, -1), length - tokens
+    real = torch.cat([mask[:, 0, :first], mask.diagonal(first, 1, 2)], 1) == 0
+    starts, key = (real.cumsum(1) == 0).sum(1), torch.arange(mask.shape[2], device=mask.device)
+    for part, own in zip(mask.split(_READ_AT_ONCE, 1), key[first:length, None].split(_READ_AT_ONCE)):
+        seen = (key <= own) & (key > own - window) & (key >= starts[:, None, None])
+        if not torch.where(seen, part == 0, part <= torch.finfo(mask.dtype).min).all():
+            return None
+    return starts
 
 
 def as_selection(seen: Tensor) -> Visibility:

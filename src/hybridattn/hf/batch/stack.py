@@ -11,7 +11,7 @@ from hybridattn.hf import allowed
 from hybridattn.hf.allowed import STEP
 from hybridattn.hf.batch import packing
 from hybridattn.hf.batch.masks import LINEAR
-from hybridattn.hf.batch.step import Step
+from hybridattn.hf.batch.step import Step, stand_in_mask
 from hybridattn.hf.batch.survey import Survey
 from hybridattn.hf.growing import cached_tokens
 from hybridattn.hf.layers.latent import LatentAttention
@@ -94,16 +94,18 @@ def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             True,
         )
         _find_windows(survey, config, step)
+    elif step.keys is not None and survey.whole_layers and _takes_ready_masks(survey, step, config, inputs):
+        kwargs["attention_mask"], step.mask_skipped = (
+            step.ready_masks(config.layer_types, inputs.device),
+            True,
+        )
+        if step.bounds is not None and kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = step.positions(inputs.device)
     elif step.bounds is not None:
         if not causal and kwargs.get("attention_mask") is None:
             raise ValueError("packed sequences would leak through attention that is not causal")
         _separate_stock_layers(survey, step, kwargs, inputs.device)
     return args[:1], kwargs
-
-
-def stand_in_mask(batch: int, tokens: int, device: torch.device) -> Tensor:
-    """transformers passes a 4-D mask on untouched. With no columns, it cannot be used by mistake."""
-    return torch.empty((batch, 1, tokens, 0), dtype=torch.bool, device=device)
 
 
 def _find_windows(survey: Survey, config: Any, step: Step) -> None:
@@ -141,6 +143,11 @@ def _needs_no_mask(survey: Survey, step: Step, config: Any, inputs: Tensor) -> b
         if not makes_its_own and (patch.obstacle(layer) or not (inputs.is_cpu or patch.serves_gpus)):
             return False
     return windows_are_known(survey, config)
+
+
+def _takes_ready_masks(survey: Survey, step: Step, config: Any, inputs: Tensor) -> bool:
+    known = config._attn_implementation in ("sdpa", "eager") and "dict" in survey.names
+    return known and _needs_no_mask(survey, step, config, inputs)
 
 
 def windows_are_known(survey: Survey, config: Any) -> bool:
@@ -188,6 +195,10 @@ def _find_packing(
         )
     if not all(map(_is_patched, survey.delta_layers)):
         raise ValueError("packed sequences would leak through a recurrent layer that is not patched")
+    if not all(map(_is_patched, survey.whole_layers)):
+        raise ValueError(
+            "packed sequences would leak through a sparse or compressed layer that is not patched"
+        )
     kwargs["use_cache"] = False  # A cache would join the sequences again.
     if flat:
         kwargs["attention_mask"] = None
@@ -227,11 +238,5 @@ def _find_padding(step: Step, cache: Any, mask: Any) -> None:
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.shape != (step.batch, keys):
             return
-        if torch.compiler.is_compiling():
-            step.real = mask.bool()
-        elif not mask.all():
-            step.real = mask.bool()
-            changes = step.real.char().diff(dim=1)
-            step.left_padded = bool((changes >= 0).all())
-            step.unbroken = step.left_padded or not ((changes > 0) & (changes.cummin(1).values < 0)).any()
+        step.find_padding(mask)
     step.keys = keys

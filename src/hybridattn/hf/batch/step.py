@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hybridattn.hf.allowed import STEP
@@ -28,6 +29,29 @@ class Step:
         self.batch, self.tokens = batch, tokens
         self.bounds = bounds  # of packed samples, counted through the whole batch
         self._found: dict[Any, Any] = {}
+
+    def find_padding(self, mask: Tensor) -> None:
+        """Reads a 2-D attention mask over the cached and the new tokens."""
+        if torch.compiler.is_compiling():
+            self.real = mask.bool()
+        elif not mask.all():
+            self.real = mask.bool()
+            changes = self.real.char().diff(dim=1)
+            self.left_padded = bool((changes >= 0).all())
+            self.unbroken = self.left_padded or not ((changes > 0) & (changes.cummin(1).values < 0)).any()
+
+    def ready_masks(self, layer_types: list[str], device: torch.device) -> dict[str, Tensor]:
+        """Masks by layer type: stand-ins, and for layers that index or compress, the count of real tokens."""
+        assert self.keys is not None
+        plain = dict.fromkeys((masks.FULL, masks.SLIDING), stand_in_mask(self.batch, self.tokens, device))
+        counted = [x for x in layer_types if x not in plain]
+        if not counted:
+            return plain
+        if self.real is None:
+            counts = torch.arange(self.keys + 1, device=device).repeat(self.batch, 1)
+        else:
+            counts = F.pad(self.real.to(device).cumsum(1), (1, 0))
+        return plain | dict.fromkeys([masks.COUNTS, *counted], counts)
 
     def spans(self) -> list[tuple[int, int, int]]:
         """Each packed sample's batch row, first token and end."""
@@ -108,6 +132,11 @@ class Step:
         if implementation == "sdpa":
             return seen
         return torch.where(seen, query.new_zeros(()), torch.finfo(query.dtype).min)
+
+
+def stand_in_mask(batch: int, tokens: int, device: torch.device) -> Tensor:
+    """transformers passes a 4-D mask on untouched. With no columns, it cannot be used by mistake."""
+    return torch.empty((batch, 1, tokens, 0), dtype=torch.bool, device=device)
 
 
 def step_of(keywords: dict[str, Any], batch: int, tokens: int) -> Step:

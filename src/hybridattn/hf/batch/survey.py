@@ -6,6 +6,8 @@ from torch import nn
 
 from hybridattn.hf.allowed import StockFunctions, words
 from hybridattn.hf.batch.masks import FULL, LINEAR, SLIDING
+from hybridattn.hf.layers.blockwise import BlockSparseAttention
+from hybridattn.hf.layers.compressed import CompressedAttention
 from hybridattn.hf.layers.delta import DeltaLayer
 from hybridattn.hf.patches import has_own_forward
 from hybridattn.hf.source import (
@@ -19,7 +21,7 @@ from hybridattn.hf.source import (
 # A stack that mentions any other mask may lay something over the causal one, so its masks are read.
 _CAUSAL_MASK_NAMES = words(
     "attention_mask create_causal_mask create_compression_mask create_recurrent_attention_mask "
-    "create_sliding_window_causal_mask"
+    "create_sliding_window_causal_mask conv_mask"
 )
 _ENCODER_SWITCH = "use_bidirectional_attention"
 _ENCODER_MASK_NAMES = words("create_bidirectional_mask create_bidirectional_sliding_window_mask")
@@ -31,12 +33,14 @@ class Survey:
 
     def __init__(self, stack: Any) -> None:
         self.softmax_layers: list[Any] = []
+        self.whole_layers: list[Any] = []  # those of them whose patch also does their indexer's work
         self.delta_layers: list[Any] = []
         self.other_mixers: list[str] = []  # the names of modules that mix tokens in some other way
         self.holders: list[Any] = []  # the modules between the stack and its layers
         self._walk("", stack)
         self.holders = [x for x in self.holders if x is not stack]
-        self.indexers = [x.indexer for x in self.softmax_layers if getattr(x, "indexer", None) is not None]
+        others = [x for x in self.softmax_layers if x not in self.whole_layers]
+        self.indexers = [x.indexer for x in others if getattr(x, "indexer", None) is not None]
         self._children = [(x._modules, list(x._modules.values())) for x in (stack, *self.holders)]
 
         forward = type(stack).forward
@@ -60,6 +64,7 @@ class Survey:
             self.is_causal
             and bool(self.softmax_layers)
             and not self.other_mixers
+            and not self.whole_layers
             and "create_causal_mask" in names
             and "create_compression_mask" not in names
             and set(getattr(stack.config, "layer_types", None) or ()) <= {FULL, SLIDING, LINEAR}
@@ -78,6 +83,9 @@ class Survey:
             return True
         if name and hasattr(module, "is_causal"):
             self.softmax_layers.append(module)
+            if CompressedAttention.kind_of(module) or BlockSparseAttention.kind_of(module):
+                self.whole_layers.append(module)
+                return True
             self.other_mixers += [
                 f"{name}.{key}"
                 for key, x in module.named_modules()

@@ -1,11 +1,13 @@
 """Rotary embeddings in one call. They are functions of a model's file, so a copy of the forward gets ours."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hybridattn.hf.blocks import probes
@@ -32,6 +34,12 @@ def with_fused_rotation(forward: Any) -> Callable[..., Any]:
     names = [name for name in names_in(forward) if name.startswith("apply_rotary") and name in file]
     replaced = {name: _fused(file, name) for name in names}
     return _rebuilt(forward, _Globals(file, replaced)) if replaced else forward
+
+
+def fused_rotation(file: str, name: str) -> Callable[..., Any]:
+    """The function of this name in a model's file, on our kernel where that equals it."""
+    names = vars(sys.modules[file])
+    return names[name] if torch.compiler.is_compiling() else _fused(names, name)
 
 
 def _rebuilt(function: Any, names: _Globals) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Grouped-query and multi-head attention layers, with windows and sinks."""
+"""Grouped-query and multi-head attention layers, with windows, sinks and selections."""
 
 from typing import Any
 
@@ -10,8 +10,9 @@ from hybridattn.hf.layers.softmax import SoftmaxLayer
 from hybridattn.hf.served import ServedCache
 from hybridattn.hf.source import names_in, parameters_of
 from hybridattn.hf.states import row_state
-from hybridattn.mixers import grouped_mixer
+from hybridattn.mixers import Selection, grouped_mixer
 
+SPARSE = "sparse grouped-query"
 _ON_GPU = "on a GPU, grouped-query layers keep transformers' attention"
 
 
@@ -22,8 +23,11 @@ class GroupedAttention(SoftmaxLayer):
     def kind_of(module: Any) -> str | None:
         settings = vars(module)
         grouped = "num_key_value_groups" in settings and settings.get("is_causal") is True
-        own = settings.get("layer_idx") is not None and getattr(module, "indexer", None) is None
-        return "grouped-query" if grouped and own and not hasattr(module, "kv_b_proj") else None
+        if not grouped or settings.get("layer_idx") is None or hasattr(module, "kv_b_proj"):
+            return None
+        if getattr(module, "indexer", None) is None:
+            return "grouped-query"
+        return SPARSE if hasattr(module.indexer, "index_qk_proj") else None
 
     @staticmethod
     def unrecognised(module: Any) -> str | None:
@@ -33,11 +37,16 @@ class GroupedAttention(SoftmaxLayer):
         return SoftmaxLayer.unrecognised(module)
 
     def status(self, module: Any) -> str | None:
-        return super().status(module) or (_ON_GPU if any(x.is_cuda for x in module.parameters()) else None)
+        keeps_stock = self.kind != SPARSE and any(x.is_cuda for x in module.parameters())
+        return super().status(module) or (_ON_GPU if keeps_stock else None)
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.get("hidden_states")
-        if getattr(hidden, "is_cuda", False) and type(kwargs.get("cache")) is not ServedCache:
+        if (
+            getattr(hidden, "is_cuda", False)
+            and self.kind != SPARSE
+            and type(kwargs.get("cache")) is not ServedCache
+        ):
             self.tell(_ON_GPU)
             return self.stock(module, *args, **kwargs)
         return super().forward(module, *args, **kwargs)
@@ -45,7 +54,7 @@ class GroupedAttention(SoftmaxLayer):
     def input_obstacle(
         self, query: Tensor, keys: Tensor, values: Tensor, keywords: dict[str, Any]
     ) -> str | None:
-        if keywords.get("indices") is not None:
+        if keywords.get("indices") is not None and self.kind != SPARSE:
             return "it attends to a selection of keys"
         return super().input_obstacle(query, keys, values, keywords)
 
@@ -59,10 +68,13 @@ class GroupedAttention(SoftmaxLayer):
         keywords: dict[str, Any],
     ) -> Tensor:
         scale, sinks = keywords.get("scaling"), keywords.get("s_aux")
-        state = row_state(seen, module, (keys, values), lambda: _spec(keys, values, seen.window))
-        return grouped_mixer(query, keys, values, state, scale=scale, window=seen.window, sinks=sinks)
+        state = row_state(seen, module, (keys, values), lambda: key_value_spec(keys, values, seen.window))
+        selection = None if seen.indices is None else Selection(seen.indices, 1, seen.dense_below)
+        return grouped_mixer(
+            query, keys, values, state, scale=scale, window=seen.window, sinks=sinks, selection=selection
+        )
 
 
-def _spec(keys: Tensor, values: Tensor, window: int | None) -> KeyValueSpec:
+def key_value_spec(keys: Tensor, values: Tensor, window: int | None) -> KeyValueSpec:
     _, _, heads, width = keys.shape
     return KeyValueSpec(key_heads=heads, key_dim=width, value_dim=values.shape[3], window=window)

@@ -155,13 +155,17 @@ def _attention(
         return _attend_as_stock(module, patch, step, query, keys, values, mask, keywords)
 
     tensors = [query.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)]
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    dtype = attention_dtype(query)
     tensors = [x if x.dtype is dtype else x.to(dtype) for x in tensors]
     if seen.packed:
         tensors = [x.flatten(0, 1)[None] for x in tensors]
     out = patch.attend(module, tensors[0], tensors[1], tensors[2], seen, keywords)
     return out.reshape(batch, tokens, *out.shape[2:]) if seen.packed else out, None
+
+
+def attention_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
 def _output_obstacle(module: Any, patch: SoftmaxLayer, keywords: dict[str, Any]) -> str | None:
