@@ -1,6 +1,5 @@
 """What the plug-in makes of vLLM's configuration. No engine is started."""
 
-import logging
 from importlib.metadata import requires, version
 
 import checkpoints
@@ -53,7 +52,8 @@ def test_a_model_is_left_alone_where_vllm_has_its_kernels(configure, monkeypatch
 
     hooks.replace_layer(Stock, Ours)
     monkeypatch.setattr(hooks, "this_machine", lambda: Machine("cpu", x86=True, avx512=True, amx=True))
-    monkeypatch.setattr(logging.getLogger("vllm.hybridattn"), "handlers", [caplog.handler])
+    monkeypatch.setattr(hooks.LOG, "handlers", [caplog.handler])
+    monkeypatch.setattr(hooks.LOG, "propagate", False)
     configs = {}
     for setting, built in (("auto", Stock), ("on", Ours)):
         monkeypatch.setenv("HYBRIDATTN_VLLM", setting)
