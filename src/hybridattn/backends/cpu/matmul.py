@@ -53,11 +53,13 @@ ADD = 1  # out += product, continuing the same chain of sums
 RESCALE = 2  # out[i] = out[i] * factors[i] + product[i]
 
 # Tile heights for each tile width in vectors, widest first. Narrow tiles are taller, to hide latency.
-_TILES = {
+_TILES: dict[int, tuple[int, ...]] = {
     vectors: (6, 4, 2, 1) if vectors == PANEL_VECTORS else (8, 4, 1)
     for vectors in (4, 2, 1)
     if vectors <= PANEL_VECTORS
 }
+if target.BF16_DOT:
+    _TILES[1] = (12, 8, 4, 1)  # Twelve dot products are in flight at once.
 
 
 class _BFloat(ir.Type):

@@ -182,12 +182,13 @@ def _load_square(builder: ir.IRBuilder, pointer: ir.Value, stride: ir.Value) -> 
 
 
 @primitive
-def store_lane_sums(builder: ir.IRBuilder, out: Floats, vectors: tuple[Vec, Vec, Vec, Vec]) -> None:
-    """Stores the sum of each of four vectors."""
+def store_lane_sums(builder: ir.IRBuilder, out: Floats, gap: int, vectors: tuple[Vec, Vec, Vec, Vec]) -> None:
+    """Stores the sum of each of four vectors, `gap` numbers apart."""
     (total,) = _add_neighbours(builder, cgutils.unpack_tuple(builder, vectors))
     for half in reversed(_QUAD_BITS):
         total = builder.fadd(*(shuffle(builder, total, total, range(at, at + half)) for at in (0, half)))
-    write(builder, out, total)
+    for i in range(4):
+        write(builder, offset(builder, out, builder.mul(gap, I64(i))), builder.extract_element(total, I32(i)))
 
 
 def _add_neighbours(builder: ir.IRBuilder, sums: list[ir.Value]) -> list[ir.Value]:

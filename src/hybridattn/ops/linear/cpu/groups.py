@@ -12,7 +12,7 @@ A *round* is as many groups as fit the team's shared scratch. It is packed, and 
 from typing import NamedTuple
 
 from hybridattn.backends.cpu.language import Floats, Ints, Matrix, Record, inline, record, size_of, step
-from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL, REGISTERS
+from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, new_matrix, new_record, private_bytes, shared_bytes
 from hybridattn.backends.cpu.team import spread_stride as spread
 from hybridattn.backends.cpu.tensors import (
@@ -35,7 +35,7 @@ from hybridattn.backends.cpu.vectors import (
     whole_vectors,
 )
 
-FEW_TOKENS = 24 if REGISTERS == 32 else 12
+FEW_TOKENS = 12
 MOST_TOKENS = 512  # of a group
 _MOST_GROUPS = 64
 _ROUND_BYTES = 4 << 20
@@ -74,6 +74,7 @@ class Round(Record):
     narrow: bool  # The tokens are bfloat16, and the CPU has dot products for them.
     streams: bool  # Every weight can be multiplied with a few tokens.
     streams_pairs: bool
+    in_words: bool  # Every weight's rows are already the words that panels meet.
     pool: int
     capacity: int
     square: Matrix  # a vector's worth of tokens on their way to be transposed
@@ -119,6 +120,7 @@ def new_round(worker: Worker, x: Tensor, hidden_width: int) -> Round:
     batch = Round(new_record(worker))
     batch.width, batch.hidden_width = x.width, hidden_width
     batch.narrow, batch.streams, batch.streams_pairs = BF16_DOT and x.dtype == BFLOAT16, True, True
+    batch.in_words = True
     panel_bytes = _packed_bytes(PANEL, x.width + hidden_width + 4 * LANES, False, batch.narrow)
     batch.most_tokens = min(max(2 * _ROUND_BYTES // panel_bytes, 1) * PANEL, MOST_TOKENS)
     few_bytes = _packed_bytes(FEW_TOKENS, x.width + hidden_width + 64, True, False)
@@ -137,6 +139,8 @@ def admit(batch: Round, weight: Tensor) -> None:
     by_columns = stride == item_bytes(weight.dtype) < weight.step and weight.width % 4 == outputs % LANES == 0
     batch.streams = batch.streams and (by_rows or by_columns)
     batch.streams_pairs = batch.streams_pairs and is_dense(weight, BFLOAT16) and weight.width % PAIR == 0
+    dtype, whole = BFLOAT16 if batch.narrow else FLOAT32, (weight.width * weight.step | stride) & 3 == 0
+    batch.in_words = batch.in_words and is_dense(weight, dtype) and whole and stride >= weight.step
 
 
 @step

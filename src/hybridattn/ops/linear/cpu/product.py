@@ -15,11 +15,12 @@ from hybridattn.backends.cpu.vectors import (
     floats_at,
     load,
     matrix,
+    row_stride,
     store,
     transpose,
 )
 from hybridattn.ops.linear.cpu.groups import MOST_TOKENS, Packed, Round, panel_at, read_words, words_in
-from hybridattn.ops.linear.cpu.streaming import multiply_few
+from hybridattn.ops.linear.cpu.streaming import FINDS_STREAMS, multiply_few
 from hybridattn.ops.linear.cpu.weights import Weights, lies_by_columns, weight_column, weight_row
 
 MOST_OUTPUTS = 512  # of a block that meets a few tokens
@@ -55,7 +56,9 @@ def block_size(worker: Worker, batch: Round, outputs: int, repeats: int) -> int:
     """An even cut of the outputs, fine enough to share out when each block makes `repeats` items."""
     most = MOST_OUTPUTS
     for index in range(batch.count):
-        most = most if batch.groups[index].few else _MOST_PANEL_OUTPUTS
+        group = batch.groups[index]
+        if not (group.few or (FINDS_STREAMS and batch.in_words and group.tokens <= PANEL)):
+            most = _MOST_PANEL_OUTPUTS
     cuts = max(ceil_div(outputs, most), ceil_div(_ITEMS_PER_WORKER * worker.size, repeats))
     return ceil_div(outputs, cuts * _OUTPUT_UNIT) * _OUTPUT_UNIT
 
@@ -78,14 +81,19 @@ def _stage_columns(space: Space, weights: Weights, first: int, count: int, paire
     return staged
 
 
+@inline
+def _is_words(weights: Weights, count: int, paired: bool) -> bool:
+    dtype = BFLOAT16 if paired else FLOAT32
+    is_dense = weights.dtype == dtype and weights.step == item_bytes(dtype) and not lies_by_columns(weights)
+    return is_dense and (count * weights.step | weights.stride) & 3 == 0
+
+
 @step
 def _as_words(space: Space, weights: Weights, first: int, count: int, paired: bool) -> Matrix:
     """`count` inputs of every output, from `first` on: [outputs, words], or transposed if they lie so."""
     if lies_by_columns(weights):
         return _stage_columns(space, weights, first, count, paired)
-    dtype = BFLOAT16 if paired else FLOAT32
-    is_words = weights.dtype == dtype and weights.step == item_bytes(dtype)
-    if is_words and (count * weights.step | weights.stride) & 3 == 0:
+    if _is_words(weights, count, paired):
         return matrix(floats_at(weight_row(weights, 0, first).address), weights.stride >> 2)
     staged = matrix(space.staged, spread_stride(count))
     for output in range(weights.outputs):
@@ -137,16 +145,37 @@ def _multiply_panels(
 
 
 @step
+def _stream_one_panel(worker: Worker, sums: Matrix, packed: Packed, weights: Weights) -> None:
+    """Memory bounds this. A tile takes one row from each part of the block, which makes them long streams."""
+    height = 12 if packed.tokens <= LANES else 8 if packed.tokens <= PANEL - LANES else 6
+    part, words = weights.outputs // height, words_in(packed.width, packed.paired)
+    start_prefetch(worker, 0)
+    for tile in range(part + 1):
+        output, gap, rows = (
+            (tile, part, height) if tile < part else (part * height, 1, weights.outputs % height)
+        )
+        out = matrix(sums[output], gap * row_stride(sums))
+        left = matrix(floats_at(weight_row(weights, output, 0).address), gap * weights.stride >> 2)
+        shape = (rows, packed.tokens, words)
+        if packed.paired:
+            paired_matmul(worker, out, left, panel_at(packed, 0, 0), shape, STORE, sums[0])
+        else:
+            matmul(worker, out, left, panel_at(packed, 0, 0), shape, STORE, sums[0])
+
+
+@step
 def multiply(
     worker: Worker, space: Space, room: Floats, packed: Packed, weights: Weights, upcoming: Weights
 ) -> Matrix:
     """The sums, in `room`: [tokens, outputs] for a few tokens, and otherwise [outputs, tokens].
 
-    The start of the `upcoming` weights is fetched on the way.
+    Panels fetch the start of the `upcoming` weights on the way.
     """
     sums = matrix(room, spread_stride(weights.outputs if packed.few else packed.tokens))
     if packed.few:
-        multiply_few(sums, packed, weights, upcoming)
+        multiply_few(sums, packed, weights)
+    elif FINDS_STREAMS and packed.tokens <= PANEL and _is_words(weights, packed.width, packed.paired):
+        _stream_one_panel(worker, sums, packed, weights)
     else:
         _multiply_panels(worker, space, sums, packed, weights, upcoming)
     return sums

@@ -17,6 +17,8 @@ from hybridattn.ops.linear.cpu.weights import Weights, lies_by_columns
 
 _PAIRS = 0  # in place of a dtype: bfloat16 weights that are multiplied two to a lane
 _TILE_TOKENS = REGISTERS // 8
+# Zen 5 reads steady streams a tenth faster when left to its own prefetcher. Zen 3 needs help.
+FINDS_STREAMS = LANES == 16
 
 Four = tuple[Vec, Vec, Vec, Vec]
 
@@ -38,21 +40,22 @@ def _add_products(kind: int, weights: Four, x: Vec, sums: Four) -> Four:
 def _dot_tile(
     kind: int, tokens: int, sums: Matrix, packed: Packed, weights: Weights, at: tuple[int, int, int, int]
 ) -> None:
-    """Four outputs of 1, 2 or 4 tokens. Each step also fetches from `ahead`, which advances by `pace`."""
+    """An output from each quarter of the block, for 1, 2 or 4 tokens.
+
+    Unless `pace` is 0, each step also fetches from `ahead` in every quarter, and advances it by `pace`.
+    """
     output, token, ahead, pace = at
     dtype, x, zero = FLOAT32 if kind == _PAIRS else kind, token_rows(packed), splat(0.0)
-    row = weights.address + output * weights.stride
-    last = row + (weights.outputs - 1 - output) * weights.stride
-    rows = (
-        min(row + weights.stride, last),
-        min(row + 2 * weights.stride, last),
-        min(row + 3 * weights.stride, last),
-    )
+    quarter = ceil_div(weights.outputs, 4)
+    row, gap = weights.address + output * weights.stride, quarter * weights.stride
+    last = weights.address + (weights.outputs - 1) * weights.stride
+    rows = min(row + gap, last), min(row + 2 * gap, last), min(row + 3 * gap, last)
     first = second = third = fourth = (zero, zero, zero, zero)
     for word in range(0, words_in(packed.width, kind == _PAIRS), LANES):
-        for line in range(0, 4 * LANES * item_bytes(dtype), 64):
-            prefetch(ahead + line)
-        ahead += pace
+        if pace:
+            for stream in range(4):
+                prefetch(ahead + stream * gap)
+            ahead += pace
         loaded = (
             load_as(dtype, row, word),
             load_as(dtype, rows[0], word),
@@ -65,25 +68,24 @@ def _dot_tile(
         if tokens > 2:
             third = _add_products(kind, loaded, load(x[token + 2] + word), third)
             fourth = _add_products(kind, loaded, load(x[token + 3] + word), fourth)
-    store_lane_sums(sums[token] + output, first)
+    store_lane_sums(sums[token] + output, quarter, first)
     if tokens > 1:
-        store_lane_sums(sums[token + 1] + output, second)
+        store_lane_sums(sums[token + 1] + output, quarter, second)
     if tokens > 2:
-        store_lane_sums(sums[token + 2] + output, third)
-        store_lane_sums(sums[token + 3] + output, fourth)
+        store_lane_sums(sums[token + 2] + output, quarter, third)
+        store_lane_sums(sums[token + 3] + output, quarter, fourth)
 
 
 @specialised(FLOAT32, BFLOAT16, FLOAT16, *[_PAIRS] * BF16_DOT)
-def _dot_rows(kind: int, sums: Matrix, packed: Packed, weights: Weights, upcoming: Weights) -> None:
-    """For a weight with dense rows. Four meet every token, while the next four are fetched."""
+def _dot_rows(kind: int, sums: Matrix, packed: Packed, weights: Weights) -> None:
+    """For a weight with dense rows, read as four long streams. Each row meets every token."""
     tiles = packed.tokens // _TILE_TOKENS + (packed.tokens % _TILE_TOKENS + 1) // 2
-    pace = ceil_div(4 * LANES * item_bytes(FLOAT32 if kind == _PAIRS else kind), tiles)
+    pace = ceil_div(LANES * item_bytes(FLOAT32 if kind == _PAIRS else kind), tiles)
+    if FINDS_STREAMS:
+        pace = 0
     share = pace * (words_in(packed.width, kind == _PAIRS) // LANES)
-    for output in range(0, weights.outputs, 4):
-        ahead = weights.address + (output + 4) * weights.stride
-        if output + 4 >= weights.outputs:
-            ahead = upcoming.address
-        token = 0
+    for output in range(ceil_div(weights.outputs, 4)):
+        token, ahead = 0, weights.address + (output + 1) * weights.stride
         while _TILE_TOKENS == 4 and token + 4 <= packed.tokens:
             _dot_tile(kind, 4, sums, packed, weights, (output, token, ahead, pace))
             token, ahead = token + 4, ahead + share
@@ -115,9 +117,9 @@ def _add_columns(dtype: int, sums: Matrix, packed: Packed, weights: Weights) -> 
 
 
 @step
-def multiply_few(sums: Matrix, packed: Packed, weights: Weights, upcoming: Weights) -> None:
+def multiply_few(sums: Matrix, packed: Packed, weights: Weights) -> None:
     """Fills `sums` [tokens, outputs]."""
     if lies_by_columns(weights) and weights.stride == item_bytes(weights.dtype):
         _add_columns(weights.dtype, sums, packed, weights)
     else:
-        _dot_rows(_PAIRS if packed.paired else weights.dtype, sums, packed, weights, upcoming)
+        _dot_rows(_PAIRS if packed.paired else weights.dtype, sums, packed, weights)
