@@ -27,6 +27,7 @@ RUNTIME = {
     "expf",
     "log",
     "logf",
+    "memcpy",
     "memset",
 }
 

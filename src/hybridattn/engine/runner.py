@@ -148,9 +148,12 @@ class Runner:
     def _try_out(self) -> None:
         """Runs a few tokens, and gives each layer that asks a small cache of its own."""
         written: dict[Hashable, tuple[int, tuple[Tensor, ...]]] = {}  # It keeps the rows' addresses taken.
+        given: dict[nn.Module, LayerCache] = {}
         with ExitStack() as steps:
 
             def find(module: nn.Module, describe: Callable[[], Spec], rows: tuple[Tensor, ...]) -> LayerCache:
+                if module in given:
+                    return given[module]
                 spec = describe()
                 key = (spec, *((x.data_ptr(), x.shape, x.stride()) for x in rows)) if rows else module
                 self._places[module], _ = written.setdefault(key, (len(self.specs), rows))
@@ -159,7 +162,8 @@ class Runner:
                 cache = HybridCache(
                     [spec], pages=1, max_sequences=1, checkpoints=0, dtype=self.dtype, device=self.device
                 )
-                return steps.enter_context(cache.step({cache.add(): [0] * _TRIAL_TOKENS})).layer(0)
+                given[module] = steps.enter_context(cache.step({cache.add(): [0] * _TRIAL_TOKENS})).layer(0)
+                return given[module]
 
             positions = torch.arange(_TRIAL_TOKENS, device=self.device)[None]
             try:

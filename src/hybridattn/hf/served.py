@@ -18,12 +18,13 @@ class ServedCache:
     """The `cache` of one forward pass, whose single row packs the new tokens of many sequences.
 
     Attributes:
+        find: `layer`, for one who only looks.
         asked: the modules that have taken their state. A layer that is missing has run as stock.
         step: the pass's `Step`, for layers whose decoder layer does not hand on its keywords.
     """
 
     def __init__(self, model: nn.Module, find: FindLayer) -> None:
-        self._model, self._find = model, find
+        self._model, self.find = model, find
         self.asked: list[nn.Module] = []
         self.step: Any = None
 
@@ -35,7 +36,7 @@ class ServedCache:
             rows: what the module will write. Layers that are handed the very same rows share their pages.
         """
         self.asked.append(module)
-        return self._find(module, spec, rows)
+        return self.find(module, spec, rows)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """Lets the new rows pass on to the mixer, which stores them."""

@@ -21,23 +21,38 @@ def delta_state(
     """The state of the delta layer with this index, whose convolution will be given `inputs` [B,T,...]."""
     if cache is None:
         return CarriedState(cu_seqlens=cu_seqlens)
+    pools = decoding_pools(cache, index, inputs, taps)
+    if pools is None:
+        return _CachedDeltaState(cache, index, taps, cache.get_recurrent_state(index), inputs.dtype)
+    count_token(cache, index)
+    return pools
+
+
+def decoding_pools(cache: Any, index: int, inputs: Tensor, taps: int) -> StatePools | None:
+    """The layer's state, if a step with `inputs` can advance it in place. Follow that with `count_token`."""
     state = cache.get_recurrent_state(index)
     if state is None:
-        return _CachedDeltaState(cache, index, taps, None, inputs.dtype)
+        return None
     batch, tokens, _ = inputs.shape
     if state.shape[0] != batch:
         raise ValueError(f"the cache holds {len(state)} sequences, but the batch has {batch}")
-    if tokens == 1 and not torch.is_grad_enabled() and not cache.is_recording_past(index):
-        if inputs.is_cpu:
-            let_grow(cache, index)
-        stored = cache.layers[index]
-        in_place = type(stored) is ChannelsLastLayer
-        pools = stored.pools(state, taps) if in_place else pools_of(stored.conv_states[0], state, taps)
-        # Autocast may have been on for the prompt and be off now.
-        if pools.histories.dtype in (inputs.dtype, torch.float32) and state.dtype is torch.float32:
-            stored.increase_count(0)
-            return pools
-    return _CachedDeltaState(cache, index, taps, state, inputs.dtype)
+    if tokens != 1 or torch.is_grad_enabled() or cache.is_recording_past(index):
+        return None
+    if type(cache.layers[index]) is not ChannelsLastLayer and inputs.is_cpu:
+        let_grow(cache, index)
+    stored = cache.layers[index]
+    in_place = type(stored) is ChannelsLastLayer
+    pools = stored.pools(state, taps) if in_place else pools_of(stored.conv_states[0], state, taps)
+    # Autocast may have been on for the prompt and be off now.
+    return (
+        pools
+        if pools.histories.dtype in (inputs.dtype, torch.float32) and state.dtype is torch.float32
+        else None
+    )
+
+
+def count_token(cache: Any, index: int) -> None:
+    cache.layers[index].increase_count(0)
 
 
 class _CachedDeltaState(CarriedState):

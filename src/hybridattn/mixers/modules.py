@@ -11,18 +11,22 @@ from hybridattn.ops.linear.api import linear
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 
 
-def has_hooks(module: Any) -> bool:
-    """Whether calling `module` runs a hook, of its own or of every module."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
+def hook_tables(module: Any) -> tuple[dict[int, Any], ...]:
+    """Where the hooks of a call of `module` are kept: its own, and those of every module."""
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        every_module._global_forward_hooks,
+        every_module._global_forward_pre_hooks,
+        every_module._global_backward_hooks,
+        every_module._global_backward_pre_hooks,
     )
+
+
+def has_hooks(module: Any) -> bool:
+    return any(hook_tables(module))
 
 
 def is_untouched(module: Any, own_class: type) -> bool:

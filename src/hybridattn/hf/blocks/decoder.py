@@ -15,11 +15,14 @@ from hybridattn.hf.blocks import probes
 from hybridattn.hf.blocks.block import Block
 from hybridattn.hf.blocks.mlp import GatedMlp
 from hybridattn.hf.blocks.norm import RmsNorm
+from hybridattn.hf.blocks.replay import Replays
 from hybridattn.hf.patches import is_bypassable, patch_of
+from hybridattn.ops.common.modes import is_watched
 from hybridattn.ops.feed_forward.api import Residual, mlp
 
 _PARTS = {"input_layernorm", "post_attention_layernorm", "mlp"}
 _SETTINGS = words("block_type layer_type")  # which only say what the mixer is called
+_MOST_REPLAYED_TOKENS = 64  # A replay keeps its intermediate results.
 _OTHER = "any_other_keyword"
 
 
@@ -29,6 +32,7 @@ class _Wiring(NamedTuple):
     mixer: str
     returns_pair: bool
     defaults: dict[str, Any]  # of the keywords that it always passes on
+    required: frozenset[str]
     dropped: frozenset[str]
 
 
@@ -53,7 +57,12 @@ def _find_wiring(module: Any) -> _Wiring | None:
                 passed = calls[0]
                 if _OTHER in passed and all(given.get(name) is value for name, value in passed.items()):
                     kept = {name: defaults[name] for name in defaults.keys() & passed.keys()}
-                    return _Wiring(mixer, returns_pair, kept, frozenset(defaults.keys() - kept.keys()))
+                    required = frozenset(
+                        name for name in defaults if defaults[name] is inspect.Parameter.empty
+                    )
+                    return _Wiring(
+                        mixer, returns_pair, kept, required, frozenset(defaults.keys() - kept.keys())
+                    )
     return None
 
 
@@ -62,6 +71,11 @@ def _bypassed(child: Any, kind: type[Block]) -> Any:
     patch = patch_of(child)
     fits = type(patch) is kind and type(child).forward is patch.stock_forward
     return patch if fits and is_bypassable(child) else None
+
+
+def _may_replay(x: Tensor) -> bool:
+    few = x.ndim == 3 and x.shape[0] * x.shape[1] <= _MOST_REPLAYED_TOKENS
+    return few and not (torch.is_grad_enabled() or is_watched() or torch.is_autocast_enabled("cpu"))
 
 
 class DecoderLayer(Block):
@@ -79,16 +93,27 @@ class DecoderLayer(Block):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.wiring: Any = _find_wiring(module)
+        self.replays = Replays()
 
     def attempt(self, module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor | None:
         if args or "past_key_values" in kwargs or torch.compiler.is_compiling():
             return None
         parts, wiring = module._modules, self.wiring
         keywords = wiring.defaults | kwargs
-        if any(value is inspect.Parameter.empty for value in keywords.values()):
+        if not wiring.required <= kwargs.keys():
             return None
         for name in wiring.dropped:
             keywords.pop(name, None)
+        mixer = parts[wiring.mixer]
+        # Only a recurrent layer has this method. Attention's launches change with the number of keys.
+        decoding = getattr(patch_of(mixer), "decoding", None)
+        if decoding is not None and _may_replay(x) and (found := decoding(mixer, x, keywords)) is not None:
+            pools, count = found
+            return self.replays.run(module, x, pools, lambda: self._step(parts, x, keywords), count)
+        return self._step(parts, x, keywords)
+
+    def _step(self, parts: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+        wiring = self.wiring
         branch = parts[wiring.mixer](hidden_states=parts["input_layernorm"](x), **keywords)
         branch = branch[0] if wiring.returns_pair else branch
         norm_module, mlp_module = parts["post_attention_layernorm"], parts["mlp"]

@@ -16,8 +16,16 @@ from hybridattn.hf.blocks.projection import project_together
 from hybridattn.hf.patches import Patch, is_bypassable
 from hybridattn.hf.served import ServedCache
 from hybridattn.hf.source import family_of, names_in
-from hybridattn.hf.states import delta_state
-from hybridattn.mixers import DeltaHeads, DeltaProjections, DeltaWeights, Filter, OutputNorm, delta_mixer
+from hybridattn.hf.states import count_token, decoding_pools, delta_state
+from hybridattn.mixers import (
+    DeltaHeads,
+    DeltaProjections,
+    DeltaWeights,
+    Filter,
+    OutputNorm,
+    StatePools,
+    delta_mixer,
+)
 from hybridattn.ops.gate.api import RawGate
 from hybridattn.ops.kda.api import BetaLogits
 
@@ -177,6 +185,23 @@ class DeltaLayer(Patch):
         kwargs = {name: x for name, x in kwargs.items() if name not in _PACK_MARKS}
         samples = [hidden_states[row : row + 1, start:end] for row, start, end in step.spans()]
         return torch.cat([forward(module, x, **kwargs) for x in samples], 1).view(step.batch, step.tokens, -1)
+
+    def decoding(
+        self, module: Any, hidden: Tensor, keywords: dict[str, Any]
+    ) -> tuple[StatePools, Callable[[], None]] | None:
+        """If this call would only run kernels on a pool: that pool, and how the cache notes such a step."""
+        others = dict(keywords)
+        cache, weight = others.pop("cache", None), module._modules["conv1d"]._parameters.get("weight")
+        if cache is None or weight is None or others.pop("attention_mask", None) is not None:
+            return None
+        if self.why_stock(module) or allowed.keyword_obstacle(others, softmax=False):
+            return None
+        taps, index = weight.shape[2], module.layer_idx
+        if type(cache) is ServedCache:
+            pools = state_pools(cache.find(module, lambda: _spec(module, taps), ()), hidden)
+            return (pools, lambda: cache.asked.append(module)) if pools.record is None else None
+        found = decoding_pools(cache, index, hidden, taps)
+        return None if found is None else (found, lambda: count_token(cache, index))
 
     def _fuses(self, child: Any, weight: str, hidden: Tensor) -> bool:
         if type(child).forward not in self.fusable or not is_bypassable(child):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, wraps
 from importlib import import_module
 from operator import attrgetter
+from threading import get_ident
 from typing import Any, Generic, Literal, NoReturn, TypeVar, cast
 
 import torch
@@ -16,6 +17,7 @@ from hybridattn.backends.interrupts import uninterrupted
 from hybridattn.backends.triton.support import require_support
 from hybridattn.ops.common.modes import in_forward_mode, is_watched
 from hybridattn.ops.common.overlap import copy_inputs, copy_overlapping_inputs, reaches_inputs
+from hybridattn.ops.common.tape import RECORDING, Launch
 
 Backend = Literal["cpu", "triton", "reference"]
 
@@ -173,6 +175,8 @@ class Operator(Generic[Call, Results]):
         if self._written is not None:  # First, so that an interrupt cannot hide a write.
             torch._C._increment_version((written,))
         self._launchers[backend](call, results)
+        if RECORDING and get_ident() in RECORDING:
+            RECORDING[get_ident()].append(Launch(self._launchers[backend], self._check_values, call, results))
         return results
 
     def _run_reference(self, call: Call) -> Results:
