@@ -58,8 +58,7 @@ _TILES: dict[int, tuple[int, ...]] = {
     for vectors in (4, 2, 1)
     if vectors <= PANEL_VECTORS
 }
-if target.BF16_DOT:
-    _TILES[1] = (12, 8, 4, 1)  # Twelve dot products are in flight at once.
+_PAIRED_TILES = _TILES | {1: (12, 8, 4, 1)}  # Dot products take longer, so twelve must be in flight.
 
 
 class _BFloat(ir.Type):
@@ -187,7 +186,7 @@ class _Product:
     def emit(self, rows: ir.Value, columns: ir.Value, *rest: ir.Value) -> None:
         builder = self.builder
         next_column = cgutils.alloca_once_value(builder, I64(0))
-        for vectors, heights in _TILES.items():
+        for vectors, heights in (_PAIRED_TILES if self.paired else _TILES).items():
             with _while_fits(
                 builder, next_column, vectors * LANES, builder.add(columns, I64(LANES - 1))
             ) as column:

@@ -57,6 +57,7 @@ else:
 # Tests set this to run another machine's widths, tiles and bfloat16 path on this one's instructions.
 SHAPE = os.environ.get("HYBRIDATTN_EMULATE", NATIVE)
 LANES, REGISTERS, BF16_DOT = _SHAPES[SHAPE]
+FUSED_MULTIPLY_ADD = not X86 or has("fma")
 SMALL_L2 = LANES == 8  # Most CPUs with 256-bit vectors have 512 KB or less, and the others 1 MB or more.
 
 # The widest register tile of a matmul is 6 rows of this many vectors, or this many columns.

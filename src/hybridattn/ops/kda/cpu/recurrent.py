@@ -6,7 +6,7 @@ it multiplies the state by the rounded decay and by that error.
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Vec, inline, specialised, step
 from hybridattn.backends.cpu.maths import exp_with_error
-from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.target import FUSED_MULTIPLY_ADD, LANES
 from hybridattn.backends.cpu.vectors import (
     add_four_products,
     ceil_div,
@@ -104,7 +104,8 @@ def _split_slow_decays(chunk: Chunk) -> None:
 def rewrite_state(chunk: Chunk, before: Matrix, after: Matrix, tokens: int, next_state: int) -> None:
     """Advances the state by solved tokens, and prefetches the second half of that at `next_state`."""
     passes, half = ceil_div(tokens, _TOKENS_AT_ONCE), 2 * chunk.key_dim * chunk.columns
-    _split_slow_decays(chunk)
+    if not FUSED_MULTIPLY_ADD:
+        _split_slow_decays(chunk)
     for turn in range(passes):
         first, ahead = turn * _TOKENS_AT_ONCE, next_state + half + half * turn // passes
         if turn == 1:
