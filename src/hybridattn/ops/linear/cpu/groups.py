@@ -74,6 +74,7 @@ class Round(Record):
     narrow: bool  # The tokens are bfloat16, and the CPU has dot products for them.
     streams: bool  # Every weight can be multiplied with a few tokens.
     streams_pairs: bool
+    wide: bool  # Every weight is float32.
     in_words: bool  # Every weight's rows are already the words that panels meet.
     pool: int
     capacity: int
@@ -120,11 +121,11 @@ def new_round(worker: Worker, x: Tensor, hidden_width: int) -> Round:
     batch = Round(new_record(worker))
     batch.width, batch.hidden_width = x.width, hidden_width
     batch.narrow, batch.streams, batch.streams_pairs = BF16_DOT and x.dtype == BFLOAT16, True, True
-    batch.in_words = True
+    batch.wide = batch.in_words = True
     panel_bytes = _packed_bytes(PANEL, x.width + hidden_width + 4 * LANES, False, batch.narrow)
     batch.most_tokens = min(max(2 * _ROUND_BYTES // panel_bytes, 1) * PANEL, MOST_TOKENS)
-    few_bytes = _packed_bytes(FEW_TOKENS, x.width + hidden_width + 64, True, False)
-    batch.capacity = max(_ROUND_BYTES, max(batch.most_tokens // PANEL * panel_bytes, few_bytes))
+    unpaired_bytes = _packed_bytes(PANEL, x.width + hidden_width + 64, False, False)
+    batch.capacity = max(_ROUND_BYTES, max(batch.most_tokens // PANEL * panel_bytes, unpaired_bytes))
     batch.pool = shared_bytes(worker, batch.capacity)
     batch.groups = Group(private_bytes(worker, _MOST_GROUPS * _GROUP_BYTES))
     batch.square = new_matrix(worker, LANES, x.width)
@@ -137,6 +138,7 @@ def admit(batch: Round, weight: Tensor) -> None:
     outputs, stride = (weight.size1, weight.stride1) if weight.axes == 3 else (weight.size0, weight.stride0)
     by_rows = is_dense(weight, weight.dtype) and weight.width % LANES == 0
     by_columns = stride == item_bytes(weight.dtype) < weight.step and weight.width % 4 == outputs % LANES == 0
+    batch.wide = batch.wide and weight.dtype == FLOAT32
     batch.streams = batch.streams and (by_rows or by_columns)
     batch.streams_pairs = batch.streams_pairs and is_dense(weight, BFLOAT16) and weight.width % PAIR == 0
     dtype, whole = BFLOAT16 if batch.narrow else FLOAT32, (weight.width * weight.step | stride) & 3 == 0
@@ -156,7 +158,8 @@ def fill_round(batch: Round, first: int, ends: Ints, owners: int) -> int:
         left = ends[owner] - first
         tokens = min(left, ceil_div(left, ceil_div(left, batch.most_tokens) * PANEL) * PANEL)
         few = batch.streams and tokens <= FEW_TOKENS
-        paired = batch.narrow and (batch.streams_pairs or not few)
+        # Under autocast, rounding float32 weights to pairs pays only for many tokens.
+        paired = batch.narrow and (batch.streams_pairs if few else not batch.wide or tokens > PAIR)
         hidden = used + _packed_bytes(tokens, batch.width, few, paired)
         end = hidden + (_packed_bytes(tokens, batch.hidden_width, few, paired) if batch.hidden_width else 0)
         if end > batch.capacity:
