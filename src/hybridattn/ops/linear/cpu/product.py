@@ -26,7 +26,7 @@ from hybridattn.ops.linear.cpu.weights import Weights, lies_by_columns, weight_c
 MOST_OUTPUTS = 512  # of a block that meets a few tokens
 _MOST_PANEL_OUTPUTS = 96
 _OUTPUT_UNIT = 32  # Blocks are multiples of it, so that two workers seldom write to one cache line.
-_DEPTH = min(256, 8192 // PANEL)  # words that are multiplied at once, whose panel fits the L1 cache
+_DEPTH = 512 if LANES == 16 else 256  # words that are multiplied at once
 _ITEMS_PER_WORKER = 4
 
 
