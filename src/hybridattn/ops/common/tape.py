@@ -27,6 +27,11 @@ def record(run: Callable[[], Tensor]) -> tuple[Tensor, list[Launch]]:
         del RECORDING[get_ident()]
 
 
+def _leaves(values: Any) -> list[Any]:
+    kind: type = type(values)
+    return records.flatten(records.fields_of(kind), values)
+
+
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
@@ -40,7 +45,7 @@ def is_closed(
     """
     known = set(map(_address, kept))
     for _, _, call, results in launches:
-        for value in records.flatten(records.fields_of(type(call)), call):
+        for value in _leaves(call):
             if (
                 isinstance(value, Tensor)
                 and _address(value) not in known
@@ -59,7 +64,7 @@ class Tape:
         self._given, self._out = [own[id(x)] for x in given], own[id(out)]
 
         def detached(values: Any) -> Any:
-            leaves = records.flatten(records.fields_of(type(values)), values)
+            leaves = _leaves(values)
             leaves = [own.get(id(x), x.data) if isinstance(x, Tensor) else x for x in leaves]
             return records.rebuild(type(values), iter(leaves))
 

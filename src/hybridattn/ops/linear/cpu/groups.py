@@ -35,7 +35,7 @@ from hybridattn.backends.cpu.vectors import (
     whole_vectors,
 )
 
-FEW_TOKENS = 12
+FEW_TOKENS = 12 if LANES == 16 else 16
 MOST_TOKENS = 512  # of a group
 _MOST_GROUPS = 64
 _ROUND_BYTES = 4 << 20

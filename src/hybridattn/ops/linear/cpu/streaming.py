@@ -21,6 +21,7 @@ _TILE_TOKENS = REGISTERS // 8
 FINDS_STREAMS = LANES == 16
 
 Four = tuple[Vec, Vec, Vec, Vec]
+Place = tuple[int, int, int, int, int]
 
 
 @inline
@@ -37,24 +38,18 @@ def _add_products(kind: int, weights: Four, x: Vec, sums: Four) -> Four:
 
 
 @inline
-def _dot_tile(
-    kind: int, tokens: int, sums: Matrix, packed: Packed, weights: Weights, at: tuple[int, int, int, int]
-) -> None:
-    """An output from each quarter of the block, for 1, 2 or 4 tokens.
-
-    Unless `pace` is 0, each step also fetches from `ahead` in every quarter, and advances it by `pace`.
-    """
-    output, token, ahead, pace = at
+def _dot_tile(kind: int, tokens: int, sums: Matrix, packed: Packed, weights: Weights, at: Place) -> None:
+    """Four outputs that lie `apart`, for 1, 2 or 4 tokens. `ahead` is fetched, and advances by `pace`."""
+    output, apart, token, ahead, pace = at
     dtype, x, zero = FLOAT32 if kind == _PAIRS else kind, token_rows(packed), splat(0.0)
-    quarter = ceil_div(weights.outputs, 4)
-    row, gap = weights.address + output * weights.stride, quarter * weights.stride
+    row, gap = weights.address + output * weights.stride, apart * weights.stride
     last = weights.address + (weights.outputs - 1) * weights.stride
     rows = min(row + gap, last), min(row + 2 * gap, last), min(row + 3 * gap, last)
     first = second = third = fourth = (zero, zero, zero, zero)
     for word in range(0, words_in(packed.width, kind == _PAIRS), LANES):
-        if pace:
-            for stream in range(4):
-                prefetch(ahead + stream * gap)
+        if not FINDS_STREAMS:
+            for line in range(0, 4 * LANES * item_bytes(dtype), 64):
+                prefetch(ahead + line)
             ahead += pace
         loaded = (
             load_as(dtype, row, word),
@@ -68,32 +63,34 @@ def _dot_tile(
         if tokens > 2:
             third = _add_products(kind, loaded, load(x[token + 2] + word), third)
             fourth = _add_products(kind, loaded, load(x[token + 3] + word), fourth)
-    store_lane_sums(sums[token] + output, quarter, first)
+    store_lane_sums(sums[token] + output, apart, first)
     if tokens > 1:
-        store_lane_sums(sums[token + 1] + output, quarter, second)
+        store_lane_sums(sums[token + 1] + output, apart, second)
     if tokens > 2:
-        store_lane_sums(sums[token + 2] + output, quarter, third)
-        store_lane_sums(sums[token + 3] + output, quarter, fourth)
+        store_lane_sums(sums[token + 2] + output, apart, third)
+        store_lane_sums(sums[token + 3] + output, apart, fourth)
 
 
 @specialised(FLOAT32, BFLOAT16, FLOAT16, *[_PAIRS] * BF16_DOT)
 def _dot_rows(kind: int, sums: Matrix, packed: Packed, weights: Weights) -> None:
-    """For a weight with dense rows, read as four long streams. Each row meets every token."""
+    """For a weight with dense rows. Four at a time meet every token.
+
+    They come from the block's quarters as four long streams, or lie together while the next four are fetched.
+    """
     tiles = packed.tokens // _TILE_TOKENS + (packed.tokens % _TILE_TOKENS + 1) // 2
-    pace = ceil_div(LANES * item_bytes(FLOAT32 if kind == _PAIRS else kind), tiles)
-    if FINDS_STREAMS:
-        pace = 0
-    share = pace * (words_in(packed.width, kind == _PAIRS) // LANES)
-    for output in range(ceil_div(weights.outputs, 4)):
-        token, ahead = 0, weights.address + (output + 1) * weights.stride
+    pace = ceil_div(4 * LANES * item_bytes(FLOAT32 if kind == _PAIRS else kind), tiles)
+    share, quarter = pace * (words_in(packed.width, kind == _PAIRS) // LANES), ceil_div(weights.outputs, 4)
+    for turn in range(quarter):
+        output, apart = (turn, quarter) if FINDS_STREAMS else (4 * turn, 1)
+        token, ahead = 0, weights.address + (output + 4) * weights.stride
         while _TILE_TOKENS == 4 and token + 4 <= packed.tokens:
-            _dot_tile(kind, 4, sums, packed, weights, (output, token, ahead, pace))
+            _dot_tile(kind, 4, sums, packed, weights, (output, apart, token, ahead, pace))
             token, ahead = token + 4, ahead + share
         while token + 2 <= packed.tokens:
-            _dot_tile(kind, 2, sums, packed, weights, (output, token, ahead, pace))
+            _dot_tile(kind, 2, sums, packed, weights, (output, apart, token, ahead, pace))
             token, ahead = token + 2, ahead + share
         if token < packed.tokens:
-            _dot_tile(kind, 1, sums, packed, weights, (output, token, ahead, pace))
+            _dot_tile(kind, 1, sums, packed, weights, (output, apart, token, ahead, pace))
 
 
 @for_each_dtype
