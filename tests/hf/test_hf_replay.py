@@ -21,6 +21,9 @@ MORE_CHANGES = {
     "a hook that edits in place": lambda layer: layer.linear_attn.out_proj.register_forward_hook(
         lambda _module, _inputs, output: output.mul_(2)
     ),
+    "a module that edits in place": lambda layer: setattr(
+        layer.linear_attn, "out_proj", torch.nn.Sequential(layer.linear_attn.out_proj, torch.nn.ReLU(True))
+    ),
     "the mixer's activation": lambda layer: setattr(layer.linear_attn, "activation", "relu"),
     "the gated norm's epsilon": lambda layer: setattr(layer.linear_attn.norm, "variance_epsilon", 0.5),
 }

@@ -25,11 +25,13 @@ _FORWARD = attrgetter("forward")
 
 
 def _is_stock(module: nn.Module) -> bool:
+    """Other modules might edit a kernel's result in place, which a recording would not show."""
     forward = type(module).forward
-    is_pytorchs = getattr(forward, "__globals__", {}).get("__name__", "").startswith("torch.nn.modules.")
-    return (
-        (is_pytorchs or is_stock_code(forward)) and is_bypassable(module) and "_hf_hook" not in vars(module)
-    )
+    if type(module) in (nn.Linear, nn.Conv1d, nn.SiLU):
+        known = getattr(forward, "__globals__", {}).get("__name__", "").startswith("torch.nn.modules.")
+    else:
+        known = is_stock_code(forward)
+    return known and is_bypassable(module) and "_hf_hook" not in vars(module)
 
 
 class _Snapshot:
