@@ -40,10 +40,13 @@ class _Snapshot:
     def __init__(self, layer: nn.Module) -> None:
         _, *self._children = layer.modules()
         own = [(vars(x), x._modules, x._parameters, x._buffers) for x in self._children]
-        self._tables: list[Any] = [layer._modules, *chain(*own)]
+        tables = [layer._modules, *chain(*own)]
+        # An offloader may put a mapping of its own in a table's place, which loads weights when it is read.
+        self._tables: list[Any] = [table for table in tables if isinstance(table, dict)]
         self._hooks = list({id(table): table for x in self._children for table in hook_tables(x)}.values())
-        self.weights = [*layer.parameters(), *layer.buffers()]
-        plain = all(type(weight) in PLAIN_TENSORS for weight in self.weights)
+        readable = len(self._tables) == len(tables)
+        self.weights = [*layer.parameters(), *layer.buffers()] if readable else []
+        plain = readable and all(type(weight) in PLAIN_TENSORS for weight in self.weights)
         self.is_stock = plain and all(map(_is_stock, self._children))
         self._objects, self._facts = self._read_objects(), self._read_facts()
 
