@@ -163,6 +163,7 @@ class KeyedItems(NamedTuple):
     costs: torch.Tensor
     causal: bool = True
     block_size: int = 1
+    every: int = 1
 
 
 class DeltaItems(NamedTuple):
@@ -178,7 +179,17 @@ def work_items():
     def keyed(q, k, v=None, indices=None, value_dim=512, indexes=False):
         costs = torch.zeros(1 << 16)
         layout = ["page_table", "seq_lens", "cu_seqlens", "cu_seqlens_k", "positions", "seq_starts", "window"]
-        absent = [*layout, "q_rope", "k_rope", "mask", "sinks", "scale", "lse"]
+        absent = [*layout, "q_rope", "k_rope", "mask", "sinks", "scale", "lse", "unit_starts", "unfinished"]
+        absent += [
+            "recent_main",
+            "recent_rope",
+            "recent_window",
+            "recent_page_table",
+            "recent_seq_lens",
+            "recent_cu_seqlens_k",
+            "recent_seq_starts",
+            "nothing",
+        ]
         items = KeyedItems(q, k, v, indices, value_dim, indexes, CORES, costs)
         Kernel("cpu_items:keyed", KeyedItems, absent=absent)(items, size=0)
         return _balance(costs)

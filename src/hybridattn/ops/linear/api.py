@@ -20,7 +20,7 @@ _PLAIN = (Tensor, nn.Parameter)
 # With AMX, and on Arm, PyTorch has matrix instructions that the kernel lacks. They win from a few tokens on.
 _TAKES_ANY_SIZE = platform.machine() == "x86_64" and not torch.cpu._is_amx_tile_supported()
 _HAS_BFLOAT16_MATMUL = torch.cpu._is_avx512_bf16_supported()
-_FEW_TOKENS, _FEWEST_TRAINED_TOKENS = 16, 64
+_FEW_TOKENS = 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -28,7 +28,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     dtype = product_dtype(x, weight) if bias is None else product_dtype(x, weight, bias)
     if dtype is None or weight.ndim != 2 or not _fit(x, weight, bias) or not suits_size(x):
         return F.linear(x, weight, bias)
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad) and not _trains_faster(x, dtype):
+    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad) and not _trains_faster(dtype):
         return F.linear(x, weight, bias)
     x = x if x.dtype is dtype else x.to(dtype)
     if x.ndim <= 3:
@@ -75,11 +75,9 @@ def suits_size(x: Tensor) -> bool:
     return _TAKES_ANY_SIZE or (not torch.compiler.is_compiling() and x.shape[:-1].numel() <= _FEW_TOKENS)
 
 
-def _trains_faster(x: Tensor, dtype: torch.dtype) -> bool:
-    """Autograd through Python costs more than PyTorch's own, and a weight's gradient needs a transpose."""
-    if dtype is torch.float32:
-        return torch.compiler.is_compiling() or x.shape[:-1].numel() >= _FEWEST_TRAINED_TOKENS
-    return dtype is torch.float16 or not _HAS_BFLOAT16_MATMUL
+def _trains_faster(dtype: torch.dtype) -> bool:
+    """PyTorch's bfloat16 dot products nearly match the kernel's, and its autograd costs less."""
+    return dtype is not torch.bfloat16 or not _HAS_BFLOAT16_MATMUL
 
 
 def _fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
