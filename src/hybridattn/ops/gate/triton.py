@@ -67,6 +67,18 @@ def kda_gate_backward(call: BackwardCall, results: Gradients) -> None:
 
 
 @triton.jit
+def rate_of(a_log: tl.tensor) -> tl.tensor:
+    log_rate = a_log.to(tl.float32)
+    return tl.exp(tl.where(log_rate > _LARGEST_A_LOG, _LARGEST_A_LOG, log_rate))
+
+
+@triton.jit
+def log_decay_of(z: tl.tensor, rate: tl.tensor, lower_bound: tl.tensor | None) -> tl.tensor:
+    """The gate's formula, where `z` is `raw + dt_bias` in float32."""
+    return -rate * softplus(z) if lower_bound is None else lower_bound * sigmoid_and_slope(rate * z)[0]
+
+
+@triton.jit
 def _load_parameters(
     a_log: View, dt_bias: View | None, heads: tl.constexpr, width: tl.constexpr, columns: tl.constexpr
 ) -> tl.tuple:
@@ -75,8 +87,7 @@ def _load_parameters(
     program = program_index()
     column = (program % tiles).to(tl.int32) * columns + tl.arange(0, columns)[None, :]
     present = column < heads * width
-    log_rate = tl.load(at(a_log, (column // width,)), present, 0.0).to(tl.float32)
-    rate = tl.exp(tl.where(log_rate > _LARGEST_A_LOG, _LARGEST_A_LOG, log_rate))
+    rate = rate_of(tl.load(at(a_log, (column // width,)), present, 0.0))
     bias = tl.full([1, columns], 0, tl.float32)
     if dt_bias is not None:
         bias = tl.load(at(dt_bias, (column // width, column % width)), present, 0.0).to(tl.float32)
@@ -102,8 +113,7 @@ def _gate(
     mask = (row < count) & (column < heads * width)
     index = (row // tokens, row % tokens, column // width, column % width)
     z = tl.load(at(raw, index), mask, 0.0).to(tl.float32) + bias
-    result = -rate * softplus(z) if lower_bound is None else lower_bound * sigmoid_and_slope(rate * z)[0]
-    tl.store(g + row * (heads * width) + column, result, mask)
+    tl.store(g + row * (heads * width) + column, log_decay_of(z, rate, lower_bound), mask)
 
 
 @kernel

@@ -10,7 +10,7 @@ from hybridattn.ops.common.dispatch import Backend, choose_backend, planned
 from hybridattn.ops.common.pool import Pool, check_pool
 from hybridattn.ops.gate.api import RawGate, checked_gate
 from hybridattn.ops.kda.call import Call, Tokens, UpdateCall
-from hybridattn.ops.kda.operator import KDA, UPDATE, with_g_and_beta
+from hybridattn.ops.kda.operator import KDA, UPDATE
 
 
 class BetaLogits(NamedTuple):
@@ -53,8 +53,7 @@ def kda(
     tokens, state_shape = checked_tokens(q, k, v, g, beta, cu_seqlens, scale, qk_l2norm)
     if initial_state is not None:
         checks.expect("initial_state", initial_state, state_shape, _state_dtypes(v), v.device)
-    backend = choose_backend(backend, v)
-    out, final_state = KDA(backend, Call(_for_kernels(backend, tokens), initial_state))
+    out, final_state = KDA(choose_backend(backend, v), Call(tokens, initial_state))
     return out, final_state
 
 
@@ -85,8 +84,7 @@ def kda_update(
     tokens, state_shape = checked_tokens(q, k, v, g, beta, cu_seqlens, scale, qk_l2norm)
     pool = Pool(states, slots, fresh, save_slots)
     check_pool("states", "slots,HV,K,V", pool, state_shape, _state_dtypes(v), v)
-    backend = choose_backend(backend, v)
-    return UPDATE(backend, UpdateCall(_for_kernels(backend, tokens), pool)).out
+    return UPDATE(choose_backend(backend, v), UpdateCall(tokens, pool)).out
 
 
 class Summary(NamedTuple):
@@ -136,7 +134,7 @@ def kda_summary(
 
 def state_after(tokens: Tokens, initial_state: Tensor, backend: Backend) -> Tensor:
     """The final state alone, which takes less work than with the output."""
-    return KDA(backend, Call(_for_kernels(backend, tokens._replace(q=None)), initial_state)).final_state
+    return KDA(backend, Call(tokens._replace(q=None), initial_state)).final_state
 
 
 def checked_tokens(
@@ -190,10 +188,6 @@ def _plan(
     if not 0 <= (limit := checks.finite("beta.limit", limit)) <= 2:
         raise ValueError(f"beta.limit must be from 0 to 2, not {limit}")
     return key_dim**-0.5 if scale is None else checks.finite("scale", scale), limit
-
-
-def _for_kernels(backend: Backend, tokens: Tokens) -> Tokens:
-    return with_g_and_beta(backend, tokens) if backend == "triton" else tokens
 
 
 def _state_dtypes(v: Tensor) -> tuple[torch.dtype, ...]:

@@ -16,8 +16,8 @@ def beta_from(logits: Tensor, limit: float) -> Tensor:
     return beta if limit == 1 else limit * beta
 
 
-def with_g_and_beta(backend: Backend, tokens: Tokens) -> Tokens:
-    """Computes them from a raw gate and from logits, for the kernels that do not."""
+def _with_g_and_beta(backend: Backend, tokens: Tokens) -> Tokens:
+    """Computes them from a raw gate and from logits, for the backward kernels."""
     if tokens.gate is not None:
         tokens = tokens._replace(g=GATE(backend, tokens.gate).g, gate=None)
     if tokens.beta_logits is not None:
@@ -48,7 +48,7 @@ def _allocate_gradients(call: BackwardCall) -> Gradients:
 
 def _gradient(backend: Backend, call: Call, _: None, grads: Results) -> dict[str, Tensor]:
     tokens = call.tokens
-    computed = Call(with_g_and_beta(backend, tokens), call.initial_state)
+    computed = Call(_with_g_and_beta(backend, tokens), call.initial_state)
     found = _BACKWARD(backend, BackwardCall(computed, grads.out, grads.final_state))
     heads = tokens.k.shape[2]
 

@@ -20,6 +20,7 @@ from hybridattn.backends.triton.views import View, aligned, at, view
 from hybridattn.ops.kda.call import BackwardCall, Gradients
 from hybridattn.ops.kda.triton.chunks import count_chunks, first_chunk, prepare_chunks
 from hybridattn.ops.kda.triton.cuts import cut_masks, gate_operand, is_behind_cut
+from hybridattn.ops.kda.triton.gates import Betas, Gates, load_betas
 from hybridattn.ops.kda.triton.scan import Trail, scan
 from hybridattn.ops.kda.triton.tokens import Pass, inverse_norms, load_rows, scratch_rows, tokens_of
 
@@ -189,12 +190,11 @@ def _through_norm(
 def _gradients(
     q: View | None,
     k: View,
-    g: View,
-    beta: View,
+    g: Gates,
+    beta: Betas,
     batch: Batch,
     scale: float,
     l2norm: tl.constexpr,
-    per_head: tl.constexpr,
     states: tl.tensor,
     updates: tl.tensor,
     grad_states: tl.tensor,
@@ -232,9 +232,9 @@ def _gradients(
     if q is not None:
         tl.store(squares + area + i * tiling.chunk + j, grad_scores * scale)
     tl.debug_barrier()
-    betas = tl.load(at(beta, (row, token, head)), present, 0.0).to(tl.float32)
+    betas = load_betas(beta, (row, token, head), present)
     keys, key_factors = _load_normalised(k, key_rows, l2norm, tiling)
-    gates = gate_operand(_load_tile(g, rows, tiling), planes)
+    gates = gate_operand(_load_tile(g.stored, rows, tiling), planes)
     if q is not None:
         queries, query_factors = _load_normalised(q, key_rows, l2norm, tiling)
         grad_diagonal = tl.load(squares + area + j * (tiling.chunk + 1))
@@ -271,7 +271,7 @@ def _gradients(
         grad_w = tl.where(reading, grad_w, grad_w + pulls)
         grad_gates = _credit_gates(grad_gates, spans, tl.where(reading, terms, terms * betas), planes)
 
-    if per_head:
+    if g.per_head:
         tl.store(at(grad_g, (row, token, head)), tl.sum(grad_gates, 0), present)
     else:
         _store_tile(grad_g, rows, grad_gates, tiling)

@@ -35,8 +35,9 @@ from hybridattn.backends.triton.operands import (
     store_operand,
     transposed,
 )
-from hybridattn.backends.triton.views import View, at
+from hybridattn.backends.triton.views import View
 from hybridattn.ops.kda.triton.cuts import cut_masks, gate_operand, is_behind_cut
+from hybridattn.ops.kda.triton.gates import Betas, Gates, load_betas, log_decays
 from hybridattn.ops.kda.triton.inverse import BLOCK, BLOCK_LEVELS, invert, on_diagonal
 from hybridattn.ops.kda.triton.tokens import (
     Tokens,
@@ -155,7 +156,7 @@ def _to_slab_order(slab: tl.tensor) -> tl.tensor:
 def _load_inputs(
     q: View | None,
     k: View,
-    g: View,
+    g: Gates,
     place: tl.tuple,
     token: tl.tensor,
     channel: tl.tensor,
@@ -169,7 +170,17 @@ def _load_inputs(
     return (
         queries,
         keys,
-        load_rows(g, (row, first + token, head, token < count), channel, tiling.key_dim, False),
+        load_rows(g.stored, (row, first + token, head, token < count), channel, tiling.key_dim, False),
+    )
+
+
+@triton.jit
+def _log_decays(
+    g: Gates, stored: tl.tensor, place: tl.tuple, token: tl.tensor, channel: tl.tensor, tiling: tl.constexpr
+) -> tl.tensor:
+    _row, _first, count, head = place
+    return tl.where(
+        token[:, None] < count, log_decays(g, stored, head, channel[None, :], tiling.key_dim), 0.0
     )
 
 
@@ -177,12 +188,11 @@ def _load_inputs(
 def _prepare(
     q: View | None,
     k: View,
-    g: View,
-    beta: View,
+    g: Gates,
+    beta: Betas,
     batch: Batch,
     scale: float,
     l2norm: tl.constexpr,
-    per_head: tl.constexpr,
     readers: tl.tensor,
     writes: tl.tensor,
     solvers: tl.tensor,
@@ -204,12 +214,12 @@ def _prepare(
     i, j = index[:, None], index[None, :]
     place = (row, start + offset, tl.minimum(length - offset, tiling.chunk).to(tl.int32), head)
     number = (first_chunk(batch, sequence, shortest, tiling) + offset // tiling.chunk) * tiling.heads + head
-    betas = tl.load(at(beta, (row, start + offset + index, head)), index < place[2], 0.0).to(tl.float32)
+    betas = load_betas(beta, (row, start + offset + index, head), index < place[2])
     whole_q, whole_k, whole_g = _load_inputs(q, k, g, place, index, tl.arange(0, tiling.key_tile), tiling)
     whole_q, whole_k = whole_q.to(tl.float32), whole_k.to(tl.float32)
     key_factors, query_factors = inverse_norms(whole_k, l2norm), scale * inverse_norms(whole_q, l2norm)
     own_scores = tl.sum(whole_q * whole_k, 1) * query_factors * key_factors
-    decay = decay_of(tl.sum(whole_g.to(tl.float32), 0))
+    decay = decay_of(tl.sum(_log_decays(g, whole_g, place, index, tl.arange(0, tiling.key_tile), tiling), 0))
     tl.store(decays + number * tiling.key_tile + tl.arange(0, tiling.key_tile), decay)
 
     zeros = tl.full([tiling.chunk, tiling.chunk], 0, tl.float32)
@@ -223,7 +233,9 @@ def _prepare(
         slab, ahead = ahead, _load_inputs(q, k, g, place, token, channel + first + SLAB, tiling)
         keys, gates = (
             _from_slab_order(slab[1]) * key_factors[:, None],
-            gate_operand(_from_slab_order(slab[2]), planes),
+            gate_operand(
+                _from_slab_order(_log_decays(g, slab[2], place, token, channel + first, tiling)), planes
+            ),
         )
         from_start, to_end = _decay_over(j <= i, gates), _decay_over(j > i, gates)
         cells = token[:, None] * tiling.key_tile + (first + channel)[None, :]
@@ -233,7 +245,7 @@ def _prepare(
         if q is not None:
             queries = _from_slab_order(slab[0]) * query_factors[:, None]
             store_operand(readers + size + cells, 2 * size, _to_slab_order(queries * from_start))
-        if per_head:
+        if g.per_head:
             across = _add_overlaps(across, keys, queries, planes)
         else:
             for level in tl.static_range(BLOCK_LEVELS, levels):
@@ -245,8 +257,9 @@ def _prepare(
 
     overlaps, scores = across
     weights = tl.where(j <= i, betas[None, :], 0.0)
-    if per_head:  # The decay between two tokens is the same in all channels, so it needs no cuts.
+    if g.per_head:  # The decay between two tokens is the same in all channels, so it needs no cuts.
         head_gates = _load_inputs(None, k, g, place, index, tl.arange(0, 1), tiling)[2]
+        head_gates = _log_decays(g, head_gates, place, index, tl.arange(0, 1), tiling)
         weights *= _decay_over(j <= i, gate_operand(tl.where(i > j, head_gates, 0.0), planes))
     else:
         overlaps += on_diagonal(within[0])

@@ -9,6 +9,7 @@ from hybridattn.backends.triton.batches import Batch, count_sequences, count_til
 from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_index
 from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot
 from hybridattn.backends.triton.views import View, at, only_if, view
+from hybridattn.ops.kda.triton.gates import Betas, Gates, load_betas, log_decays
 from hybridattn.ops.kda.triton.tiling import SHORTEST_CHUNKED
 from hybridattn.ops.kda.triton.tokens import NORM_EPSILON, Pass, Tokens, decay_terms
 
@@ -85,18 +86,18 @@ def _step(
     place: tl.tuple,
     k: View,
     v: View,
-    g: View,
-    beta: View,
+    g: Gates,
+    beta: Betas,
     l2norm: tl.constexpr,
     tiling: tl.constexpr,
 ) -> tl.tensor:
     row, token, head, key, column = place
     keys = _load_key(k, (row, token, head // tiling.group, key), l2norm, tiling)
     values = tl.load(at(v, (row, token, head, column)), column < tiling.value_dim, 0.0).to(tl.float32)
-    strength = tl.load(at(beta, (row, token, head))).to(tl.float32)
-    gates = tl.load(at(g, (row, token, head, key)), key < tiling.key_dim, 0.0).to(tl.float32)
+    strength = load_betas(beta, (row, token, head), True)
+    gates = tl.load(at(g.stored, (row, token, head, key)), key < tiling.key_dim, 0.0)
     # A decay that was rounded first would err the same way at every token.
-    leading, rest = decay_terms(gates)
+    leading, rest = decay_terms(log_decays(g, gates, head, key, tiling.key_dim))
     state = tl.fma(state, leading[:, None], state * rest[:, None])
     update = strength * (values - tl.sum(keys[:, None] * state, 0))
     return tl.fma(keys[:, None], update[None, :], state)
@@ -106,12 +107,11 @@ def _step(
 def _decode(
     q: View | None,
     k: View,
-    g: View,
-    beta: View,
+    g: Gates,
+    beta: Betas,
     batch: Batch,
     scale: float,
     l2norm: tl.constexpr,
-    per_head: tl.constexpr,
     v: View,
     out: View | None,
     first_states: View,
@@ -146,12 +146,11 @@ def _decode(
 def _replay(
     q: View | None,
     k: View,
-    g: View,
-    beta: View,
+    g: Gates,
+    beta: Betas,
     batch: Batch,
     scale: float,
     l2norm: tl.constexpr,
-    per_head: tl.constexpr,
     v: View,
     pool: View,
     slots: Slots,

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from hybridattn.backends.triton.batches import Batch, batch_of
 from hybridattn.backends.triton.pools import Slots
-from hybridattn.backends.triton.views import View, aligned, at, repeated, unseal, view
+from hybridattn.backends.triton.views import View, aligned, at, unseal, view
 from hybridattn.ops.kda import call
+from hybridattn.ops.kda.triton.gates import betas_of, gates_of
 from hybridattn.ops.kda.triton.tiling import Tiling, tiling_for
 
 NORM_EPSILON = tl.constexpr(1e-6)
@@ -36,18 +37,16 @@ class Pass(NamedTuple):
 
 
 def tokens_of(given: call.Tokens) -> Tokens:
-    k, g, beta = given.k, given.g, given.beta
-    assert g is not None and beta is not None
-    tiling, batch, per_head = tiling_for(k, given.v), batch_of(k, given.cu_seqlens), g.ndim == 3
+    k = given.k
+    tiling, batch = tiling_for(k, given.v), batch_of(k, given.cu_seqlens)
     arguments = {
         "q": None if given.q is None else view(aligned(given.q)),
         "k": view(aligned(k)),
-        "g": repeated(g) if per_head else view(aligned(g)),  # [B,T,HV,K] either way
-        "beta": view(beta, vectorize=False),
+        "g": gates_of(given),
+        "beta": betas_of(given),
         "batch": batch,
         "scale": given.scale,
         "l2norm": given.qk_l2norm,
-        "per_head": per_head,
         "tiling": tiling,
     }
     return Tokens(k, given.cu_seqlens, batch, tiling, arguments)
