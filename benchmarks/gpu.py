@@ -1,13 +1,18 @@
-"""Checks and times the Triton kernels on your GPU. It needs the `dev` extra, and no network.
+"""Checks and times the Triton kernels on your GPU, in stages. It needs the `dev` extra, and no network.
 
-    python benchmarks/gpu.py                  the checks, then the timings
-    python benchmarks/gpu.py --full           the whole op suite, not only its bfloat16 tests
-    python benchmarks/gpu.py --no-checks --match mla
+    python benchmarks/gpu.py                      every stage, in at most 45 minutes
+    python benchmarks/gpu.py speed --match mla    part of one stage, saved apart from whole runs
 
-The checks are the op suite, CUDA graphs on new lengths, 30 runs that agree bit for bit, and patched models.
-Each result is compared with float64 before it is timed, beside whichever of fla, FlashMLA and FlashKDA
-import. The exit status is 1 if anything of ours is wrong. `--rehearse` runs tiny shapes in Triton's
-interpreter, to test this script without a GPU; its times mean nothing.
+    gradients  the delta rule's gradients and its other tests
+    suite      CUDA graphs, 30 equal runs, patched models, the serving cache and the op suite
+    speed      each op beside whichever of fla, FlashKDA, FlashQLA and FlashMLA import
+    models     whole patched models beside stock ones
+    tiles      the neighbours of each kernel's tile sizes
+    offsets    tensors past 2^31 numbers. Each test takes 8 GB, so this stage runs only if you name it
+
+A stage stops when its minutes are over, and the same command goes on from there. Nothing is timed before its
+result is checked. The exit status is 1 if anything of ours is wrong. `--rehearse` runs tiny shapes in
+Triton's interpreter, to test this script without a GPU; its times mean nothing.
 """
 
 import argparse
@@ -17,189 +22,174 @@ import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
+import gpu_checks
+import gpu_timing
+import report
 import torch
-from gpu_cases import CASES
-from report import binding_limit
+from gpu_cases import CASES, case_name
+from gpu_timing import OURS, compile_side_by_side, measure, problem_of
 from rich.console import Console
-from rich.table import Table
+from rich.markdown import Markdown
 
-ROOT = Path(__file__).parent.parent
-OURS = "hybridattn"
-PEER_SLACK = 10  # A peer whose error is this many times our tolerance computes something else.
-REHEARSAL_SIZES = {"batch": 1, "tokens": 3, "heads": 2, "keys": 64, "topk": 8}
+MINUTES = {"gradients": 6, "suite": 9, "speed": 9, "models": 9, "tiles": 9, "offsets": 9}
+REHEARSAL_SIZES = {"batch": 1, "tokens": 3, "heads": 2, "key_heads": 1, "keys": 64, "topk": 8}
+REHEARSAL_TESTS = {"gradients": "raw_gates_autograd", "suite": "test_write_cache and float16"}
 
 
-def run_checks(full):
-    """Returns each check's outcome. Most of their time is compilation, which several processes share."""
-    workers = ["-n", str(min(12, len(os.sched_getaffinity(0))))]
-    suite = ["tests/ops", "--backend", "triton", "--ignore", "tests/ops/test_scale.py"]
-    own = ["attention_on_device", "triton_delta_rule", "wide_latents", "real_widths", "plans"]
-    commands = {
-        "op suite": [*suite, *workers, *([] if full else ["-k", "bfloat16"])],
-        "GPU kernels' own tests": [*(f"tests/gpu/test_{name}.py" for name in own), *workers],
-        "CUDA graphs and 30 equal runs": ["tests/gpu/test_under_load.py", "-n", "4"],
-        "models and the cache": [
-            "tests/hf/test_hf_on_gpu.py",
-            "tests/serving/test_cache_on_gpu.py",
-            *workers,
-        ],
+class Run:
+    """The results for one card and one commit, saved after every measurement."""
+
+    def __init__(self, options):
+        self.options, self.deadline = options, 0.0
+        device = "Rehearsal in the interpreter" if options.rehearse else torch.cuda.get_device_name()
+        # The docs show only whole runs.
+        kind = "partial" if options.match.pattern or options.rehearse else "gpu"
+        self.path = options.output or report.RESULTS / f"{kind}-{'-'.join(device.lower().split())}.json"
+        self.log = self.path.with_suffix(".tests")
+        self.saved = json.loads(self.path.read_text()) if self.path.exists() else {}
+        if options.fresh or self.saved.get("commit") != options.commit:
+            self.log.unlink(missing_ok=True)
+            versions = {package: version(package) for package in ("torch", "triton")}
+            self.saved = {"device": device, "commit": options.commit, "versions": versions}
+            self.saved |= {"stages": {}, "tests": {}, "cases": {}, "models": {}, "tiles": {}}
+
+    def save(self):
+        self.path.write_text(json.dumps(self.saved, indent=1) + "\n")
+
+    def while_in_time(self, items):
+        for item in items:
+            if time.monotonic() > self.deadline:
+                raise TimeoutError
+            yield item
+            self.save()
+
+    def cases(self):
+        chosen = [case for case in CASES if self.options.match.search(case_name(*case))]
+        if self.options.rehearse:
+            chosen = [(build, _shrunk(shape)) for build, shape in chosen]
+        return {case_name(*case): case for case in chosen}
+
+
+def _shrunk(shape):
+    return {key: min(x, REHEARSAL_SIZES[key]) if key in REHEARSAL_SIZES else x for key, x in shape.items()}
+
+
+def check(run, stage):
+    workers = min(gpu_timing.count_workers(), 2 if stage == "offsets" else 64)
+    match = run.options.match.pattern or (REHEARSAL_TESTS.get(stage, "") if run.options.rehearse else "")
+    status = gpu_checks.run_tests(stage, run.log, workers, run.deadline, match)
+    run.saved["tests"] = counts = Counter(gpu_checks.outcomes_in(run.log).values())
+    if status is None and not counts["failed"]:
+        raise TimeoutError
+    return status == 0
+
+
+def _is_settled(outcome):
+    return "seconds" in outcome or outcome.get("failure") == "not installed"
+
+
+def time_ops(run):
+    rows = run.saved["cases"]
+    left = {
+        name: case
+        for name, case in run.cases().items()
+        if name not in rows or not all(map(_is_settled, rows[name]["runs"].values()))
     }
-    if full:  # Each of these tests takes 8 GB.
-        commands["large offsets"] = ["tests/ops/test_scale.py", "--backend", "triton", "-n", "2"]
-    outcomes = {}
-    for name, arguments in commands.items():
-        status = subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", *arguments], cwd=ROOT)
-        outcomes[name] = "passed" if status.returncode == 0 else "FAILED"
-    return outcomes
-
-
-def seconds(run, graphed=False):
-    """The median time of a call, with a cold L2 cache."""
-    if os.environ["TRITON_INTERPRET"] == "1":
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
-    from triton.testing import do_bench
-
-    if graphed:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        run = graph.replay
-    return do_bench(run, return_mode="median") / 1e3
-
-
-def measure_limits(device, dtype, side):
-    """What PyTorch's own matrix product and copy reach on this card."""
-    left, right = torch.randn(2, side, side, dtype=dtype, device=device)
-    source, target = torch.ones(2, 4 * side, side, device=device)
-    return {
-        "flops": 2 * side**3 / seconds(lambda: left @ right),
-        "bandwidth": 2 * source.nbytes / seconds(lambda: target.copy_(source)),
-    }
-
-
-def measure(problem, library):
-    """One library's error and time, or why it has none."""
-    try:
-        run = problem.run if library == OURS else problem.peers[library]()
-        error = problem.error(run())
-        if not error <= problem.tolerance * (1 if library == OURS else PEER_SLACK):
-            return {"error": error, "failure": f"wrong result, error {error:.2g}"}
-        return {"error": error, "seconds": seconds(run, problem.graphed)}
-    except ModuleNotFoundError as missing:
-        return {"failure": "not installed", "detail": str(missing)}
-    except Exception as failure:  # Peers refuse most cards and shapes, each in its own way.
-        return {"failure": type(failure).__name__, "detail": str(failure)}
-
-
-def case_name(build, shape):
-    sizes = [key if value is True else f"{key}={value}" for key, value in shape.items() if value is not False]
-    return " ".join([build.__name__, *sizes])
-
-
-def time_cases(cases, device, dtype, report, output, compile_peers):
-    """Ours all run first, so that a peer that crashes the GPU's context takes none of our figures with it."""
+    compile_side_by_side(gpu_timing.compile_case, list(left.values()), run.deadline)
+    run.saved.setdefault("limits", gpu_timing.measure_limits())
+    # Ours all run first, so that a peer that crashes the GPU's context takes none of our figures with it.
     for ours in (True, False):
-        for name, (build, shape) in cases.items():
+        for name, case in run.while_in_time(left.items()):
             print("timing" if ours else "timing the peers of", name, file=sys.stderr)
-            torch.manual_seed(0)
-            with device:  # Left before timing, because it slows every PyTorch call.
-                problem = build(dtype, **shape)
-            row = report["cases"].setdefault(
-                name, {"flops": problem.flops, "bytes": problem.traffic, "runs": {}}
-            )
+            problem = problem_of(*case)
+            untimed = {library: {"failure": "not run"} for library in (OURS, *problem.peers)}
+            row = rows.setdefault(name, {"flops": problem.flops, "bytes": problem.traffic, "runs": untimed})
             for library in [OURS] if ours else problem.peers:
-                with torch.compiler.set_stance("default" if compile_peers else "force_eager"):
+                if not _is_settled(row["runs"][library]):
                     row["runs"][library] = measure(problem, library)
-                output.write_text(json.dumps(report, indent=1))
+    return all("seconds" in row["runs"][OURS] for row in rows.values())
 
 
-def table_of(report):
-    limits = report["limits"]
-    reached = f"matmul {limits['flops'] / 1e12:.0f} TFLOP/s, copy {limits['bandwidth'] / 1e9:.0f} GB/s"
-    table = Table(
-        "Case",
-        "ms",
-        "Error",
-        "Of the limit",
-        "Peers: ms (their time over ours)",
-        title=f"{report['device']}: {reached}",
-        caption="; ".join(f"{name}: {outcome}" for name, outcome in report["checks"].items()),
-    )
-    for name, row in report["cases"].items():
-        runs = dict(row["runs"])
-        ours = runs.pop(OURS, {"failure": "interrupted"})
-        if "failure" in ours:
-            table.add_row(name, f"FAILED: {ours['failure']}")
-            continue
-        bound, least = binding_limit(row, limits)
-        peers = [
-            f"{peer}: {run['failure']}"
-            if "failure" in run
-            else f"{peer}: {run['seconds'] * 1e3:.3f} ({run['seconds'] / ours['seconds']:.2f}x)"
-            for peer, run in runs.items()
-        ]
-        share = f"{least / ours['seconds']:.0%} of {bound}"
-        table.add_row(name, f"{ours['seconds'] * 1e3:.3f}", f"{ours['error']:.1e}", share, "\n".join(peers))
-    return table
+def time_models(run):
+    import gpu_models
+
+    chosen = [model for model in gpu_models.MODELS if run.options.match.search(model[0])]
+    if run.options.rehearse:
+        chosen = [("mla", 1, REHEARSAL_SIZES["tokens"])]
+    rows, run.saved["with_fla"] = run.saved["models"], find_spec("fla") is not None
+    left = {name: model for model in chosen if (name := "{} {} x {:,}".format(*model)) not in rows}
+    compile_side_by_side(gpu_models.measure_model, list(left.values()), run.deadline)
+    for name, model in run.while_in_time(left.items()):
+        print("timing", name, file=sys.stderr)
+        rows[name] = gpu_models.measure_model(*model)
+    return not any("failure" in row[OURS] for row in rows.values())
+
+
+def try_tiles(run):
+    import gpu_tiles
+
+    for name, case in run.while_in_time(run.cases().items()):
+        if name not in run.saved["tiles"]:
+            print("trying other tiles for", name, file=sys.stderr)
+            problem = problem_of(*case)
+            changes = gpu_tiles.changes_of(problem)
+            compile_side_by_side(gpu_tiles.compile_change, [(*case, x) for x in changes], run.deadline)
+            run.saved["tiles"][name] = {"unchanged": measure(problem)} | {
+                "{} {} to {}".format(*change): gpu_tiles.measure_change(problem, change)
+                for change in run.while_in_time(changes)
+            }
+    return all("seconds" in tried["unchanged"] for tried in run.saved["tiles"].values())
+
+
+def run_stage(run, stage):
+    run.deadline = time.monotonic() + 60 * (run.options.minutes or MINUTES[stage])
+    timed = {"speed": time_ops, "models": time_models, "tiles": try_tiles}
+    try:
+        is_right = timed[stage](run) if stage in timed else check(run, stage)
+    except TimeoutError:
+        return "unfinished"
+    return "passed" if is_right else "FAILED"
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--match", type=re.compile, default="", help="time only the cases whose names match")
-    parser.add_argument("--full", action="store_true", help="run the op suite in every dtype")
-    parser.add_argument("--no-checks", action="store_true", help="only time")
-    parser.add_argument("--rehearse", action="store_true", help="tiny shapes in the interpreter, no checks")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("stages", nargs="*", default=list(MINUTES)[:-1])
+    parser.add_argument("--match", type=re.compile, default="", help="only the cases or tests with this name")
+    parser.add_argument("--minutes", type=float, help="for each stage, in place of its own")
+    parser.add_argument("--fresh", action="store_true", help="forget what was saved for this commit")
+    parser.add_argument("--commit", help="the name of this code, by default from git")
+    parser.add_argument("--rehearse", action="store_true", help="tiny shapes in the interpreter")
     parser.add_argument("--output", type=Path, help="for the raw results; by default in benchmarks/results/")
     options = parser.parse_args()
+    if unknown := set(options.stages) - set(MINUTES):
+        parser.error(f"no stage is called {', '.join(unknown)}")
     if not options.rehearse and not torch.cuda.is_available():
         parser.error("PyTorch sees no CUDA GPU")
-    options.cases = {}
-    for build, shape in CASES:
-        if options.match.search(case_name(build, shape)):
-            if options.rehearse:
-                shape = {
-                    key: min(x, REHEARSAL_SIZES[key]) if key in REHEARSAL_SIZES else x
-                    for key, x in shape.items()
-                }
-            options.cases[case_name(build, shape)] = build, shape
-    if not options.cases:
+    if "speed" in options.stages and not any(options.match.search(case_name(*case)) for case in CASES):
         parser.error(f"no case matches {options.match.pattern!r}")
+    describe = ["git", "-C", report.ROOT, "rev-parse", "--short", "HEAD"]
+    options.commit = options.commit or subprocess.check_output(describe, text=True).strip()
     return options
 
 
 def main():
     options = parse_arguments()
-    os.environ["FLA_FLASH_KDA"] = "0"  # Otherwise fla hands its work to FlashKDA.
+    os.environ["FLA_FLASH_KDA"] = os.environ["FLA_FLASH_QLA"] = "0"  # Otherwise fla hands its work to them.
     os.environ["TRITON_INTERPRET"] = "1" if options.rehearse else "0"
-    checks = {} if options.rehearse or options.no_checks else run_checks(options.full)
-    dtype = torch.float16 if options.rehearse else torch.bfloat16
-    device = torch.device("cpu" if options.rehearse else "cuda")
-    report = {
-        "device": "Rehearsal in the interpreter" if options.rehearse else torch.cuda.get_device_name(),
-        "versions": {package: version(package) for package in ("hybridattn", "torch", "triton")},
-        "checks": checks,
-        "limits": measure_limits(device, dtype, 64 if options.rehearse else 8192),
-        "cases": {},
-    }
-    name = re.sub(r"\W+", "-", report["device"]).lower()
-    is_whole = len(options.cases) == len(CASES) and not options.rehearse  # The docs show only whole runs.
-    output = (
-        options.output or ROOT / "benchmarks" / "results" / f"{'gpu' if is_whole else 'partial'}-{name}.json"
-    )
-    output.parent.mkdir(parents=True, exist_ok=True)
+    run = Run(options)
     try:
-        time_cases(options.cases, device, dtype, report, output, compile_peers=not options.rehearse)
+        for stage in options.stages:
+            run.saved["stages"][stage] = run_stage(run, stage)
     finally:
-        Console(markup=False).print(table_of(report), f"Raw results: {output}")
-    failed = [row for row in report["cases"].values() if "failure" in row["runs"][OURS]]
-    return 1 if failed or "FAILED" in checks.values() else 0
+        run.save()
+        Console().print(Markdown(report.gpu_run(run.saved, with_tiles=True)))
+        print(f"Raw results: {run.path}")
+    return int("FAILED" in run.saved["stages"].values())
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ returns its result in our layout.
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 import torch
@@ -90,6 +91,33 @@ def kda(dtype, tokens, heads, decay, train=False):
     )
 
 
+def gated_deltanet(dtype, tokens, key_heads, heads, train=False):
+    q, k = normal(2, 1, tokens, key_heads, WIDTH, dtype=dtype)
+    v, seed = normal(2, 1, tokens, heads, WIDTH, dtype=dtype)
+    leaves = (q, k, v, -0.04 * torch.rand(1, tokens, heads), torch.rand(1, tokens, heads))
+
+    def timed(forward, leaves=leaves, seed=seed):
+        return _trained(forward, leaves, seed, leaf=2) if train else partial(forward, *leaves)
+
+    def ours(backend):
+        return lambda *inputs: hybridattn.kda(*inputs, qk_l2norm=True, backend=backend)[0]
+
+    def peer(module):
+        chunked = import_module(module).chunk_gated_delta_rule
+        return timed(lambda *x: chunked(*x, output_final_state=True, use_qk_l2norm_in_kernel=True)[0])
+
+    wide = [x[:, :, :1].double() for x in (*leaves, seed)]
+    expected = timed(ours("reference"), wide[:5], wide[5])()
+    return Problem(
+        timed(ours("triton")),
+        {"fla": partial(peer, "fla.ops.gated_delta_rule"), "FlashQLA": partial(peer, "flash_qla")},
+        lambda result: relative_error(result[:, :, :1], expected),
+        1.2e-2 if train else 6e-3,
+        6 * tokens * heads * WIDTH**2 * (3 if train else 1),
+        _bytes(*leaves, v) * (3 if train else 1),
+    )
+
+
 def kda_decode(dtype, batch, heads):
     made = kda_inputs(
         (batch, 1), heads=heads, key_dim=WIDTH, value_dim=WIDTH, dtype=dtype, gate=0.6, state=True
@@ -156,9 +184,9 @@ def _padded_heads(q):
     return pad(q, (0, 0, 0, -q.shape[-2] % 64))
 
 
-def mla_decode(dtype, batch, heads, keys):
+def mla_decode(dtype, batch, heads, keys, tokens=1):
     q, (kv, table, lengths) = (
-        normal(batch, 1, heads, LATENT + ROPE, dtype=dtype),
+        normal(batch, tokens, heads, LATENT + ROPE, dtype=dtype),
         _paged_cache(dtype, batch, keys),
     )
 
@@ -166,7 +194,8 @@ def mla_decode(dtype, batch, heads, keys):
         from flash_mla import flash_mla_with_kvcache, get_mla_metadata
 
         inputs = (q, kv[:, :, None], table, lengths, LATENT, get_mla_metadata()[0])
-        return lambda: flash_mla_with_kvcache(*inputs, softmax_scale=SCALE, use_legacy=True)[0]
+        options = {"softmax_scale": SCALE, "causal": tokens > 1, "use_legacy": True}
+        return lambda: flash_mla_with_kvcache(*inputs, **options)[0]
 
     def compiled():
         rows, attend = kv[table].flatten(1, 2), torch.compile(_latent_attention, dynamic=False)
@@ -175,45 +204,68 @@ def mla_decode(dtype, batch, heads, keys):
     expected = hybridattn.mla(q[:1].double(), kv[table[0]].flatten(0, 1)[None].double(), scale=SCALE)
     return Problem(
         partial(hybridattn.mla, q, kv, scale=SCALE, page_table=table, seq_lens=lengths, backend="triton"),
-        {"FlashMLA": flash_mla, "compiled PyTorch": compiled},
+        {"FlashMLA": flash_mla} | ({"compiled PyTorch": compiled} if tokens == 1 else {}),
         lambda result: relative_error(result[:1], expected),
         6e-3,
-        2 * batch * heads * keys * (2 * LATENT + ROPE),
+        2 * batch * tokens * heads * keys * (2 * LATENT + ROPE),
         kv.nbytes,
         graphed=True,
     )
 
 
-def expanded(dtype, tokens, heads, train=False):
-    q, k = normal(2, 1, tokens, heads, WIDTH + ROPE, dtype=dtype)
-    v, seed = normal(2, 1, tokens, heads, WIDTH, dtype=dtype)
+def _sdpa(q, k, v):
+    """Several queries are causal from the first key on, and a single one sees every key."""
+    inputs = (x.transpose(1, 2) for x in (q, k, v))
+    return scaled_dot_product_attention(*inputs, is_causal=q.shape[1] > 1, enable_gqa=True).transpose(1, 2)
+
+
+def _own_values(q, k, v, train=False):
+    """Attention with keys and values of its own, beside SDPA. It is checked on the first key head."""
+    (batch, tokens, heads, width), (keys, key_heads, value_width) = q.shape, v.shape[1:]
+    seed, group = normal(batch, tokens, heads, value_width, dtype=q.dtype), heads // key_heads
 
     def timed(forward, tensors=(q, k, v, seed)):
         return _trained(forward, tensors[:3], tensors[3]) if train else partial(forward, *tensors[:3])
 
-    def sdpa(*inputs):
-        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), is_causal=True).transpose(
-            1, 2
-        )
-
-    expected = timed(hybridattn.attention, [x[:, :, :1].double() for x in (q, k, v, seed)])()
+    sample = [x[:1, :, :used].double() for x, used in zip((q, k, v, seed), (group, 1, 1, group))]
+    expected = timed(hybridattn.attention, sample)()
     return Problem(
         timed(partial(hybridattn.attention, backend="triton")),
-        {"PyTorch SDPA": lambda: timed(sdpa)},
-        lambda result: relative_error(result[:, :, :1], expected),
+        {"PyTorch SDPA": lambda: timed(_sdpa)},
+        lambda result: relative_error(result[:1, :, : expected.shape[2]], expected),
         1.2e-2 if train else 6e-3,
-        tokens**2 * heads * (2 * WIDTH + ROPE) * (3 if train else 1),
-        _bytes(q, k, v, v),
+        batch * tokens * (2 * keys - tokens) * heads * (width + value_width) * (3 if train else 1),
+        _bytes(q, k, v, seed),
+        graphed=tokens == 1,
     )
 
 
-def _selections(queries, keys, topk):
-    return torch.rand(queries, keys).topk(topk).indices.sort().values.int()
+def expanded(dtype, tokens, heads, train=False):
+    q, k = normal(2, 1, tokens, heads, WIDTH + ROPE, dtype=dtype)
+    return _own_values(q, k, normal(1, tokens, heads, WIDTH, dtype=dtype), train)
 
 
-def sparse_prefill(dtype, tokens, heads, keys, topk, train=False):
+def grouped(dtype, tokens, heads, key_heads, width, train=False):
+    k, v = normal(2, 1, tokens, key_heads, width, dtype=dtype)
+    return _own_values(normal(1, tokens, heads, width, dtype=dtype), k, v, train)
+
+
+def grouped_decode(dtype, batch, heads, key_heads, width, keys):
+    k, v = normal(2, batch, keys, key_heads, width, dtype=dtype)
+    return _own_values(normal(batch, 1, heads, width, dtype=dtype), k, v)
+
+
+def _selections(queries, keys, topk, correlated=False):
+    """Correlated neighbours share about nine in ten of their keys, as those of a trained indexer do."""
+    scores = torch.rand(queries, keys)
+    if correlated:
+        scores = 0.04 * scores + torch.rand(-(-queries // 64), keys).repeat_interleave(64, 0)[:queries]
+    return scores.topk(topk).indices.sort().values.int()
+
+
+def sparse_prefill(dtype, tokens, heads, keys, topk, train=False, correlated=False):
     q, kv = normal(1, tokens, heads, LATENT + ROPE, dtype=dtype), normal(1, keys, LATENT + ROPE, dtype=dtype)
-    indices = _selections(tokens, keys, topk)[None]
+    indices = _selections(tokens, keys, topk, correlated)[None]
     attend = partial(hybridattn.sparse_mla, scale=SCALE, causal=False)
 
     def flash_mla():
@@ -301,18 +353,34 @@ def indexer(dtype, batch, tokens, keys, topk, heads=64):
     )
 
 
+def case_name(build, shape):
+    sizes = [key if value is True else f"{key}={value}" for key, value in shape.items() if value is not False]
+    return " ".join([build.__name__, *sizes])
+
+
+_LLAMA = {"heads": 32, "key_heads": 8, "width": 128}
 CASES = [
     *[(kda, {"tokens": 8192, "heads": 64, "decay": decay}) for decay in DECAYS],
     *[(kda, {"tokens": 65536, "heads": 4, "decay": decay}) for decay in ("slow", "fast")],
     (kda, {"tokens": 1024, "heads": 64, "decay": "slow"}),
     (kda, {"tokens": 4096, "heads": 64, "decay": "slow", "train": True}),
+    (gated_deltanet, {"tokens": 8192, "key_heads": 16, "heads": 64}),
+    (gated_deltanet, {"tokens": 8192, "key_heads": 16, "heads": 16}),
     *[(kda_decode, {"batch": batch, "heads": 32}) for batch in (1, 128)],
     *[(op, {"tokens": 8192, "heads": 64, "train": train}) for op in (conv, norm) for train in (False, True)],
     *[(mla_decode, {"batch": 128, "heads": heads, "keys": 8192}) for heads in (16, 128)],
     *[(mla_decode, {"batch": 4, "heads": heads, "keys": 8192}) for heads in (16, 128)],
     (mla_decode, {"batch": 1, "heads": 16, "keys": 131072}),
+    (mla_decode, {"batch": 1, "heads": 16, "keys": 65536, "tokens": 32}),
+    *[(grouped_decode, {"batch": batch, **_LLAMA, "keys": 8192}) for batch in (4, 64)],
+    *[(grouped, {"tokens": 8192, **_LLAMA, "train": train}) for train in (False, True)],
+    (grouped, {"tokens": 8192, "heads": 8, "key_heads": 2, "width": 256}),
     *[(expanded, {"tokens": 8192, "heads": 16, "train": train}) for train in (False, True)],
-    *[(sparse_prefill, {"tokens": 4096, "heads": heads, "keys": 32768, "topk": 2048}) for heads in (16, 128)],
+    *[
+        (sparse_prefill, {"tokens": 4096, "heads": heads, "keys": 32768, "topk": 2048, "correlated": alike})
+        for heads in (16, 128)
+        for alike in (False, True)
+    ],
     (sparse_prefill, {"tokens": 2048, "heads": 64, "keys": 32768, "topk": 2048, "train": True}),
     (sparse_fp8_decode, {"batch": 128, "heads": 128, "keys": 8192, "topk": 2048}),
     (indexer, {"batch": 1, "tokens": 4096, "keys": 32768, "topk": 2048}),

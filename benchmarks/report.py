@@ -373,25 +373,54 @@ def binding_limit(row, limits):
     return max(bounds.items(), key=lambda bound: bound[1])
 
 
+def _gpu_cases(saved):
+    for name, row in saved["cases"].items():
+        times = {by: run["seconds"] for by, run in row["runs"].items() if "seconds" in run}
+        if "hybridattn" not in times:
+            yield [f"`{name}`", f"**{row['runs']['hybridattn']['failure']}**", "", ""]
+            continue
+        ours, (bound, least) = times.pop("hybridattn"), binding_limit(row, saved["limits"])
+        peers = ", ".join(f"{by} {seconds / ours:.2f}x" for by, seconds in times.items())
+        yield [f"`{name}`", ms(ours), f"{least / ours:.0%} of {bound}", peers]
+
+
+def _gpu_models(saved):
+    for name, row in saved["models"].items():
+        ours, stock = row["hybridattn"], row.get("stock", {})
+        cells = [f"{ms(stock[x])} / {ms(ours[x])} = **{stock[x] / ours[x]:.2f}x**" for x in stock]
+        yield [f"`{name}`", *(cells or [f"**{ours['failure']}**", ""])]
+
+
+def _gpu_tiles(saved):
+    for name, tried in saved["tiles"].items():
+        times = {change: run["seconds"] for change, run in tried.items() if "seconds" in run}
+        if "unchanged" in times:
+            best = min(times, key=times.get)
+            yield [f"`{name}`", len(tried) - 1, best, f"{times['unchanged'] / times[best]:.2f}x"]
+
+
+def gpu_run(saved, with_tiles=False):
+    versions, limits = saved["versions"], saved.get("limits")
+    text = f"{saved['device']}, commit {saved['commit']}, "
+    text += f"PyTorch {versions['torch']}, Triton {versions['triton']}."
+    if limits:
+        text += f" PyTorch's matmul reached {limits['flops'] / 1e12:.0f} TFLOP/s,"
+        text += f" and its copy {limits['bandwidth'] / 1e9:,.0f} GB/s."
+    for title, found in ("Stages", saved["stages"]), ("Tests", saved["tests"]):
+        if found:
+            text += f"\n{title}: {', '.join(f'{name} {outcome}' for name, outcome in found.items())}."
+    stock = "stock with fla" if saved.get("with_fla") else "stock"
+    tables = {
+        "Case | ms | Share of the limit | Peers' time over ours": _gpu_cases(saved),
+        f"Model, batch x tokens | Prompt ms, {stock} / patched | Decode step ms": _gpu_models(saved),
+        "Case | Other tiles tried | The fastest | Its gain": _gpu_tiles(saved) if with_tiles else (),
+    }
+    filled = [table(header, rows) for header, lines in tables.items() if (rows := list(lines))]
+    return "\n\n".join([text, *filled])
+
+
 def gpu():
-    parts = []
-    for path in sorted(RESULTS.glob("gpu-*.json")):
-        saved, rows = load(path.name), []
-        limits, versions = saved["limits"], saved["versions"]
-        for name, row in saved["cases"].items():
-            times = {by: run["seconds"] for by, run in row["runs"].items() if "seconds" in run}
-            if "hybridattn" not in times:
-                rows.append([f"`{name}`", "**failed**", "", ""])
-                continue
-            ours, (bound, least) = times.pop("hybridattn"), binding_limit(row, limits)
-            peers = ", ".join(f"{by} {seconds / ours:.2f}x" for by, seconds in times.items())
-            rows.append([f"`{name}`", ms(ours), f"{least / ours:.0%} of {bound}", peers])
-        parts += [
-            f"{saved['device']}, PyTorch {versions['torch']}, Triton {versions['triton']}. PyTorch's matmul "
-            f"reached {limits['flops'] / 1e12:.0f} TFLOP/s, its copy {limits['bandwidth'] / 1e9:,.0f} GB/s.",
-            table("Case | ms | Share of the limit | Peers' time over ours", rows),
-        ]
-    return "\n\n".join(parts)
+    return "\n\n".join(gpu_run(load(path.name)) for path in sorted(RESULTS.glob("gpu-*.json")))
 
 
 def _rewritten(block):
