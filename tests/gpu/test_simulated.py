@@ -8,8 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from simulator.block import run_block
-from simulator.memory import GlobalMemory
+from simulator.launch import run_launch
 from simulator.program import Program
 
 TESTS = Path(__file__).parents[1]
@@ -60,9 +59,7 @@ def reverse_through_shared_memory(out, barrier):
         st.global.b32 [%rd2], %r3;
         ret;
     }}"""
-    run_block(
-        Program(ptx), SimpleNamespace(num_warps=2, shared=256), [out.data_ptr()], GlobalMemory([out]), 0, 1
-    )
+    run_launch(Program(ptx), SimpleNamespace(num_warps=2, shared=256), [out.data_ptr()], {"out": out}, 1)
     return out.tolist()
 
 

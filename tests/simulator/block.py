@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from simulator import arithmetic, tensor_cores, transfers
+from simulator.counts import Block
 from simulator.formats import BITS, TYPES
 from simulator.memory import SHARED_START, SharedMemory
 
@@ -15,8 +16,10 @@ _REGISTER_BYTES = {"%rs": 2, "%r": 4, "%rd": 8}
 
 
 def run_block(program, metadata, parameters, memory, index, blocks):
+    """Returns the block's counts."""
+    memory.read, memory.written = Counter(), Counter()
     threads = np.arange(32 * metadata.num_warps)
-    shared = SharedMemory(metadata.shared, checks_races=not program.has_specialised_warps)
+    shared = SharedMemory(metadata.shared, program.checks_races)
     barriers = Barriers(len(threads))
     groups = [
         Group(program, own, parameters, memory, shared, barriers)
@@ -33,6 +36,7 @@ def run_block(program, metadata, parameters, memory, index, blocks):
             del blocked[ready]
             if can_go := next(ready, None):
                 blocked[ready] = can_go
+    return Block(sum(group.entries for group in groups).cumsum()[:-1], memory.read, memory.written)
 
 
 class Barriers:
@@ -80,6 +84,8 @@ class Group:
         self.registers = {"%tid.x": threads.astype(np.uint32), "%laneid": self.lanes.astype(np.uint32)}
         self.active = slice(None)  # or a mask of the threads that run this instruction
         self.copies, self.products = [[]], [[]]  # asynchronous work, by the groups in which it was committed
+        # How many warps began a straight run of code at each place, less those that ended one there.
+        self.entries = np.zeros(len(program.code) + 1, np.int64)
 
     def read(self, name, kind):
         value, dtype = self.registers.get(name), TYPES[kind]
@@ -111,9 +117,12 @@ class Group:
         while waiting:
             place = min(waiting)
             threads = waiting.pop(place)
-            everyone = threads.all()
+            everyone, warps = threads.all(), threads.reshape(-1, 32).any(1).sum()
+            self.entries[place] += warps
             while place not in waiting:
                 op, place = self.program.code[place], place + 1
+                if op is None:  # skipped, in a sampled block
+                    continue
                 chosen = threads & self.read(op.guard, "pred") if op.guard else threads
                 if op.name in ("bra", "brx", "ret"):
                     self._branch(op, chosen, waiting)
@@ -122,6 +131,7 @@ class Group:
                 self.active = slice(None) if everyone and chosen is threads else chosen
                 if (chosen is threads or chosen.any()) and (can_go := self._execute(op)):
                     yield can_go
+            self.entries[place] -= warps
             if threads.any():
                 waiting[place] = waiting.get(place, False) | threads
 

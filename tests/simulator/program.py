@@ -22,6 +22,7 @@ class Program:
         entry = re.search(r"\.entry (\w+)\((.*?)\)[^{]*\{", text, re.DOTALL)
         self.name, self.parameters = entry[1], re.findall(r"\w+_param_\d+", entry[2])
         self.has_specialised_warps = "setmaxnreg" in text
+        self.checks_races = not self.has_specialised_warps
         self.code, self.labels, self.jump_tables = [], {}, {}
         for statement in text[entry.end() :].split(";"):
             self._add(" ".join(statement.split()))

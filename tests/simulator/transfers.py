@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from simulator.formats import BITS, TYPES
-from simulator.memory import GlobalMemory, swizzled
+from simulator.memory import swizzled
 from simulator.program import listed
 
 
@@ -44,6 +44,16 @@ def _store(group, op):
     items[index] = _values(group, op, op.args[1])
 
 
+def _skip_store(group, op):
+    """In a sampled block, notes which shared memory a store would have filled."""
+    address, values, name, place = op.args
+    addresses, count = group.address(address), len(listed(values))
+    if name == "stmatrix":
+        group.shared.skip_store(addresses[group.lanes < 8 * count], 16, place)
+    else:
+        group.shared.skip_store(addresses[group.active], count * TYPES[op.type].itemsize, place)
+
+
 def _update_atomically(group, op):
     """Threads that share an address all get its old value, which no kernel here reads."""
     (combine,) = ({"add": np.add, "max": np.maximum}[flag] for flag in op.flags if flag in ("add", "max"))
@@ -66,9 +76,7 @@ def _copy_in_bulk(group, op):
         rows, columns = np.indices((height, width))
         inside = (rows + row >= 0) & (rows + row < descriptor.shape[0])
         offsets = (rows + row) * descriptor.strides[0] + columns + column
-        source, index = GlobalMemory([descriptor.base]).access(
-            descriptor.base.data_ptr() + size * offsets * inside, size, 1
-        )
+        source, index = group.memory.access(descriptor.base.data_ptr() + size * offsets * inside, size, 1)
         targets = swizzled(
             group.address(op.args[0])[thread] + size * (rows * width + columns), 16 << layout["swizzle"]
         )
@@ -149,6 +157,7 @@ def _fence(group, op):
 HANDLERS = {
     "ld": _load,
     "st": _store,
+    "skipped_store": _skip_store,
     "atom": _update_atomically,
     "red": _update_atomically,
     "cp": _copy,
