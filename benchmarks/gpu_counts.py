@@ -17,8 +17,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from gpu import OURS, case_name
-from gpu_cases import CASES
+from gpu_cases import CASES, case_name
+from gpu_timing import OURS
 from report import RESULTS, binding_limit, figure, ms, table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -165,7 +165,8 @@ def main():
         if options.launches:
             print(f"`{name}`\n\n{launch_table(launches, pytorch, saved['limits'])}\n", flush=True)
     print(table(f"Case | Least MB | Useful GFLOP | Floor ms | {_SHARED_COLUMNS} | Measured ms", rows))
-    print(f"\nCounts are scaled up from a sample of blocks. Limits and timings are from {options.run.name}.")
+    print("\nCounts are of this checkout, and scaled up from a sample of blocks.")
+    print(f"Limits and measured times are from {saved['device']}, commit {saved['commit']}.")
 
 
 if __name__ == "__main__":
