@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM_VENV ?= .venv-vllm
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-triton-3.6 test-vllm lint bench
+.PHONY: demo test test-all test-triton-3.6 test-vllm lint bench
 
 demo: .venv/hf.installed
 	$(BIN)/hybridattn compare kimi-linear-moe
 
 test: .venv/dev.installed
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+# Adds the tests that run in an interpreter or the simulator, compile, or download a model.
+test-all: test
+	$(PYTEST) -m slow
 
 # The only release that has run on a card, and the one that our kernels have to repair.
 test-triton-3.6: .venv/dev.installed .venv/triton-3.6/triton

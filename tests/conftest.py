@@ -1,6 +1,9 @@
-"""Chooses the back ends under test, and makes every run repeatable."""
+"""Chooses the back ends under test, marks the slow tests, and makes every run repeatable."""
 
+import inspect
 import os
+import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -26,6 +29,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_SLOW_PATHS = [
+    Path(__file__).parent / path
+    for path in ("gpu", "jax_interface", "cpu/test_kernel_cache.py", "cpu/test_targets.py")
+]
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -41,6 +49,28 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(
             "backend", metafunc.config.getoption("backend") or ["reference", "cpu", "triton"]
         )
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` deselects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _is_slow(item):
+            item.add_marker(pytest.mark.slow)
+
+
+def _is_slow(item):
+    """Whether a test interprets, simulates or compiles, or needs a downloaded model."""
+    return (
+        any(map(item.path.is_relative_to, _SLOW_PATHS))
+        or (hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton")
+        or any(name == "checkpoint" or name.startswith("compile") for name in item.fixturenames)
+        or _calls_pytorchs_compiler(item.function)
+    )
+
+
+@cache
+def _calls_pytorchs_compiler(function):
+    return bool(re.search(r"torch\.(compile|export\.export|library\.opcheck)\(", inspect.getsource(function)))
 
 
 @pytest.fixture(autouse=True)
