@@ -211,6 +211,16 @@ def whole_models(rows=None):
     )
 
 
+def under_load(rows=None):
+    rows, lines = rows or load("under_load.json"), []
+    for row in rows:
+        least = next(other for other in rows if other["preset"] == row["preset"])
+        times = [ms(row["stock"]), ms(row["patched"]), f"**{row['stock'] / row['patched']:.2f}x**"]
+        lines.append([f"`{row['preset']}`", row["busy"], *times, f"{row['patched'] / least['patched']:.2f}x"])
+    header = "Model | Busy programs | Stock ms | Patched ms | Speed-up | Patched, over its first row"
+    return f"{table(header, lines)}\n\n{_machine_of(rows[0])}."
+
+
 def _machine_of(found):
     return f"{found['machine']}, {found['threads']} threads"
 

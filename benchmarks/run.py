@@ -28,6 +28,7 @@ ENVIRONMENT = {
 # The other scripts of this folder, and their arguments.
 SCRIPTS = {
     "whole_models": "",
+    "under_load": "",
     "model_sweep": "",
     "interfaces": "",
     "serving": "--json --repeats 1",

@@ -79,6 +79,12 @@ def seed():
 
 
 @pytest.fixture(autouse=True)
+def whole_team(monkeypatch):
+    """A test that asks for seven threads must get them, however busy the machine is."""
+    monkeypatch.setattr("hybridattn.backends.cpu.launch.team_size", torch.get_num_threads, raising=False)
+
+
+@pytest.fixture(autouse=True)
 def release_gpu_memory():
     """Workers share one card."""
     yield

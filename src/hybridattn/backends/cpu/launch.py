@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from hybridattn.backends.cpu.compiler import load
+from hybridattn.backends.cpu.crowding import team_size
 from hybridattn.backends.cpu.scratch import Scratch
 from hybridattn.backends.records import by_name, leaves_of
 
@@ -64,7 +65,7 @@ class Kernel:
     def __call__(self, *records: Any, size: int = SMALL_JOB) -> None:
         if not self._plan_address:
             self._prepare()
-        threads, scratch = 1 if size < SMALL_JOB else thread_count(), _memory.scratch
+        threads, scratch = 1 if size < SMALL_JOB else team_size(), _memory.scratch
         if threads > scratch.threads:
             scratch = _memory.scratch = scratch.grown(threads)
         # A kernel that lacks memory says how much it wants, before it has written anything.
