@@ -184,6 +184,49 @@ def test_adapters_train_as_on_stock(name, dropout):
     assert "attend" in kernels_used(models[1])
 
 
+def adapter_gradients(model, autocast=False):
+    model.zero_grad()
+    torch.manual_seed(0)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        loss = model(prompts(), labels=prompts()).loss
+    called = ops_called(loss.backward)
+    return torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None]), called
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_lora_trains_on_the_kernels(dropout, patch_first):
+    model = build("llama")
+    stock = lora(copy.deepcopy(model), lora_dropout=dropout).train()
+    model = lora(hybridattn.patch(model) if patch_first else model, lora_dropout=dropout).train()
+    found, called = adapter_gradients(model if patch_first else hybridattn.patch(model))
+    assert relative_error(found, adapter_gradients(stock)[0]) < 1e-4
+    fused = ("add_low_rank_backward", "gated_silu_backward", "rms_norm_backward", "rotate")
+    assert called >= {f"hybridattn::{name}" for name in fused}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_lora_in_bfloat16_is_as_close_to_float32_as_stock(autocast):
+    exact = lora(build("llama").bfloat16().float()).train()
+    stock = copy.deepcopy(exact)
+    for weight in stock.parameters():
+        weight.data = weight.data if autocast or weight.requires_grad else weight.data.bfloat16()
+    ours, theirs = (
+        adapter_gradients(x, autocast)[0] for x in (hybridattn.patch(copy.deepcopy(stock)), stock)
+    )
+    expected = adapter_gradients(exact)[0]
+    assert relative_error(ours, expected) < 1.1 * relative_error(theirs, expected)
+
+
+@pytest.mark.parametrize("part", ["lora_A", "lora_B", "lora_dropout"])
+def test_a_hook_inside_an_adapter_is_called(part):
+    stock, patched = models = [lora(build("llama")) for _ in range(2)]
+    for model in models:
+        for _, adapter in each_projection(model, "v_proj"):
+            getattr(adapter, part)["default"].register_forward_hook(lambda _, __, out: 3 * out)
+    assert_same(hybridattn.patch(patched)(prompts()).logits, stock(prompts()).logits)
+
+
 def test_a_sparse_layers_adapter_gets_its_gradient_under_autocast():
     gradients = []
     for model in map(lora, build_pair("deepseek_v32", num_hidden_layers=1, mlp_layer_types=["dense"])):

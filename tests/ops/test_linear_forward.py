@@ -15,7 +15,6 @@ TOKENS = [(0, 3), (1, 1), (3, 2), (1, 7), (1, 9), (5, 5), (2, 130), (1, 733)]
 def every_size_takes_the_kernel(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(api, "_TAKES_ANY_SIZE", True)
-    monkeypatch.setattr(api, "_trains_faster", lambda *_: True)
 
 
 def assert_rounds_like(actual, exact):

@@ -65,6 +65,12 @@ def quick_sigmoid(x: Vec) -> Vec:
 
 
 @inline
+def quick_silu_slope(x: Vec, opening: Vec) -> Vec:
+    """`opening` is `quick_sigmoid(x)`."""
+    return fma(x * opening, 1.0 - opening, opening)
+
+
+@inline
 def small_of(x: Vec) -> Vec:
     """exp(-|x|). The functions below take it as `small`."""
     x = at_most(magnitude(x), splat(88.0))

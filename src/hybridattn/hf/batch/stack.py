@@ -13,7 +13,9 @@ from hybridattn.hf.batch import packing
 from hybridattn.hf.batch.masks import LINEAR
 from hybridattn.hf.batch.step import Step, stand_in_mask
 from hybridattn.hf.batch.survey import Survey
+from hybridattn.hf.blocks.adapter import Adapter
 from hybridattn.hf.growing import cached_tokens
+from hybridattn.hf.kinds import patch_module
 from hybridattn.hf.layers.latent import LatentAttention
 from hybridattn.hf.patches import Patch, has_own_forward, patch_of
 from hybridattn.hf.served import ServedCache
@@ -71,6 +73,8 @@ def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return None
     if not torch.compiler.is_compiling() and not patch.survey.is_current():
         patch.survey = Survey(stack)
+        for adapter in filter(Adapter.kind_of, stack.modules()):  # They are often added after `patch`.
+            patch_module(adapter)
     survey, config, in_mode = patch.survey, stack.config, unfollowed_mode() is not None
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     step = Step(*inputs.shape[:2])

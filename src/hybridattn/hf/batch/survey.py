@@ -41,7 +41,8 @@ class Survey:
         self.holders = [x for x in self.holders if x is not stack]
         others = [x for x in self.softmax_layers if x not in self.whole_layers]
         self.indexers = [x.indexer for x in others if getattr(x, "indexer", None) is not None]
-        self._children = [(x._modules, list(x._modules.values())) for x in (stack, *self.holders)]
+        parents = (stack, *self.holders, *self.softmax_layers, *self.delta_layers)
+        self._children = [(x._modules, list(x._modules.values())) for x in parents]
 
         forward = type(stack).forward
         self.names = names = names_in(forward)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hybridattn.hf.allowed import words
 from hybridattn.hf.blocks import probes
-from hybridattn.hf.blocks.block import Block
+from hybridattn.hf.blocks.block import Block, inference_dtype
 from hybridattn.hf.blocks.mlp import GatedMlp
 from hybridattn.hf.blocks.norm import RmsNorm
 from hybridattn.hf.blocks.replay import Replays
@@ -120,7 +120,8 @@ class DecoderLayer(Block):
         norm_patch, mlp_patch = _bypassed(norm_module, RmsNorm), _bypassed(mlp_module, GatedMlp)
         if norm_patch and mlp_patch and branch.shape == x.shape and branch.dtype is x.dtype:
             norm, found = norm_patch.norm_for(norm_module, branch), mlp_patch.matrices_for(mlp_module, x)
-            if norm and found and found[1] is x.dtype and found[0].down.shape[0] == x.shape[-1]:
+            fits = norm and found and found[1] is x.dtype and found[0].down.shape[0] == x.shape[-1]
+            if norm and found and fits and inference_dtype(branch, norm.weight):
                 return mlp(x, found[0], Residual(branch, norm))
         x = x + branch
         return x + mlp_module(norm_module(x))

@@ -10,8 +10,9 @@ from hybridattn.hf.blocks import probes
 from hybridattn.hf.blocks.block import Block, inference_dtype
 from hybridattn.hf.blocks.projection import matrix_of
 from hybridattn.hf.patches import is_bypassable
+from hybridattn.ops.activation.api import gated_silu
 from hybridattn.ops.feed_forward.api import Matrices, mlp
-from hybridattn.ops.linear.api import suits_size
+from hybridattn.ops.linear.api import product_dtype, suits_size
 
 _PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
@@ -63,13 +64,28 @@ class GatedMlp(Block):
 
     def matrices_for(self, module: Any, x: Tensor) -> tuple[Matrices, torch.dtype] | None:
         """The weights and the dtype of their products, if one kernel can do all that the module would."""
-        matrices = None if torch.compiler.is_compiling() or not 2 <= x.ndim <= 3 else self._matrices(module)
+        unfit = torch.compiler.is_compiling() or not 2 <= x.ndim <= 3 or inference_dtype(x) is None
+        matrices = None if unfit else self._matrices(module)
         dtype = None if matrices is None else inference_dtype(x, *matrices)
         return None if matrices is None or dtype is None or not are_fit(matrices, x) else (matrices, dtype)
 
     def attempt(self, module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor | None:
-        found = None if args or kwargs else self.matrices_for(module, x)
-        if found is None:
+        if args or kwargs:
             return None
+        found = self.matrices_for(module, x)
+        if found is None:
+            return self._around_projections(module._modules, x)
         matrices, dtype = found
         return mlp(x if x.dtype is dtype else x.to(dtype), matrices)
+
+    @staticmethod
+    def _around_projections(parts: Any, x: Tensor) -> Tensor | None:
+        """In training, and where a projection is wrapped, only the activation is fused."""
+        if torch.compiler.is_compiling() or product_dtype(x) is None:
+            return None
+        if not (parts.keys() == _PARTS and is_silu(parts["act_fn"])):
+            return None
+        gate, up = parts["gate_proj"](x), parts["up_proj"](x)
+        fits = product_dtype(gate, up) and gate.dtype is up.dtype and gate.shape == up.shape
+        hidden = gated_silu(gate, up) if fits and 2 <= up.ndim <= 4 else parts["act_fn"](gate) * up
+        return parts["down_proj"](hidden)

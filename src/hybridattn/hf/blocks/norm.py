@@ -7,7 +7,8 @@ from torch import Tensor
 
 from hybridattn.hf.allowed import words
 from hybridattn.hf.blocks import probes
-from hybridattn.hf.blocks.block import Block, inference_dtype
+from hybridattn.hf.blocks.block import Block
+from hybridattn.ops.linear.api import product_dtype
 from hybridattn.ops.rms_norm.api import Norm, rms_norm
 
 _EPSILONS = words("eps variance_epsilon")
@@ -46,7 +47,7 @@ class RmsNorm(Block):
         weight = module._parameters.get("weight")
         if weight is None or torch.compiler.is_compiling() or weight.dtype is not x.dtype:
             return None
-        if inference_dtype(x, weight) is None or not 2 <= x.ndim <= 4 or x.shape[-1:] != weight.shape:
+        if product_dtype(x, weight) is None or not 2 <= x.ndim <= 4 or x.shape[-1:] != weight.shape:
             return None
         return Norm(weight, self.offset, module.__dict__[self.eps_name])
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from hybridattn.hf.blocks import probes
 from hybridattn.hf.blocks.block import inference_dtype
 from hybridattn.hf.source import is_stock_code, names_in
+from hybridattn.ops.linear.api import product_dtype
 from hybridattn.ops.rope.api import rotate
 
 
@@ -70,7 +71,8 @@ def _are_fit(q: Any, k: Any, cos: Any, sin: Any) -> bool:
         return False
     (batch, _, tokens, width), table = q.shape, cos.shape
     return (
-        inference_dtype(q, k, cos, sin) is not None
+        product_dtype(q, k) is not None
+        and inference_dtype(cos, sin) is not None
         and q.dtype is k.dtype is cos.dtype is sin.dtype
         and k.shape == (batch, k.shape[1], tokens, width)
         and table == sin.shape

@@ -1,9 +1,10 @@
 """Registers kernels as `torch.ops.hybridattn.*`, and routes each call to a back end."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, lru_cache, wraps
 from importlib import import_module
+from itertools import compress
 from operator import attrgetter
 from threading import get_ident
 from typing import Any, Generic, Literal, NoReturn, TypeVar, cast
@@ -82,12 +83,17 @@ def _launcher(module: str, name: str) -> Callable[..., Any]:
 
 
 def _are_plain(tensors: list[Any]) -> bool:
-    """Whether the dispatcher and autograd would do nothing but pass these on. They share one device."""
+    """Whether the dispatcher would do nothing but pass these on. They share one device."""
     return _PLAIN_TENSORS.issuperset(map(type, tensors)) and not (
         tensors[0].is_meta
         or any(map(Tensor.is_neg, tensors))
-        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
+        or (torch._C._current_graph_task_id() >= 0 and any(map(_is_symbolic_gradient, tensors)))
     )
+
+
+def _is_symbolic_gradient(tensor: Tensor) -> bool:
+    """A backward pass may carry a batch of gradients as one tensor, or zeros that have no memory."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or tensor._is_zerotensor()
 
 
 class Operator(Generic[Call, Results]):
@@ -101,6 +107,8 @@ class Operator(Generic[Call, Results]):
             op, where `torch.compile` does not trace it.
         gradient: takes `(backend, call, results, the results' gradients)`, and returns the gradients of the
             call's leaves by name. `results` is None unless `keeps_results`.
+        forgets: leaves and results that `gradient` does not read. They are not kept, and reach it as None.
+        twice_differentiable: whether the reference stands in for `gradient` under `create_graph`.
         writes: the leaf that is written in place.
     """
 
@@ -115,15 +123,23 @@ class Operator(Generic[Call, Results]):
         check_values: Callable[[Call], None] | None = None,
         gradient: Callable[[Backend, Call, Any, Results], Mapping[str, Tensor | None]] | None = None,
         keeps_results: bool = False,
+        forgets: Collection[str] = (),
+        twice_differentiable: bool = False,
         writes: str | None = None,
     ) -> None:
         self.name = name
         self._call_type, self._results_type = call, cast(Any, results)
         self._module, self._allocate, self._check_values = module, allocate, check_values
         self._gradient, self._keeps_results = gradient, keeps_results
+        self._twice_differentiable = twice_differentiable
         self._launchers: dict[str, Callable[[Call, Results], None]] = {}
         self._fields, self._leaves = records.fields_of(call), list(records.leaves_of(call))
         self._positions = records.by_name(self._leaves)
+        # Counted through the leaves, the back end and the results.
+        names = self._positions | {
+            x: len(self._leaves) + 1 + n for n, x in enumerate(self._results_type._fields)
+        }
+        self._forgotten = [names[name] for name in forgets]
         self._written = None if writes is None else self._leaves[self._positions[writes]]
         self._read_leaves = records.leaf_reader(call)
         if self._written is not None:
@@ -151,7 +167,11 @@ class Operator(Generic[Call, Results]):
         if not is_watched():
             tensors = [x for x in self._read_leaves(call) if type(x) not in _NOT_TENSORS]
             if _are_plain(tensors):  # The dispatcher would cost more than a small decode step.
-                return self._run(backend, call, tensors)
+                if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+                    return self._run(backend, call, tensors)
+                if self._written is None:
+                    leaves = records.flatten(self._fields, call)
+                    return self._as_results(_Direct.apply((self, call, tensors), *leaves, backend))
         args = *records.flatten(self._fields, call), backend
         if self._written is not None:
             return self._as_results(self._write(call, args))
@@ -231,19 +251,24 @@ class Operator(Generic[Call, Results]):
         return _as_returned(stacked), _as_returned((0,) * len(stacked))
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.arguments = [Tensor if isinstance(value, Tensor) else value for value in inputs]
-        tensors = [value for value in inputs if isinstance(value, Tensor)]
-        ctx.save_for_backward(*tensors, *(self._as_results(output) if self._keeps_results else ()))
+        values = [*inputs, *(self._as_results(output) if self._keeps_results else ())]
+        for position in self._forgotten:
+            values[position] = None
+        ctx.values = [Tensor if isinstance(value, Tensor) else value for value in values]
+        ctx.save_for_backward(*[value for value in values if isinstance(value, Tensor)])
 
     def _backward(self, ctx: Any, *result_gradients: Tensor) -> tuple[Tensor | None, ...]:
         if self._gradient is None:
             raise RuntimeError(f"hybridattn ops have no second derivative (reached {self.name})")
-        saved = iter(ctx.saved_tensors)
-        *args, backend = (next(saved) if value is Tensor else value for value in ctx.arguments)
+        saved, count = iter(ctx.saved_tensors), len(self._leaves)
+        values = [next(saved) if value is Tensor else value for value in ctx.values]
+        args, backend = values[:count], values[count]
         call = records.rebuild(self._call_type, iter(args))
-        results = self._as_results(saved) if self._keeps_results else None
-        gradients: list[Tensor | None] = [None] * len(ctx.arguments)
+        results = self._as_results(values[count + 1 :]) if self._keeps_results else None
+        gradients: list[Tensor | None] = [None] * (count + 1)
         needed = ctx.needs_input_grad[-len(gradients) :]
+        if self._twice_differentiable and torch.is_grad_enabled():
+            return self._differentiate_reference([*args, backend], needed, result_gradients)
         for name, gradient in self._gradient(
             backend, call, results, self._as_results(result_gradients)
         ).items():
@@ -251,9 +276,35 @@ class Operator(Generic[Call, Results]):
                 gradients[self._positions[name]] = gradient
         return tuple(gradients)
 
+    def _differentiate_reference(
+        self, args: list[Any], needed: Sequence[bool], result_gradients: Sequence[Tensor]
+    ) -> tuple[Tensor | None, ...]:
+        # One argument may have been computed from another. As views, each gets only its own gradient.
+        args = [x.view_as(x) if wanted else x for x, wanted in zip(args, needed)]
+        results = self._run_reference(records.rebuild(self._call_type, iter(args)))
+        outputs, seeds = zip(*[pair for pair in zip(results, result_gradients) if pair[0].requires_grad])
+        sources = list(compress(args, needed))
+        found = iter(torch.autograd.grad(outputs, sources, seeds, create_graph=True))
+        return tuple(next(found) if wanted else None for wanted in needed)
+
 
 def _as_returned(results: tuple[Any, ...]) -> Any:
     return tuple(results) if len(results) > 1 else results[0] if results else None
+
+
+class _Direct(torch.autograd.Function):
+    """An op's gradient in a plain eager call, without the dispatcher's layers of Python."""
+
+    @staticmethod
+    def forward(ctx: Any, launch: tuple[Operator[Any, Any], Any, list[Tensor]], *args: Any) -> Any:
+        ctx.operator, call, tensors = launch
+        returned = _as_returned(ctx.operator._run(args[-1], call, tensors))
+        ctx.operator._save(ctx, args, returned)
+        return returned
+
+    @staticmethod
+    def backward(ctx: Any, *result_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.operator._backward(ctx, *result_gradients)
 
 
 class _Transformed(torch.autograd.Function):

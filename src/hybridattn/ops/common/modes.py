@@ -18,7 +18,6 @@ def is_watched() -> bool:
         or forward_ad._current_level >= 0
         or _C._is_tracing()
         or _C._autograd._profiler_enabled()
-        or _C._current_graph_task_id() >= 0  # A backward pass may carry a batch of gradients.
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from hybridattn.backends.cpu.launch import Kernel
 from hybridattn.backends.cpu.pages import prefer_huge_pages
 from hybridattn.ops.feed_forward.api import ExpertsCall, MlpCall, Results
-from hybridattn.ops.rms_norm.api import Norm
+from hybridattn.ops.rms_norm.cpu import NORM_FIELDS
 
 
 class _Totals(NamedTuple):
@@ -16,9 +16,8 @@ class _Totals(NamedTuple):
 
 
 _NAME = "hybridattn.ops.feed_forward.cpu_kernel:forward"
-_NORM = {f"norm_{name}": name for name in Norm._fields}
-_MLP = Kernel(_NAME, MlpCall, Results, renamed=_NORM, absent=("shares", "experts", "totals"))
-_EXPERTS = Kernel(_NAME, ExpertsCall, Results, _Totals, absent=("branch", *_NORM))
+_MLP = Kernel(_NAME, MlpCall, Results, renamed=NORM_FIELDS, absent=("shares", "experts", "totals"))
+_EXPERTS = Kernel(_NAME, ExpertsCall, Results, _Totals, absent=("branch", *NORM_FIELDS))
 
 
 def mlp(call: MlpCall, results: Results) -> None:

@@ -28,8 +28,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     dtype = product_dtype(x, weight) if bias is None else product_dtype(x, weight, bias)
     if dtype is None or weight.ndim != 2 or not _fit(x, weight, bias) or not suits_size(x):
         return F.linear(x, weight, bias)
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad) and not _trains_faster(dtype):
-        return F.linear(x, weight, bias)
     x = x if x.dtype is dtype else x.to(dtype)
     if x.ndim <= 3:
         return _LINEAR("cpu", Call(x, weight, bias)).out
@@ -75,11 +73,6 @@ def suits_size(x: Tensor) -> bool:
     return _TAKES_ANY_SIZE or (not torch.compiler.is_compiling() and x.shape[:-1].numel() <= _FEW_TOKENS)
 
 
-def _trains_faster(dtype: torch.dtype) -> bool:
-    """PyTorch's bfloat16 dot products nearly match the kernel's, and its autograd costs less."""
-    return dtype is not torch.bfloat16 or not _HAS_BFLOAT16_MATMUL
-
-
 def _fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     shape = weight.shape
     return x.ndim > 1 and x.shape[-1] == shape[-1] > 0 and (bias is None or bias.shape == shape[:1])
@@ -101,6 +94,13 @@ def multiply(x: Tensor, weight: Tensor) -> Tensor:
     return _LINEAR("cpu", Call(x, weight, None)).out
 
 
+def _sum_over_tokens(grad: Tensor, x: Tensor) -> Tensor:
+    """`grad.T @ x`. The kernel needs a transposed copy, which PyTorch's bfloat16 dot products do not."""
+    if grad.dtype is torch.bfloat16 and _HAS_BFLOAT16_MATMUL:
+        return grad.T @ x
+    return multiply(grad.T.contiguous(), x.T)
+
+
 def _gradient(_: Backend, call: Call, _results: None, grads: Results) -> dict[str, Tensor]:
     """Both products are projections themselves, so they have gradients of their own."""
     x, weight, bias, grad = *call, grads.out
@@ -108,7 +108,7 @@ def _gradient(_: Backend, call: Call, _results: None, grads: Results) -> dict[st
     if x.requires_grad:
         found["x"] = multiply(grad, weight.mT)
     if weight.requires_grad and weight.ndim == 2:
-        found["weight"] = multiply(grad.flatten(0, -2).T.contiguous(), x.flatten(0, -2).T)
+        found["weight"] = _sum_over_tokens(grad.flatten(0, -2), x.flatten(0, -2))
     elif weight.requires_grad:
         by_output = grad.flatten(0, 1).permute(2, 1, 0).contiguous()  # [O,H,tokens]
         found["weight"] = multiply(by_output[None], x.flatten(0, 1).permute(1, 2, 0))[0].transpose(0, 1)

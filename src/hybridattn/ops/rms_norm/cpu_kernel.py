@@ -2,13 +2,35 @@
 
 import math
 
-from hybridattn.backends.cpu.language import Floats, Record, record, step
+from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
+from hybridattn.backends.cpu.team import (
+    Worker,
+    claim,
+    has_memory,
+    kernel,
+    new_floats,
+    next_phase,
+    shared_bytes,
+    spread_stride,
+)
 from hybridattn.backends.cpu.tensors import Tensor, count_rows, nth_row, read_row, row_of, write_row
-from hybridattn.backends.cpu.vectors import ceil_div, dot, load, store
+from hybridattn.backends.cpu.vectors import (
+    add_scaled,
+    ceil_div,
+    dot,
+    fill,
+    floats_at,
+    fma,
+    lane_sum,
+    load,
+    matrix,
+    splat,
+    store,
+)
 
 _ITEM_NUMBERS = 1 << 14
+_STRIPES_PER_WORKER = 2
 
 
 @record
@@ -26,6 +48,15 @@ class Job(Normed):
     out: Tensor
 
 
+@record
+class BackwardJob(Normed):
+    x: Tensor
+    grad_out: Tensor
+    trains_weight: bool
+    grad_x: Tensor
+    grad_weight: Tensor
+
+
 @step
 def read_scales(job: Normed, scales: Floats) -> None:
     read_row(scales, row_of(job.norm_weight), job.norm_weight.width)
@@ -33,11 +64,16 @@ def read_scales(job: Normed, scales: Floats) -> None:
         store(scales + at, load(scales + at) + job.norm_offset)
 
 
+@inline
+def _inverse_rms(job: Normed, row: Floats) -> float:
+    width = job.norm_weight.width
+    return 1.0 / math.sqrt(dot(row, row, width) / width + job.norm_eps)
+
+
 @step
 def normalise(job: Normed, row: Floats, scales: Floats) -> None:
-    width = job.norm_weight.width
-    factor = 1.0 / math.sqrt(dot(row, row, width) / width + job.norm_eps)
-    for at in range(0, width, LANES):
+    factor = _inverse_rms(job, row)
+    for at in range(0, job.norm_weight.width, LANES):
         store(row + at, load(row + at) * factor * load(scales + at))
 
 
@@ -54,3 +90,45 @@ def forward(job: Job, worker: Worker) -> None:
             read_row(row, nth_row(job.x, index), width)
             normalise(job, row, scales)
             write_row(nth_row(job.out, index), row, width)
+
+
+@step
+def _differentiate(job: BackwardJob, grad: Floats, row: Floats, scales: Floats, weight_sums: Floats) -> None:
+    """Turns the gradient of a row's result into that of the row, and adds its term to the weight's."""
+    width, factor, overlap = job.x.width, _inverse_rms(job, row), splat(0.0)
+    for at in range(0, width, LANES):
+        unit, incoming = load(row + at) * factor, load(grad + at)
+        if job.trains_weight:
+            store(weight_sums + at, fma(incoming, unit, load(weight_sums + at)))
+        scaled = incoming * load(scales + at)
+        overlap = fma(scaled, unit, overlap)
+        store(row + at, unit)
+        store(grad + at, scaled)
+    along = splat(-lane_sum(overlap) / width)
+    for at in range(0, width, LANES):
+        store(grad + at, fma(load(row + at), along, load(grad + at)) * factor)
+
+
+@kernel
+def backward(job: BackwardJob, worker: Worker) -> None:
+    """A work item is a stripe of rows with its own sums for the weight, which are added in a fixed order."""
+    rows, width, stripes = count_rows(job.x), job.x.width, _STRIPES_PER_WORKER * worker.size
+    row, grad, scales = new_floats(worker, width), new_floats(worker, width), new_floats(worker, width)
+    stride = spread_stride(width)
+    sums = matrix(floats_at(shared_bytes(worker, 4 * stripes * stride)), stride)
+    if not has_memory(worker):
+        return
+    read_scales(job, scales)
+    for stripe in claim(worker, stripes):
+        fill(sums[stripe], 0.0, width)
+        for index in range(stripe * rows // stripes, (stripe + 1) * rows // stripes):
+            read_row(row, nth_row(job.x, index), width)
+            read_row(grad, nth_row(job.grad_out, index), width)
+            _differentiate(job, grad, row, scales, sums[stripe])
+            write_row(nth_row(job.grad_x, index), grad, width)
+    if job.trains_weight:
+        next_phase(worker)
+        if worker.rank == 0:
+            for stripe in range(1, stripes):
+                add_scaled(sums[0], sums[stripe], 1.0, width)
+            write_row(row_of(job.grad_weight), sums[0], width)

@@ -1,6 +1,6 @@
 """The rotary embedding on the CPU. A work item is a run of tokens, with all their heads."""
 
-from hybridattn.backends.cpu.language import Matrix, Record, record, step
+from hybridattn.backends.cpu.language import Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
 from hybridattn.backends.cpu.tensors import Row, Tensor, read_row, row_of, write_row
@@ -16,25 +16,34 @@ class Job(Record):
     cos: Tensor
     sin: Tensor
     interleaved: bool
+    transposed: bool
     rotated_q: Tensor
     rotated_k: Tensor
+
+
+@inline
+def _halves(row: Row, half: int, interleaved: bool) -> tuple[Row, Row]:
+    pitch, gap = (2 * row.step, row.step) if interleaved else (row.step, half * row.step)
+    return Row(row.address, row.dtype, pitch), Row(row.address + gap, row.dtype, pitch)
 
 
 @step
 def _rotate_heads(job: Job, out: Tensor, x: Tensor, b: int, t: int, angles: Matrix, spare: Matrix) -> None:
     """`angles` holds the cosines of the two halves, and then their sines."""
-    half, kept = job.cos.width // 2, x.width - job.cos.width
-    first, second, pitch = spare[0], spare[1], 2 * x.step if job.interleaved else x.step
+    half, kept, first, second = job.cos.width // 2, x.width - job.cos.width, spare[0], spare[1]
+    sign = -1.0 if job.transposed else 1.0
+    first_sines, second_sines = (angles[3], angles[2]) if job.transposed else (angles[2], angles[3])
     for head in range(x.size1):
-        start = row_of(x, b, head, t).address
-        read_row(first, Row(start, x.dtype, pitch), half)
-        read_row(second, Row(start + (1 if job.interleaved else half) * x.step, x.dtype, pitch), half)
+        sources = _halves(row_of(x, b, head, t), half, job.interleaved and not job.transposed)
+        read_row(first, sources[0], half)
+        read_row(second, sources[1], half)
         for at in range(0, half, LANES):
             real, imaginary = load(first + at), load(second + at)
-            store(first + at, real * load(angles[0] + at) - imaginary * load(angles[2] + at))
-            store(second + at, fma(imaginary, load(angles[1] + at), real * load(angles[3] + at)))
-        write_row(row_of(out, b, head, t), first, half)
-        write_row(row_of(out, b, head, t, half), second, half)
+            store(first + at, real * load(angles[0] + at) - imaginary * sign * load(first_sines + at))
+            store(second + at, fma(imaginary, load(angles[1] + at), real * sign * load(second_sines + at)))
+        results = _halves(row_of(out, b, head, t), half, job.interleaved and job.transposed)
+        write_row(results[0], first, half)
+        write_row(results[1], second, half)
         read_row(first, row_of(x, b, head, t, 2 * half), kept)
         write_row(row_of(out, b, head, t, 2 * half), first, kept)
 

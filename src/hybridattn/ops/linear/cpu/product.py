@@ -1,6 +1,6 @@
 """The product of a group of tokens with a block of a weight's outputs, summed in float32."""
 
-from hybridattn.backends.cpu.formats import round_to_pairs
+from hybridattn.backends.cpu.formats import load_pairs, round_to_pairs
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.matmul import ADD, STORE, matmul, matmul_t, paired_matmul, paired_matmul_t
 from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_bytes, queue_rows, start_prefetch
@@ -70,7 +70,14 @@ def _stage_columns(space: Space, weights: Weights, first: int, count: int, paire
         for i in range(count):
             read_row(staged[i], weight_column(weights, first + i), weights.outputs)
         return staged
-    for i in range(0, count, 2):
+    # Dense bfloat16 columns are interleaved as they are. Others pass through float32.
+    direct = count & -2 if weights.dtype == BFLOAT16 and weights.stride == 2 else 0
+    direct = direct if weights.outputs % LANES == 0 else 0
+    for i in range(0, direct, 2):
+        column, pairs = weight_column(weights, first + i).address, staged[i >> 1]
+        for at in range(0, weights.outputs, LANES):
+            store(pairs + at, load_pairs(column + 2 * at, column + weights.step + 2 * at))
+    for i in range(direct, count, 2):
         read_row(even, weight_column(weights, first + i), weights.outputs)
         if i + 1 < count:
             read_row(odd, weight_column(weights, first + i + 1), weights.outputs)

@@ -1,0 +1,22 @@
+"""Launches the CPU kernel of the low-rank update, which serves both passes."""
+
+from hybridattn.backends.cpu.launch import Kernel
+from hybridattn.ops.low_rank.api import BackwardCall, Call, Gradients, Results
+
+_NAME = "hybridattn.ops.low_rank.cpu_kernel:update"
+_FORWARD = Kernel(_NAME, Call, Results, renamed={"source": "x"}, absent=("forward_x", "grad_down", "grad_up"))
+_BACKWARD = Kernel(
+    _NAME,
+    BackwardCall,
+    Gradients,
+    renamed={"source": "grad_out", "out": "grad_x", "forward_x": "x"},
+    absent=("base",),
+)
+
+
+def add_low_rank(call: Call, results: Results) -> None:
+    _FORWARD(call, results, size=call.x.numel() + call.base.numel())
+
+
+def add_low_rank_backward(call: BackwardCall, gradients: Gradients) -> None:
+    _BACKWARD(call, gradients, size=call.x.numel() + call.grad_out.numel())

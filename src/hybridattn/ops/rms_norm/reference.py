@@ -1,0 +1,11 @@
+"""The RMS norm in plain PyTorch, for second derivatives."""
+
+import torch
+from torch import Tensor
+
+from hybridattn.ops.rms_norm.api import Call
+
+
+def rms_norm(call: Call) -> Tensor:
+    x, (weight, offset, eps) = call
+    return torch.rms_norm(x.double(), weight.shape, weight.double() + offset, eps).to(x.dtype)
