@@ -22,6 +22,9 @@ from support import (
 )
 
 import hybridattn
+from hybridattn.ops.attention.cpu import partition
+from hybridattn.ops.attention.records import Attention
+from hybridattn.ops.rows.records import Keys, Layout, Queries, Selection, Visibility
 
 pytestmark = pytest.mark.interpret(style=["padded"])
 each_op = pytest.mark.parametrize("name", ATTENTION_MAKERS)
@@ -94,6 +97,30 @@ def test_every_query_selects_the_same_few_keys(kernels):
     inputs = sparse_inputs((1, kernels.size(300, 20)), [400], 8)
     inputs["indices"][:] = ints([3, 3, 0, 7, 3, -1, 0, 9])
     kernels.check_gradients("sparse_mla", inputs)
+
+
+@each_op
+@pytest.mark.parametrize(("stripes", "shards"), [(3, 1), (1, 3)])
+@pytest.mark.parametrize("option", ATTENTION_OPTIONS)
+def test_any_partition_of_the_cpus_work(cpu_kernels, name, stripes, shards, option, monkeypatch):
+    def choose(call, *sizes):
+        cut = partition.choose_partition(call, *sizes)
+        return cut._replace(stripes=stripes, shards=shards, clears=cut.clears and shards == 1)
+
+    monkeypatch.setattr("hybridattn.ops.attention.cpu.choose_partition", choose)
+    for dtype in (torch.float32, torch.bfloat16):
+        inputs = ATTENTION_MAKERS[name]([3, 4], [450, 6], heads=3, dtype=dtype)
+        cpu_kernels.check_gradients(name, {**inputs, **attention_options(option)})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "key_heads", "keys"), [(1, 20, 1, 5000), (2048, 10, 2, 2048), (1500, 1, 1, 1500)]
+)
+def test_sixteen_cores_find_work_in_one_sequence(tokens, heads, key_heads, keys):
+    q, k = torch.empty(1, tokens, heads, 256), torch.empty(1, keys, key_heads, 256)
+    call = Attention(Queries(q), Keys(k, None, k), Layout(), Visibility(), Selection(), None, 1.0, 256)
+    cut = partition.choose_partition(call, q.nbytes, 2 * k.nbytes, 16)
+    assert key_heads * cut.stripes * cut.shards >= 12
 
 
 def test_queries_get_gradients_over_fp8_rows(kernels):

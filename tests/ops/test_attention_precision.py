@@ -142,6 +142,13 @@ def test_short_gradients_of_values_with_a_large_mean(kernels, dtype, sinks):
     kernels.check_gradients("attention", inputs, through=[0])
 
 
+def test_bfloat16_gradients_of_keys_with_a_large_mean(cpu_kernels):
+    """The mean cancels out of a query's gradient only if the logits' gradients still sum to zero."""
+    inputs = attention_inputs((1, 40), [200], dtype=torch.bfloat16)
+    keys = map_tensors(lambda k: k + 30, inputs["k"])
+    cpu_kernels.check_gradients("attention", {**inputs, "k": keys}, through=[0])
+
+
 def test_gradients_of_sharp_attention(kernels, dtype):
     inputs = mla_inputs((1, 2), [50], heads=2, dtype=dtype)
     for _ in range(kernels.size(20, 2)):
@@ -158,8 +165,9 @@ def test_values_near_the_ends_of_the_range(cpu_kernels, dtype, tokens, size):
 
 
 def test_small_values_in_gradients_and_merges(cpu_kernels):
-    inputs = attention_inputs((1, 20), [100])
-    cpu_kernels.check_gradients("attention", {**inputs, "v": inputs["v"] * 1e-35}, through=[0])
+    for dtype in (torch.float32, torch.bfloat16):
+        inputs = attention_inputs((1, 20), [100], dtype=dtype)
+        cpu_kernels.check_gradients("attention", {**inputs, "v": inputs["v"] * 1e-35}, through=[0])
     parts = {"outputs": 1e-37 * torch.randn(3, 5, 2, 16), "lses": 3 * torch.randn(3, 5, 2)}
     cpu_kernels.check("merge_attention", parts)
 

@@ -36,12 +36,13 @@ def _allocate(call: Attention) -> Attended:
 
 
 def _allocate_gradients(call: AttentionBackward) -> AttentionGradients:
-    """Queries' gradients are written. Those of keys and values are added to, so they are float32 zeros."""
+    """Queries' gradients are written. Those of keys and values are added to, so they are float32."""
     lse, queries, recent = call.lse, call.forward.queries, call.forward.recent
     keys = *call.forward.keys, *((None, None) if recent is None else (recent.main, recent.rope))
+    new_sums = lse.new_zeros if call.zeroed else lse.new_empty
     return AttentionGradients(
         *(lse.new_empty(0) if x is None else x.new_empty(*x.shape) for x in queries),
-        *(lse.new_zeros(0 if x is None or x.dtype is torch.uint8 else x.shape) for x in keys),
+        *(new_sums(0 if x is None or x.dtype is torch.uint8 else x.shape) for x in keys),
     )
 
 
@@ -65,8 +66,9 @@ def _gradient(
         grad_out = grad_out * torch.sigmoid(lead)[..., None]
     # Kernels subtract delta from products with the rounded gradient, so it is taken from the rounded one too.
     grad_out = grad_out.to(dtype)
-    delta = (grad_out * out.float()).sum(-1)
-    found = _BACKWARD(backend, AttentionBackward(call, lse, grad_out, delta, grads.lse))
+    on_gpu = backend == "triton"
+    delta = (grad_out * out.float()).sum(-1) if on_gpu else lse.new_empty(0)
+    found = _BACKWARD(backend, AttentionBackward(call, lse, grad_out, out, delta, grads.lse, zeroed=on_gpu))
     return {
         "queries_main": found.grad_q,
         "queries_rope": found.grad_q_rope,

@@ -44,12 +44,14 @@ class AttentionBackward(NamedTuple):
     forward: Attention
     lse: Tensor
     grad_out: Tensor  # in the queries' dtype, times the share of the softmax that the sink leaves
-    delta: Tensor  # float32 [B,T,H]: grad_out . out
+    out: Tensor
+    delta: Tensor  # float32 [B,T,H]: grad_out . out. It is empty for the CPU's kernel, which works it out.
     grad_lse: Tensor
+    zeroed: bool  # Whether the sums start as zeros. The CPU's launcher clears them itself.
 
 
 class AttentionGradients(NamedTuple):
-    """Each is empty if its input is absent or FP8. Those of keys and values start as float32 zeros."""
+    """Each is empty if its input is absent or FP8. Those of keys and values are float32 sums."""
 
     grad_q: Tensor
     grad_q_rope: Tensor

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel, thread_count
+from hybridattn.ops.attention.cpu.partition import Partition, choose_partition
 from hybridattn.ops.attention.records import (
     Attended,
     Attention,
@@ -16,20 +17,17 @@ from hybridattn.ops.attention.records import (
 from hybridattn.ops.rows.cpu import job_size, operand_fields
 from hybridattn.ops.rows.records import Recent
 
-_STRIPE_BYTES = 1 << 30
 
-
-class _Striped(NamedTuple):
+class _Sums(NamedTuple):
     """Where the kernel sums gradients, with None for those that are not wanted."""
 
-    grad_q: Tensor
-    grad_q_rope: Tensor
+    grad_q: Tensor | None
+    grad_q_rope: Tensor | None
     grad_k: Tensor | None
     grad_k_rope: Tensor | None
     grad_v: Tensor | None
     grad_recent: Tensor | None
     grad_recent_rope: Tensor | None
-    stripes: int
 
 
 _FORWARD = Kernel(
@@ -43,9 +41,10 @@ _FORWARD = Kernel(
 _BACKWARD = Kernel(
     "hybridattn.ops.attention.cpu.backward:backward",
     AttentionBackward,
-    _Striped,
+    _Sums,
+    Partition,
     absent=["nothing"],
-    unused=["float32_out"],
+    unused=["float32_out", "delta", "zeroed"],
     renamed=operand_fields("forward_")
     | {f"recent_{name}": f"forward_recent_{name}" for name in Recent._fields},
 )
@@ -66,20 +65,27 @@ def _dense_rows(rows: Any) -> Any:
 
 
 def attend_backward(call: AttentionBackward, gradients: AttentionGradients) -> None:
-    """Workers never add to the same row. Each takes a *stripe* of one key head's tiles, with its own sums."""
-    q, key_heads = call.forward.queries.main, call.forward.keys.main.shape[2]
-    totals = gradients[2:]
-    affordable = _STRIPE_BYTES // (sum(total.nbytes for total in totals) + 1)
-    stripes = max(1, min(-(-thread_count() // key_heads), affordable, q.shape[0] * q.shape[1]))
-
-    def striped(total: Tensor, copies: int) -> Tensor | None:
-        if not total.numel():
-            return None
-        return total if copies == 1 else total.new_zeros(copies * len(total), *total.shape[1:])
-
+    forward, numbers = call.forward, [total.numel() for total in gradients]
+    cut = choose_partition(forward, 4 * sum(numbers[:2]), 4 * sum(numbers[2:]), thread_count())
     # All key heads add to the same rope rows.
-    parts = [striped(x, stripes * n) for x, n in zip(totals, (1, key_heads, 1, 1, 1))]
-    _BACKWARD(call, _Striped._make((gradients.grad_q, gradients.grad_q_rope, *parts, stripes)))
-    for total, part in zip(totals, parts):
+    copies = *[cut.shards] * 2, cut.stripes, cut.stripes * forward.keys.main.shape[2], *[cut.stripes] * 3
+    sums = _Sums._make(map(_with_copies, gradients, copies))
+    for part in () if cut.clears else sums[2:]:
+        if part is not None:
+            part.zero_()
+    _BACKWARD(call, sums, cut)
+    for total, part in zip(gradients, sums):
         if part is not None and part is not total:
-            torch.sum(part.view(-1, *total.shape), 0, out=total)
+            parts = part.view(-1, *total.shape)
+            if total.dtype is part.dtype:
+                torch.sum(parts, 0, out=total)
+            else:
+                total.copy_(parts.sum(0))
+
+
+def _with_copies(total: Tensor, copies: int) -> Tensor | None:
+    if not total.numel():
+        return None
+    if copies == 1:
+        return total
+    return total.new_empty(copies * total.shape[0], *total.shape[1:], dtype=torch.float32)

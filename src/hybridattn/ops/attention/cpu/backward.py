@@ -1,124 +1,92 @@
 """Attention's gradient on the CPU. It walks the forward kernel's tiles, and recomputes the weights.
 
-With P the weights and dS = scale P (grad_out . v - delta):  dq = dS k,  dk = dS^T q,  dv = P^T grad_out.
+The weights follow from the saved LSE, and delta from the saved output. Where logits are large, both are too
+coarse: the LSE has lost digits, and large queries magnify what is left of a difference that should cancel.
+Such rows are *remeasured* in a first walk, with the very arithmetic that the second walk uses. So are rows
+whose keys share a large mean, which magnifies what the forward pass's bfloat16 weights left in the output.
 
-P follows from the saved LSE, and delta from the saved output. Where logits are large, both are too coarse:
-the LSE has lost digits, and large queries magnify what is left of a difference that should cancel. Such rows
-are *remeasured* in a first walk, with the very arithmetic that the second walk uses.
+`gradient_block.py` has the formulas, and `partition.py` says how the work is shared out.
 """
 
 import math
 
-from hybridattn.backends.cpu.language import Floats, Matrix, inline, record, step
+from hybridattn.backends.cpu.formats import round_to_pairs
+from hybridattn.backends.cpu.language import Matrix, inline, step
 from hybridattn.backends.cpu.maths import LOG2_E, exp2
-from hybridattn.backends.cpu.matmul import ADD, STORE, gathered, matmul, matmul_t_gathered
-from hybridattn.backends.cpu.prefetch import queue_row, start_prefetch
-from hybridattn.backends.cpu.target import LANES, PANEL
-from hybridattn.backends.cpu.team import (
-    Worker,
-    claim,
-    flush_denormals,
-    has_memory,
-    kernel,
-    new_floats,
-    new_matrix,
-    new_record,
+from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_rows, start_prefetch
+from hybridattn.backends.cpu.target import LANES
+from hybridattn.backends.cpu.team import Worker, claim, flush_denormals, has_memory, kernel
+from hybridattn.backends.cpu.tensors import (
+    Row,
+    Tensor,
+    float_at,
+    prefetch_row,
+    read_row,
+    row_of,
+    view_row,
+    write_row,
 )
-from hybridattn.backends.cpu.tensors import Row, Tensor, float_at, read_row, row_of, write_row
 from hybridattn.backends.cpu.vectors import (
     add_scaled,
     corner,
+    dot,
     fill,
     floats_at,
     fma,
-    if_less,
     load,
     splat,
     store,
     whole_vectors,
 )
-from hybridattn.ops.attention.cpu.job import AttentionJob, full_tile_rows, over_recent, plan_tiles
-from hybridattn.ops.attention.cpu.online import NO_SCORE, base_2_rate, mask_unseen, raise_maxima
-from hybridattn.ops.rows.cpu.job import key_head_count
-from hybridattn.ops.rows.cpu.keys import page_and_row, queue_keys, seen_by_rows
-from hybridattn.ops.rows.cpu.schedule import Plan, list_tiles
-from hybridattn.ops.rows.cpu.scores import multiply_rows, score_keys
-from hybridattn.ops.rows.cpu.sinks import share_of_keys
-from hybridattn.ops.rows.cpu.staging import pack_queries, pack_rows, panel_of, stage_keys, stage_values
-from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of, select_sequence
-from hybridattn.ops.rows.cpu.walk import (
-    Walk,
-    enter_tile,
-    next_block,
-    next_cohort,
-    set_up_walk,
-    start_whole_walk,
+from hybridattn.ops.attention.cpu.gradient_block import differentiate_block, multiply_strip, stage_block
+from hybridattn.ops.attention.cpu.gradient_work import (
+    Job,
+    Work,
+    gradient_rows,
+    new_work,
+    next_own_block,
+    pair_of,
+    start_own_walk,
 )
+from hybridattn.ops.attention.cpu.job import full_tile_rows, plan_tiles
+from hybridattn.ops.attention.cpu.online import NO_SCORE, base_2_rate, raise_maxima
+from hybridattn.ops.attention.cpu.partition import FEWEST_ROWS
+from hybridattn.ops.common.cpu_tokens import Span, longest_sequence, sequence_count, span_of
+from hybridattn.ops.rows.cpu.job import group_size, key_head_count
+from hybridattn.ops.rows.cpu.keys import queue_keys
+from hybridattn.ops.rows.cpu.schedule import Plan, list_tiles
+from hybridattn.ops.rows.cpu.sinks import share_of_keys
+from hybridattn.ops.rows.cpu.staging import pack_queries, pack_rows, panel_of
+from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of, select_sequence
+from hybridattn.ops.rows.cpu.walk import enter_tile, next_block, next_cohort, start_whole_walk
 
 _MOST_ROWS = 256  # of a tile, all of whose weights for a block of keys are held at once
 _LARGE_LSE = 32.0  # Up to here, a float32 LSE moves a weight by 2e-6 at most.
-# Weights below 2 to this power count as 0. Their products would be denormal, which some CPUs are slow on.
-_FAINTEST = -80.0
-
-
-@record
-class Job(AttentionJob):
-    grad_out: Tensor
-    delta: Tensor
-    grad_lse: Tensor
-    grad_q: Tensor
-    grad_q_rope: Tensor
-    # The first axis holds a copy for every stripe, and in the rope's for every key head too.
-    grad_k: Tensor
-    grad_k_rope: Tensor
-    grad_v: Tensor
-    grad_recent: Tensor
-    grad_recent_rope: Tensor
-    stripes: int
-
-
-@record
-class Work(Walk):
-    recent: Job  # from `over_recent`
-    stripe: int
-    rope_column: int  # where the rope half starts in rows that hold both halves
-    # For each of the cohort's rows.
-    queries: Matrix
-    grad_queries: Matrix
-    grad_out: Matrix
-    packed_grad_out: Floats
-    maxima: Floats  # A weight is exp2((score - maximum) * rate + offset).
-    offsets: Floats
-    deltas: Floats
-    # For each of the block's keys.
-    weights: Matrix
-    grad_scores: Matrix
-    grad_keys: Matrix
-    grad_values: Matrix
-
-
-@step
-def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
-    work, rows = Work(new_record(worker)), plan.most_rows
-    set_up_walk(job, worker, work, plan, rows, False)
-    work.rope_column = whole_vectors(job.q.width)
-    width = work.rope_column + job.q_rope.width
-    work.queries, work.grad_queries = new_matrix(worker, rows, width), new_matrix(worker, rows, width)
-    work.grad_out = new_matrix(worker, rows, job.value_dim)
-    work.packed_grad_out = new_floats(worker, whole_vectors(rows) * whole_vectors(job.value_dim))
-    work.maxima, work.offsets = new_floats(worker, rows), new_floats(worker, rows)
-    work.deltas = new_floats(worker, rows)
-    work.weights, work.grad_scores = new_matrix(worker, KEY_BLOCK, rows), new_matrix(worker, KEY_BLOCK, rows)
-    work.grad_keys = new_matrix(worker, KEY_BLOCK, width)
-    work.grad_values = new_matrix(worker, KEY_BLOCK, job.value_dim) if job.v.present else work.grad_keys
-    work.recent = recent = Job(over_recent(job, worker))
-    recent.grad_k, recent.grad_k_rope = job.grad_recent, job.grad_recent_rope
-    return work
+_LARGE_MEAN = 4.0  # times the keys' spread. Each unit moves dq by about 1e-3.
+_SAMPLED_KEYS = 8
+_FAINT_DELTA = 2.0**-60  # Below it, the terms of dk and dv that dot products flush to zero may count.
+_LOOK_AHEAD = 4  # tokens. No hardware prefetcher foresees the rows of a few heads.
 
 
 @inline
 def _needs_remeasuring(lse: float) -> bool:
     return lse != -math.inf and abs(lse) > _LARGE_LSE
+
+
+@step
+def _keys_share_a_mean(job: Job, work: Work) -> bool:
+    """By the last few keys of the first block. The very first key is often unlike the others."""
+    start_whole_walk(job, work)
+    block, key, total = work.upcoming, work.grad_keys[0], work.grad_keys[1]
+    count, squares = min(block.count, _SAMPLED_KEYS), 0.0
+    fill(total, 0.0, work.width)
+    for at in range(block.count - count, block.count):
+        read_row(key, Row(block.mains[at], job.k.dtype, job.k.step), job.q.width)
+        read_row(key + work.rope_column, Row(block.ropes[at], job.k.dtype, job.k_rope.step), job.q_rope.width)
+        add_scaled(total, key, 1.0, work.width)
+        squares += dot(key, key, work.width)
+    shared = dot(total, total, work.width) / max(count, 1)
+    return count > 1 and shared > _LARGE_MEAN * _LARGE_MEAN * (squares - shared)
 
 
 @step
@@ -134,33 +102,26 @@ def _read_cohort(job: Job, work: Work) -> bool:
         read_row(work.queries[row], row_of(job.q, b, token, head), job.q.width)
         read_row(work.queries[row] + work.rope_column, row_of(job.q_rope, b, token, head), job.q_rope.width)
         read_row(work.grad_out[row], row_of(job.grad_out, b, token, head), job.value_dim)
-        fill(work.grad_queries[row], 0.0, work.rope_column + job.q_rope.width)
+        fill(work.grad_queries[row], 0.0, work.width)
         coarse = coarse or _needs_remeasuring(float_at(job.lse, b, token, head))
     return coarse
 
 
 @step
-def _multiply_strip(job: Job, worker: Worker, work: Work, first_row: int, rows: int) -> int:
-    """Puts a strip's masked scores in `weights`, and `grad_out . v` in `grad_scores`. Returns their keys."""
-    cohort, operands = work.cohort, work.operands
-    keys, masked = seen_by_rows(cohort, work.block, first_row, rows)
-    score_keys(worker, operands, cohort, corner(work.weights, 0, first_row), keys, first_row, rows)
-    for row in range(first_row, first_row + rows, PANEL):
-        panel = panel_of(work.packed_grad_out, whole_vectors(job.value_dim), cohort.rows, row)
-        shape = (keys, min(PANEL, first_row + rows - row), job.value_dim)
-        multiply_rows(
-            worker, operands, corner(work.grad_scores, 0, row), operands.values, panel, shape, STORE
-        )
-    for row in range(first_row, first_row + rows, LANES):
-        mask_unseen(corner(work.weights, 0, row), cohort, work.block, keys, row, job.scale, masked)
-    return keys
+def _pair_rows(pairs: Matrix, source: Matrix, rows: int, width: int) -> None:
+    for row in range(rows):
+        if not row & LANES:
+            out = pairs[pair_of(row)]
+            for c in range(0, width, LANES):
+                partner = load(source[row + LANES] + c) if row + LANES < rows else splat(0.0)
+                store(out + c, round_to_pairs(load(source[row] + c), partner))
 
 
 @step
 def _remeasure_strip(job: Job, worker: Worker, work: Work, first_row: int) -> None:
     """An online softmax. `offsets` holds its totals, and `deltas` its weighted sums of `grad_out . v`."""
     rows, rate = min(STRIP, work.cohort.rows - first_row), base_2_rate(job.scale)
-    keys = _multiply_strip(job, worker, work, first_row, rows)
+    keys = multiply_strip(job, worker, work, work.block, first_row, rows)
     for row in range(first_row, first_row + rows, LANES):
         scores, grads = corner(work.weights, 0, row), corner(work.grad_scores, 0, row)
         earlier = load(work.maxima + row)
@@ -174,12 +135,6 @@ def _remeasure_strip(job: Job, worker: Worker, work: Work, first_row: int) -> No
         store(work.maxima + row, maxima)
 
 
-@inline
-def _stage_block(job: Job, work: Work) -> None:
-    stage_keys(job, work.operands, work.cohort, work.block)
-    stage_values(job, work.operands, work.cohort, work.block)
-
-
 @step
 def _remeasure(job: Job, worker: Worker, work: Work) -> None:
     cohort = work.cohort
@@ -187,15 +142,20 @@ def _remeasure(job: Job, worker: Worker, work: Work) -> None:
     while next_block(job, work):
         queue_keys(job, worker, cohort, work.upcoming)
         start_prefetch(worker, work.block.count * cohort.rows * (job.q.width + job.value_dim))
-        _stage_block(job, work)
+        stage_block(job, work, work.block)
         for first_row in range(0, cohort.rows, STRIP):
             _remeasure_strip(job, worker, work, first_row)
 
 
 @step
-def _find_softmax(job: Job, worker: Worker, work: Work, coarse: bool) -> None:
-    """Sets each row's maximum, offset and delta."""
-    cohort = work.cohort
+def _find_softmax(job: Job, worker: Worker, work: Work, coarse: bool) -> float:
+    """Sets each row's maximum, offset and delta. Returns the size of the largest delta."""
+    cohort, largest, every_row = work.cohort, 0.0, False
+    if work.operands.paired:
+        every_row = _keys_share_a_mean(job, work) or (
+            job.recent_main.present and _keys_share_a_mean(work.recent, work)
+        )
+    coarse = coarse or every_row
     fill(work.maxima, NO_SCORE if coarse else 0.0, cohort.rows)
     fill(work.offsets, 0.0, cohort.rows)
     fill(work.deltas, 0.0, cohort.rows)
@@ -205,117 +165,137 @@ def _find_softmax(job: Job, worker: Worker, work: Work, coarse: bool) -> None:
             _remeasure(work.recent, worker, work)
     for row in range(cohort.rows):
         b, token, head = place_of(work.sequence, cohort, row)
-        lse, delta = float_at(job.lse, b, token, head), float_at(job.delta, b, token, head)
-        if _needs_remeasuring(lse):
+        lse = float_at(job.lse, b, token, head)
+        if _needs_remeasuring(lse) or (every_row and lse != -math.inf):
             delta = work.deltas[row] / work.offsets[row] * share_of_keys(job.sinks, head, lse, 0.0)
             work.offsets[row] = -math.log(work.offsets[row]) * LOG2_E
         else:
+            prefetch_row(row_of(job.out, b, token + _LOOK_AHEAD, head), job.value_dim)
+            out = view_row(work.operands.spare, row_of(job.out, b, token, head), job.value_dim)
+            delta = dot(work.grad_out[row], out, job.value_dim)
             work.maxima[row], work.offsets[row] = 0.0, 0.0 if lse == -math.inf else -lse * LOG2_E
-        work.deltas[row] = delta - float_at(job.grad_lse, b, token, head)
+        work.deltas[row], largest = delta - float_at(job.grad_lse, b, token, head), max(largest, abs(delta))
+    for lane in range(cohort.rows, whole_vectors(cohort.rows)):  # These get no weight.
+        work.maxima[lane], work.offsets[lane], work.deltas[lane] = 0.0, -math.inf, 0.0
+    return largest
+
+
+@inline
+def _queue_head(worker: Worker, tensor: Tensor, span: Span, head: int) -> None:
+    count = min(span.end - span.first, KEY_BLOCK)
+    queue_rows(worker, row_of(tensor, span.row, span.first, head), tensor.stride1, count, tensor.width)
 
 
 @step
-def _differentiate_strip(job: Job, worker: Worker, work: Work, first_row: int) -> None:
-    operands, rows, rate = work.operands, min(STRIP, work.cohort.rows - first_row), base_2_rate(job.scale)
-    keys = _multiply_strip(job, worker, work, first_row, rows)
-    for row in range(first_row, first_row + rows, LANES):
-        weights, grads = corner(work.weights, 0, row), corner(work.grad_scores, 0, row)
-        maxima, offsets, deltas = load(work.maxima + row), load(work.offsets + row), load(work.deltas + row)
-        for at in range(keys):
-            power = fma(load(weights[at]) - maxima, splat(rate), offsets)
-            weight = if_less(power, splat(_FAINTEST), splat(0.0), exp2(power))
-            store(weights[at], weight)
-            store(grads[at], weight * job.scale * (load(grads[at]) - deltas))
-        for at in range(keys, work.block.count):
-            fill(weights[at], 0.0, LANES)
-            fill(grads[at], 0.0, LANES)
-    grads, out = corner(work.grad_scores, 0, first_row), corner(work.grad_queries, first_row)
-    matmul_t_gathered(worker, out, grads, gathered(operands.mains), (rows, job.q.width, keys), ADD, out[0])
-    out, shape = corner(out, 0, work.rope_column), (rows, job.q_rope.width, keys)
-    matmul_t_gathered(worker, out, grads, gathered(operands.ropes), shape, ADD, out[0])
-
-
-@step
-def _gradient_rows(job: Job, work: Work, at: int) -> tuple[Row, Row, Row]:
-    page, row = page_and_row(job, work.sequence, work.block.keys[at])
-    key_head, pages = work.cohort.first_key_head, job.k.size0
-    own_page = page + work.stripe * pages
-    rope_page = page + (work.stripe * key_head_count(job) + key_head) * pages
-    return (
-        row_of(job.grad_k, own_page, row, key_head),
-        row_of(job.grad_k_rope, rope_page, row),
-        row_of(job.grad_v, own_page, row, key_head),
-    )
-
-
-@step
-def _add_to(row: Row, source: Floats, count: int) -> None:
-    out = floats_at(row.address)
-    add_scaled(out, source, 1.0, count & -LANES)
-    for c in range(count & -LANES, count):
-        out[c] += source[c]
-
-
-@step
-def _differentiate_block(job: Job, worker: Worker, work: Work) -> None:
-    rows, keys, width = work.cohort.rows, work.block.count, work.rope_column + job.q_rope.width
-    queue_keys(job, worker, work.cohort, work.upcoming)
-    for at in range(keys if job.grad_k.present else 0):
-        main, rope, value = _gradient_rows(job, work, at)
-        queue_row(worker, main, job.grad_k.width)
-        queue_row(worker, rope, job.grad_k_rope.width)
-        queue_row(worker, value, job.grad_v.width)
-    start_prefetch(worker, keys * rows * (3 * width + job.value_dim))
-    _stage_block(job, work)
-    for first_row in range(0, rows, STRIP):
-        _differentiate_strip(job, worker, work, first_row)
-    if not job.grad_k.present:
-        return
-    matmul(worker, work.grad_keys, work.grad_scores, work.queries, (keys, width, rows), STORE, work.deltas)
-    shape, mode = (keys, job.value_dim, rows), STORE if job.v.present else ADD
-    matmul(worker, work.grad_values, work.weights, work.grad_out, shape, mode, work.deltas)
-    for at in range(keys):
-        main, rope, value = _gradient_rows(job, work, at)
-        _add_to(main, work.grad_keys[at], job.grad_k.width)
-        _add_to(rope, work.grad_keys[at] + work.rope_column, job.grad_k_rope.width)
-        _add_to(value, work.grad_values[at], job.grad_v.width)
+def _queue_next_item(job: Job, worker: Worker, work: Work) -> None:
+    """A key head of a short sequence has too little work to hide the wait for its own first rows."""
+    n, key_head = divmod(work.next_item // (job.stripes * job.shards), key_head_count(job))
+    if n < sequence_count(job.q, job.cu_seqlens):
+        queries, keys = span_of(job.q, job.cu_seqlens, n), span_of(job.k, job.cu_seqlens_k, n)
+        for head in range(key_head * group_size(job), (key_head + 1) * group_size(job)):
+            for tensor in (job.q, job.grad_out, job.out, job.grad_q):
+                _queue_head(worker, tensor, queries, head)
+        for tensor in (job.k, job.v, job.grad_k, job.grad_v):
+            _queue_head(worker, tensor, keys, key_head)
 
 
 @step
 def _differentiate_source(job: Job, worker: Worker, work: Work) -> None:
-    start_whole_walk(job, work)
-    while next_block(job, work):
-        _differentiate_block(job, worker, work)
+    start_own_walk(job, work)
+    while next_own_block(job, work):
+        is_short = job.by_sequence and work.own_upcoming.count == 0 and work.sequence.tokens <= KEY_BLOCK
+        if is_short and not job.indices.present:
+            _queue_next_item(job, worker, work)
+        differentiate_block(job, worker, work)
+        finish_prefetch(worker)
 
 
 @step
 def _differentiate_cohort(job: Job, worker: Worker, work: Work) -> None:
-    _find_softmax(job, worker, work, _read_cohort(job, work))
+    rows, largest_delta = work.cohort.rows, _find_softmax(job, worker, work, _read_cohort(job, work))
+    work.sums_in_pairs = work.operands.paired and job.grad_k.present and largest_delta > _FAINT_DELTA
+    if work.sums_in_pairs:
+        _pair_rows(work.query_pairs, work.queries, rows, work.width)
+        _pair_rows(work.grad_out_pairs, work.grad_out, rows, job.value_dim)
     _differentiate_source(job, worker, work)
     if job.recent_main.present:
         _differentiate_source(work.recent, worker, work)
         select_sequence(job, work.sequence, work.sequence.n)
-    for row in range(work.cohort.rows):
+    for row in range(rows):
         (b, token, head), grads = place_of(work.sequence, work.cohort, row), work.grad_queries[row]
+        b += work.shard * job.q.size0
         write_row(row_of(job.grad_q, b, token, head), grads, job.q.width)
         write_row(row_of(job.grad_q_rope, b, token, head), grads + work.rope_column, job.q_rope.width)
 
 
+@step
+def _clear(row: Row, count: int) -> None:
+    out = floats_at(row.address)
+    fill(out, 0.0, count & -LANES)
+    for c in range(count & -LANES, count):
+        out[c] = 0.0
+
+
+@step
+def _clear_gradients(job: Job, work: Work, n: int, key_head: int) -> None:
+    span = span_of(job.k, job.cu_seqlens_k, n)
+    for row in range(span.first, span.end):
+        main, rope, value = gradient_rows(job, work, key_head, span.row, row)
+        _clear(main, job.grad_k.width)
+        _clear(rope, job.grad_k_rope.width)
+        _clear(value, job.grad_v.width)
+
+
+@step
+def _first_tile_of(plan: Plan, n: int) -> int:
+    """The first tile of sequence `n`, or of a later one."""
+    low, high = 0, plan.count
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if plan.tiles[middle].n < n else (low, middle)
+    return low
+
+
+@step
+def _run_item(job: Job, worker: Worker, work: Work, plan: Plan, item: int) -> None:
+    item, work.shard = divmod(item, job.shards)
+    item, work.stripe = divmod(item, job.stripes)
+    n, key_head = divmod(item, key_head_count(job))
+    first, end = (
+        (_first_tile_of(plan, n), _first_tile_of(plan, n + 1)) if job.by_sequence else (0, plan.count)
+    )
+    if job.clears:
+        _clear_gradients(job, work, n, key_head)
+    turn = 0
+    for index in range(first, end):
+        tile = plan.tiles[index]
+        if tile.first_key_head == key_head:
+            # Tiles come from the longest to the shortest, so they are dealt back and forth.
+            if min(turn, 2 * job.stripes - 1 - turn) == work.stripe:
+                enter_tile(job, work, tile)
+                while next_cohort(job, work, tile):
+                    _differentiate_cohort(job, worker, work)
+            turn = (turn + 1) % (2 * job.stripes)
+
+
+@step
+def _tile_rows(job: Job) -> int:
+    """Few enough that every stripe of the longest sequence gets two tiles."""
+    rows, longest = min(full_tile_rows(job), _MOST_ROWS), longest_sequence(job.q, job.cu_seqlens)
+    while job.stripes > 1 and rows > FEWEST_ROWS and longest * group_size(job) < 2 * job.stripes * rows:
+        rows = max(rows // 2, FEWEST_ROWS)
+    return rows
+
+
 @kernel
 def backward(job: Job, worker: Worker) -> None:
-    plan = plan_tiles(job, worker, min(full_tile_rows(job), _MOST_ROWS), False)
-    work = _new_work(job, worker, plan)
+    plan = plan_tiles(job, worker, _tile_rows(job), False)
+    work = new_work(job, worker, plan)
     if not has_memory(worker):
         return
     list_tiles(job, plan, worker.size, full_tile_rows(job), True)
     flush_denormals(False)
-    for item in claim(worker, job.stripes * key_head_count(job)):
-        key_head, work.stripe = divmod(item, job.stripes)
-        turn = -1
-        for index in range(plan.count):
-            tile = plan.tiles[index]
-            turn += tile.first_key_head == key_head
-            if tile.first_key_head == key_head and turn % job.stripes == work.stripe:
-                enter_tile(job, work, tile)
-                while next_cohort(job, work, tile):
-                    _differentiate_cohort(job, worker, work)
+    sequences = sequence_count(job.q, job.cu_seqlens) if job.by_sequence else 1
+    for item in claim(worker, sequences * key_head_count(job) * job.stripes * job.shards):
+        work.next_item = item + worker.size
+        _run_item(job, worker, work, plan, item)
