@@ -84,6 +84,20 @@ def test_normalising_zero_and_tiny_vectors(kernels):
     kernels.check_gradients("kda", {**inputs, "qk_l2norm": True})
 
 
+@pytest.mark.parametrize(("threads", "lengths"), [(2, [9000]), (5, [333]), (4, [700, 0, 20])], ids=str)
+def test_threads_share_one_head(cpu_kernels, threads, lengths):
+    inputs = kda_inputs(lengths, heads=1, key_dim=20, value_dim=12, gate=0.01, state=True)
+    case = (inputs, [torch.randn_like(inputs[name]) for name in ("v", "initial_state")])
+    found, before = [], torch.get_num_threads()
+    try:
+        for count in (1, threads):
+            torch.set_num_threads(count)
+            found.append(gradients(cpu_kernels.kda, *case).values())
+    finally:
+        torch.set_num_threads(before)
+    assert_close(*found)
+
+
 def test_gradient_reaches_across_many_chunks(ops):
     tokens = ops.size(1500, 256)
     inputs = kda_inputs((1, tokens), key_dim=16, value_dim=16, per_head=True)

@@ -1,12 +1,17 @@
-"""The delta rule's gradient on the CPU, in the terms of `chunk.py`.
+"""The delta rule's gradient on the CPU.
 
-A forward pass leaves a checkpoint of each chunk, for a window of chunks at a time, and a reverse pass
-differentiates them. Decay is differentiated one multiplication at a time. The usual difference of two
-cumulative sums would cancel to noise under strong gates.
+A forward pass leaves a checkpoint of each chunk, for a *window* of chunks at a time, and a reverse pass
+differentiates them. That needs the state at the window's start, and the state's gradient at its end.
+
+A work item is one head of one sequence. Where those are too few for the team, each is cut into *segments* of
+windows. Two cheap *sweeps*, which need nothing of each other, first carry the state forward and its gradient
+back. The first segment then takes its windows from last to first, and the others from first to last. So each
+sweep may stop a segment short of its end.
 """
 
+from typing import NamedTuple
+
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.matmul import ADD, RESCALE, STORE, matmul, matmul_t
 from hybridattn.backends.cpu.prefetch import queue_bytes, start_prefetch, touch_pages
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import (
@@ -17,34 +22,27 @@ from hybridattn.backends.cpu.team import (
     new_floats,
     new_matrix,
     new_record,
+    next_phase,
+    shared_bytes,
     spread_stride,
 )
-from hybridattn.backends.cpu.tensors import Tensor, read_row, row_of, set_float, write_row
 from hybridattn.backends.cpu.vectors import (
     LINE,
-    add_scaled,
     address_of,
     ceil_div,
     corner,
-    dot,
     fill,
-    fma,
-    lane_sum,
+    floats_at,
     load,
     matrix,
-    row_sums,
     scale_row,
-    splat,
-    store,
     stream,
-    transpose,
     whole_vectors,
 )
-from hybridattn.ops.common.cpu_tokens import longest_sequence, sequence_count, span_of
+from hybridattn.ops.common.cpu_tokens import Span, longest_sequence, sequence_count, span_of
 from hybridattn.ops.kda.cpu.chunk import (
     CHUNK,
     Chunk,
-    Inputs,
     advance_state,
     new_chunk,
     prepare_chunk,
@@ -57,53 +55,41 @@ from hybridattn.ops.kda.cpu.chunk import (
     solve_updates,
     write_state,
 )
+from hybridattn.ops.kda.cpu.chunk_gradient import (
+    Gradients,
+    Job,
+    differentiate_chunk,
+    new_gradients,
+    retreat_state,
+    through_updates,
+)
 
 _LONGEST_WINDOW = 256  # chunks
 _CHECKPOINT_BYTES = 1 << 28  # for the windows of all workers
+_SHORTEST_SEGMENT = 4  # chunks
+_SWEEP_COST, _WINDOW_COST = 2, 7  # of a chunk, by their multiply-adds and the traffic of checkpoints
 
 
 @record
-class Job(Inputs):
-    grad_q: Tensor
-    grad_k: Tensor
-    grad_v: Tensor
-    grad_g: Tensor
-    grad_beta: Tensor
-    grad_initial_state: Tensor
-    grad_out: Tensor
-    grad_final_state: Tensor
+class Work(Record):
+    chunk: Chunk
+    grad: Gradients
+    checkpoints: Floats
+    segments: int
+    window: int  # chunks
+    most_windows: int  # of a sequence
+    # A [K,V] matrix for each window. With several segments these are shared, and hold every head's.
+    starts: Matrix  # of the state
+    ends: Matrix  # of its gradient
 
 
-@record
-class Gradients(Record):
-    """Gradients of what `Chunk` has by the same name. `chunk.reads` holds those of V - (k r) S and O."""
-
-    state: Matrix
-    updates: Matrix
-    triangles: Matrix  # of -A, and below it of P
-    readers: Matrix
-    carried: Matrix
-    state_decay: Floats  # a vector for each channel, still to be summed
-    beta: Floats  # a vector for each token, still to be summed
-    history: Floats  # for one vector of channels: each token's r_i, and then its c_ij
-    # Products over the state's columns need tokens on the lanes.
-    reads_by_column: Matrix
-    updates_by_column: Matrix
-    by_channel: Matrix
-
-
-@step
-def _new_gradients(job: Job, worker: Worker) -> Gradients:
-    grad, key_dim, value_dim = Gradients(new_record(worker)), job.k.width, job.v.width
-    grad.state, grad.updates = new_matrix(worker, key_dim, value_dim), new_matrix(worker, CHUNK, value_dim)
-    grad.readers, grad.carried = new_matrix(worker, 2 * CHUNK, key_dim), new_matrix(worker, CHUNK, key_dim)
-    grad.triangles = new_matrix(worker, 2 * CHUNK, CHUNK)
-    grad.state_decay = new_floats(worker, whole_vectors(key_dim) * LANES)
-    grad.beta, grad.history = new_floats(worker, CHUNK * LANES), new_floats(worker, CHUNK * CHUNK * LANES)
-    grad.reads_by_column = new_matrix(worker, whole_vectors(value_dim), 3 * CHUNK)
-    grad.updates_by_column = corner(grad.reads_by_column, 0, 2 * CHUNK)
-    grad.by_channel = new_matrix(worker, whole_vectors(key_dim), 2 * CHUNK)
-    return grad
+class Head(NamedTuple):
+    n: int
+    span: Span
+    windows: int
+    per_segment: int
+    starts: Matrix
+    ends: Matrix
 
 
 @step
@@ -166,163 +152,6 @@ def _replay(
 
 
 @step
-def _multiply_lower_t(
-    worker: Worker, chunk: Chunk, out: Matrix, lower: Matrix, right: Matrix, mode: int
-) -> None:
-    """Multiplies by the transpose of a lower-triangular matrix, skipping most of its zeros."""
-    for first in range(0, chunk.tokens, 6):
-        shape = (min(6, chunk.tokens - first), chunk.columns, chunk.tokens - first)
-        matmul_t(
-            worker,
-            corner(out, first),
-            corner(lower, first, first),
-            corner(right, first),
-            shape,
-            mode,
-            chunk.spare,
-        )
-
-
-@step
-def _through_state(worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix) -> None:
-    """Takes the gradients of the readers, the carried keys and the state's decay."""
-    key_dim, tokens, columns, unused = chunk.key_dim, chunk.tokens, chunk.columns, chunk.spare
-    matmul(
-        worker, grad.by_channel, state, grad.reads_by_column, (key_dim, 2 * tokens, columns), STORE, unused
-    )
-    transpose(grad.readers, grad.by_channel, key_dim, 2 * tokens)
-    matmul(
-        worker, grad.by_channel, grad.state, grad.updates_by_column, (key_dim, tokens, columns), STORE, unused
-    )
-    transpose(grad.carried, grad.by_channel, key_dim, tokens)
-    for c in range(key_dim):
-        total = splat(0.0)
-        for j in range(0, columns, LANES):
-            total = fma(load(state[c] + j), load(grad.state[c] + j), total)
-        store(grad.state_decay + c * LANES, total)
-
-
-@step
-def _through_products(
-    job: Job, worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix, first: int
-) -> None:
-    """Takes the gradients of the output and the next state back through the chunk's matrix products."""
-    tokens, key_dim, columns, reads, unused = (
-        chunk.tokens,
-        chunk.key_dim,
-        chunk.columns,
-        chunk.reads,
-        chunk.spare,
-    )
-    for i in range(tokens):
-        if job.q.present:
-            read_row(reads[tokens + i], row_of(job.grad_out, chunk.row, first + i, chunk.head), columns)
-        else:
-            fill(reads[tokens + i], 0.0, columns)
-    matmul(worker, grad.updates, chunk.carried, grad.state, (tokens, columns, key_dim), STORE, unused)
-    _multiply_lower_t(worker, chunk, grad.updates, chunk.mixing, corner(reads, tokens), ADD)
-    _multiply_lower_t(worker, chunk, reads, chunk.inverse, grad.updates, STORE)
-    for i in range(tokens):
-        write_row(row_of(job.grad_v, chunk.row, first + i, chunk.head), reads[i], columns)
-    transpose(grad.reads_by_column, reads, 2 * tokens, columns)
-    transpose(grad.updates_by_column, chunk.updates, tokens, columns)
-    for half in (0, tokens):
-        for row in range(0, tokens, LANES):
-            rows, left = min(LANES, tokens - row), corner(reads, half + row)
-            shape = (rows, row + rows, columns)
-            matmul(
-                worker, corner(grad.triangles, half + row), left, grad.updates_by_column, shape, STORE, unused
-            )
-    _through_state(worker, chunk, grad, state)
-
-
-@step
-def _restore_keys(chunk: Chunk) -> None:
-    """The readers and the carried keys, which cost less to make again than to keep."""
-    tokens = chunk.tokens
-    for c in range(0, chunk.key_dim, LANES):
-        r = later = splat(1.0)
-        for i in range(tokens):
-            r *= load(chunk.decay[i] + c)
-            store(chunk.readers[i] + c, 0.0 - load(chunk.k[i] + c) * r)
-            store(chunk.readers[tokens + i] + c, load(chunk.q[i] + c) * r)
-            j = tokens - 1 - i
-            store(chunk.carried[j] + c, load(chunk.k[j] + c) * chunk.beta[j] * later)
-            later *= load(chunk.decay[j] + c)
-
-
-@inline
-def _history_of(grad: Gradients, i: int) -> Floats:
-    return grad.history + i * (i + 1) // 2 * LANES
-
-
-@step
-def _through_decay(chunk: Chunk, grad: Gradients, c: int) -> None:
-    """Carries one vector of the keys' channels through the chunk, and their gradients back.
-
-    The gradients of k and q replace those of the readers, and g's replaces that of the carried keys.
-    """
-    tokens = chunk.tokens
-    store(grad.history, load(chunk.decay[0] + c))
-    for i in range(1, tokens):
-        before, now, decay = _history_of(grad, i - 1), _history_of(grad, i), load(chunk.decay[i] + c)
-        for j in range(0, i * LANES, LANES):
-            store(now + j, load(before + j) * decay)
-        store(now + i * LANES, load(chunk.k[i - 1] + c) * chunk.beta[i - 1] * decay)
-    # The part of g's gradient that passes through the r of this token and later ones.
-    later = row_sums(grad.state_decay + c * LANES) * load(chunk.state_decay + c)
-    for i in range(tokens - 1, -1, -1):
-        q, k, decay = load(chunk.q[i] + c), load(chunk.k[i] + c), load(chunk.decay[i] + c)
-        grad_overlaps, grad_mixing, history = (
-            grad.triangles[i],
-            grad.triangles[tokens + i],
-            _history_of(grad, i),
-        )
-        # The readers hold -k r, and the triangles the gradient of -A, so k's is summed with its sign flipped.
-        r, minus_k = load(history), 0.0 - k
-        grad_q, minus_grad_k = load(grad.readers[tokens + i] + c) * r, load(grad.readers[i] + c) * r
-        later = fma(grad_q, q, fma(minus_grad_k, minus_k, later))
-        grad_g = later
-        for j in range(i):
-            key = load(history + (j + 1) * LANES)
-            through_p, through_a = splat(grad_mixing[j]), splat(grad_overlaps[j])
-            grad_key = fma(through_p, q, fma(through_a, minus_k, load(grad.carried[j] + c)))
-            grad_q, minus_grad_k = fma(through_p, key, grad_q), fma(through_a, key, minus_grad_k)
-            grad_g = fma(grad_key, key, grad_g)
-            store(grad.carried[j] + c, grad_key * decay)
-        beta, grad_key = splat(chunk.beta[i]), fma(splat(grad_mixing[i]), q, load(grad.carried[i] + c))
-        store(grad.beta + i * LANES, fma(grad_key, k, load(grad.beta + i * LANES)))
-        store(grad.readers[tokens + i] + c, fma(splat(grad_mixing[i]), k * beta, grad_q))
-        store(grad.readers[i] + c, grad_key * beta - minus_grad_k)
-        store(grad.carried[i] + c, grad_g)
-
-
-@step
-def _through_norm(job: Job, grad: Floats, scaled: Floats, factor: float, scale: float) -> None:
-    if job.qk_l2norm and scale != 0:
-        add_scaled(grad, scaled, -dot(grad, scaled, job.k.width) / scale / scale, job.k.width)
-    if factor != 1:
-        scale_row(grad, grad, factor, job.k.width)
-
-
-@step
-def _write_token(job: Job, chunk: Chunk, grad: Gradients, i: int, token: int) -> None:
-    row, head, key_dim = chunk.row, chunk.head, chunk.key_dim
-    grad_k, grad_q, grad_g = grad.readers[i], grad.readers[chunk.tokens + i], grad.carried[i]
-    set_float(job.grad_beta, row, token, head, lane_sum(load(grad.beta + i * LANES)))
-    _through_norm(job, grad_k, chunk.k[i], chunk.k_factor[i], 1.0)
-    write_row(row_of(job.grad_k, row, token, head), grad_k, key_dim)
-    if job.q.present:
-        _through_norm(job, grad_q, chunk.q[i], chunk.q_factor[i], job.scale)
-        write_row(row_of(job.grad_q, row, token, head), grad_q, key_dim)
-    if job.g.axes == 4:
-        write_row(row_of(job.grad_g, row, token, head), grad_g, key_dim)
-    else:
-        fill(chunk.spare, 1.0, key_dim)
-        set_float(job.grad_g, row, token, head, dot(grad_g, chunk.spare, key_dim))
-
-
-@step
 def _queue_reverse(job: Job, worker: Worker, chunk: Chunk, first: int, token: int, end: int) -> None:
     """Queues the gradients that this chunk writes last, and the rows that the chunk before it starts with."""
     before = max(token - CHUNK, first)
@@ -345,52 +174,147 @@ def _reverse(
         tokens = chunk.tokens = min(CHUNK, end - token)
         _queue_reverse(job, worker, chunk, first, token, token + tokens)
         start_prefetch(worker, 4 * CHUNK * chunk.key_dim * chunk.columns)
-        _restore_keys(chunk)
-        _through_products(job, worker, chunk, grad, state, token)
-        fill(grad.beta, 0.0, tokens * LANES)
-        for c in range(0, chunk.key_dim, LANES):
-            _through_decay(chunk, grad, c)
-        for i in range(tokens):
-            _write_token(job, chunk, grad, i, token + i)
+        differentiate_chunk(job, worker, chunk, grad, state, token)
         # The L2 cache has room for the next checkpoint only once this one's state is no longer needed.
         if index > 0:
             touch_pages(address_of(state[0]) - size, size)
             queue_bytes(worker, address_of(state[0]) - size, size)
-        shape = (chunk.key_dim, chunk.columns, 2 * tokens)
-        start_prefetch(worker, shape[0] * shape[1] * shape[2])
-        matmul_t(worker, grad.state, chunk.readers, chunk.reads, shape, RESCALE, chunk.state_decay)
+        start_prefetch(worker, chunk.key_dim * chunk.columns * 2 * tokens)
+        retreat_state(worker, chunk, grad)
+
+
+@step
+def _count_segments(heads: int, chunks: int, workers: int) -> int:
+    """The number with the least estimated time, for that many heads in all sequences."""
+    best, least = (
+        1,
+        ceil_div(heads, workers) * (_WINDOW_COST + _SWEEP_COST * (chunks > _LONGEST_WINDOW)) * chunks,
+    )
+    for segments in range(2, min(workers, chunks // _SHORTEST_SEGMENT) + 1 if heads < 2 * workers else 0):
+        length = ceil_div(chunks, segments)
+        sweeps = ceil_div(2 * heads, workers) * (chunks - length) * _SWEEP_COST
+        time = sweeps + ceil_div(heads * segments, workers) * length * _WINDOW_COST
+        if time < least:
+            best, least = segments, time
+    return best
+
+
+@step
+def _new_work(job: Job, worker: Worker, heads: int) -> Work:
+    work, key_dim, stride = Work(new_record(worker)), job.k.width, spread_stride(job.v.width)
+    work.chunk, work.grad = new_chunk(job, worker), new_gradients(job, worker)
+    chunks, size = (
+        ceil_div(longest_sequence(job.v, job.cu_seqlens), CHUNK),
+        _checkpoint_floats(work.chunk, key_dim),
+    )
+    longest = min(max(_CHECKPOINT_BYTES // (4 * worker.size * size), 16), _LONGEST_WINDOW)
+    work.segments = _count_segments(heads, chunks, worker.size)
+    work.most_windows = ceil_div(chunks, work.segments * longest) * work.segments
+    work.window = ceil_div(chunks, work.most_windows)
+    work.checkpoints, rows = new_floats(worker, work.window * size), work.most_windows * key_dim
+    if work.segments == 1:
+        work.starts = work.ends = new_matrix(worker, rows, job.v.width)  # It has no use for `ends`.
+    else:
+        work.starts = matrix(floats_at(shared_bytes(worker, 8 * heads * rows * stride)), stride)
+        work.ends = corner(work.starts, heads * rows)
+    return work
+
+
+@step
+def _enter_head(job: Job, work: Work, index: int) -> Head:
+    (n, head), chunk = divmod(index, job.v.size2), work.chunk
+    span = span_of(job.v, job.cu_seqlens, n)
+    select_head(job, chunk, span.row, head, 0, job.v.width)
+    fill(chunk.decay_error, 0.0, chunk.key_dim)
+    windows = max(ceil_div(span.end - span.first, work.window * CHUNK), 1)
+    row = index * work.most_windows * chunk.key_dim if work.segments > 1 else 0
+    per_segment = ceil_div(windows, work.segments)
+    return Head(n, span, windows, per_segment, corner(work.starts, row), corner(work.ends, row))
+
+
+@inline
+def _tokens_of(work: Work, head: Head, window: int) -> tuple[int, int]:
+    first = head.span.first + window * work.window * CHUNK
+    return first, min(first + work.window * CHUNK, head.span.end)
+
+
+@step
+def _sweep_states(job: Job, worker: Worker, work: Work, head: Head) -> None:
+    """As far as the last window of the first segment, and the first window of the last."""
+    chunk, last = work.chunk, (head.windows - 1) // head.per_segment * head.per_segment
+    read_state(chunk, head.starts, job.initial_state, head.n if job.initial_state.present else -1)
+    for window in range(max(last, head.per_segment - 1)):
+        state = corner(head.starts, (window + 1) * chunk.key_dim)
+        _copy_state(chunk, state, corner(head.starts, window * chunk.key_dim))
+        _replay(job, worker, chunk, state, work.checkpoints, _tokens_of(work, head, window), False)
+
+
+@step
+def _sweep_gradients(job: Job, worker: Worker, work: Work, head: Head) -> None:
+    """As far back as the end of the first segment."""
+    chunk, grad = work.chunk, work.grad
+    _open_checkpoint(chunk, work.checkpoints, 0)
+    read_state(chunk, grad.state, job.grad_final_state, head.n)
+    for window in range(head.windows - 1, head.per_segment - 1, -1):
+        _copy_state(chunk, corner(head.ends, window * chunk.key_dim), grad.state)
+        first, end = _tokens_of(work, head, window)
+        for token in range(first + (end - first - 1) // CHUNK * CHUNK, first - 1, -CHUNK):
+            queue_tokens(job, worker, chunk, token - CHUNK, token)
+            if job.q.present:
+                queue_values(worker, chunk, job.grad_out, token - CHUNK, token)
+            start_prefetch(worker, 3 * CHUNK * chunk.key_dim * chunk.columns)
+            prepare_chunk(job, chunk, token, min(CHUNK, end - token))
+            through_updates(job, worker, chunk, grad, token)
+            retreat_state(worker, chunk, grad)
+    _copy_state(chunk, corner(head.ends, (head.per_segment - 1) * chunk.key_dim), grad.state)
+
+
+@step
+def _differentiate_window(
+    job: Job, worker: Worker, work: Work, state: Matrix, tokens: tuple[int, int]
+) -> None:
+    """Leaves `state` at the window's end, and its gradient at the window's start."""
+    _replay(job, worker, work.chunk, state, work.checkpoints, tokens, True)
+    _reverse(job, worker, work.chunk, work.grad, work.checkpoints, tokens[0], tokens[1])
+
+
+@step
+def _run_segment(job: Job, worker: Worker, work: Work, head: Head, segment: int) -> None:
+    chunk, grad, key_dim, first = work.chunk, work.grad, job.k.width, segment * head.per_segment
+    if segment > 0:
+        for window in range(first, min(first + head.per_segment, head.windows)):
+            _copy_state(chunk, grad.state, corner(head.ends, window * key_dim))
+            state = corner(head.starts, first * key_dim)
+            _differentiate_window(job, worker, work, state, _tokens_of(work, head, window))
+        return
+    if work.segments == 1:
+        read_state(chunk, grad.state, job.grad_final_state, head.n)
+    else:
+        _copy_state(chunk, grad.state, corner(head.ends, (head.per_segment - 1) * key_dim))
+    for window in range(head.per_segment - 1, -1, -1):
+        state = corner(head.starts, window * key_dim)
+        _differentiate_window(job, worker, work, state, _tokens_of(work, head, window))
+    write_state(chunk, grad.state, job.grad_initial_state, head.n)
 
 
 @kernel
 def backward(job: Job, worker: Worker) -> None:
-    key_dim, value_dim, heads = job.k.width, job.v.width, job.v.size2
-    chunk, grad = new_chunk(job, worker), _new_gradients(job, worker)
-    chunks = ceil_div(longest_sequence(job.v, job.cu_seqlens), CHUNK)
-    affordable = _CHECKPOINT_BYTES // (4 * worker.size * _checkpoint_floats(chunk, key_dim))
-    window = min(min(max(affordable, 16), _LONGEST_WINDOW), chunks)
-    checkpoints = new_floats(worker, window * _checkpoint_floats(chunk, key_dim))
-    window_starts = new_matrix(worker, ceil_div(chunks, window) * key_dim, value_dim)
+    heads = sequence_count(job.v, job.cu_seqlens) * job.v.size2
+    work = _new_work(job, worker, heads)
     if not has_memory(worker):
         return
-    for padding in range(key_dim, whole_vectors(key_dim)):
-        fill(grad.by_channel[padding], 0.0, 2 * CHUNK)
-        fill(grad.state_decay + padding * LANES, 0.0, LANES)
-    for item in claim(worker, sequence_count(job.v, job.cu_seqlens) * heads):
-        n, head = divmod(item, heads)
-        span, reach = span_of(job.v, job.cu_seqlens, n), window * CHUNK
-        windows = ceil_div(span.end - span.first, reach)
-        select_head(job, chunk, span.row, head, 0, value_dim)
-        fill(chunk.decay_error, 0.0, key_dim)
-        read_state(chunk, window_starts, job.initial_state, n if job.initial_state.present else -1)
-        for index in range(1, windows):
-            start, end = corner(window_starts, index * key_dim), span.first + index * reach
-            _copy_state(chunk, start, corner(start, -key_dim))
-            _replay(job, worker, chunk, start, checkpoints, (end - reach, end), False)
-        read_state(chunk, grad.state, job.grad_final_state, n)
-        for index in range(windows - 1, -1, -1):
-            first, end = span.first + index * reach, min(span.first + (index + 1) * reach, span.end)
-            _replay(
-                job, worker, chunk, corner(window_starts, index * key_dim), checkpoints, (first, end), True
-            )
-            _reverse(job, worker, chunk, grad, checkpoints, first, end)
-        write_state(chunk, grad.state, job.grad_initial_state, n)
+    for padding in range(job.k.width, whole_vectors(job.k.width)):
+        fill(work.grad.by_channel[padding], 0.0, 2 * CHUNK)
+        fill(work.grad.state_decay + padding * LANES, 0.0, LANES)
+    if work.segments > 1:
+        for item in claim(worker, 2 * heads):
+            if item < heads:
+                _sweep_gradients(job, worker, work, _enter_head(job, work, item))
+            else:
+                _sweep_states(job, worker, work, _enter_head(job, work, item - heads))
+        next_phase(worker)
+    for item in claim(worker, heads * work.segments):
+        head = _enter_head(job, work, item // work.segments)
+        if work.segments == 1:
+            _sweep_states(job, worker, work, head)
+        _run_segment(job, worker, work, head, item % work.segments)
