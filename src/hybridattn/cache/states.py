@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hybridattn.backends.cpu.recording import is_recording
 from hybridattn.cache.batch import Batch, LayerCache
 from hybridattn.cache.parts import LayerSpec, PagedRows
 from hybridattn.cache.storage import DeltaStore
@@ -35,7 +36,12 @@ def state_pools(cache: LayerCache, x: Tensor) -> StatePools:
 
 def only_slot(batch: Batch, slots: Tensor) -> int | None:
     """The slot of a step's only token, whose row takes less time to copy than `write_cache` to check."""
-    if torch.compiler.is_compiling() or batch.host_lengths is None or torch.is_grad_enabled():
+    if (
+        torch.compiler.is_compiling()
+        or batch.host_lengths is None
+        or torch.is_grad_enabled()
+        or is_recording()
+    ):
         return None
     return int(slots) if slots.shape[0] == 1 and slots.is_cpu else None
 

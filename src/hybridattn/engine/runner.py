@@ -18,7 +18,7 @@ from hybridattn.hf.kinds import LAYERS, kind_for
 from hybridattn.hf.kinds import refusal as why_unpatched
 from hybridattn.hf.layers.grouped import GroupedAttention
 from hybridattn.hf.patches import patch_of
-from hybridattn.hf.served import FindLayer, ServedCache, UnsupportedModelError, refusal
+from hybridattn.hf.served import ServedCache, UnsupportedModelError, refusal
 from hybridattn.hf.source import only_passes_on_masks
 
 _TRIAL_TOKENS = 2
@@ -68,17 +68,19 @@ class Runner:
         """Runs a step. Returns float32 [len(wanted),V]: no other token goes through the head."""
         places, tokens = self._places, batch.tokens.shape[1]
         keep = 0 if len(wanted) == tokens else torch.tensor(wanted, dtype=torch.long, device=self.device)
-        logits, asked = self._forward(
-            batch.tokens, batch.positions, keep, lambda module, *_: batch.layer(places[module])
-        )
+
+        def placed(module: nn.Module, *_: Any) -> LayerCache:
+            return batch.layer(places[module])
+
+        cache = ServedCache(self.model, placed, placed)
+        logits, asked = self._forward(batch.tokens, batch.positions, keep, cache)
         if len(asked) != len(places):
             self._expect_all(asked)
         return logits[0].float()
 
     def _forward(
-        self, tokens: Tensor, positions: Tensor, keep: Tensor | int, find: FindLayer
+        self, tokens: Tensor, positions: Tensor, keep: Tensor | int, cache: ServedCache
     ) -> tuple[Tensor, list[nn.Module]]:
-        cache = ServedCache(self.model, find)
         try:
             output = self.model(
                 input_ids=tokens.long(),
@@ -167,7 +169,9 @@ class Runner:
 
             positions = torch.arange(_TRIAL_TOKENS, device=self.device)[None]
             try:
-                logits, asked = self._forward(positions, positions, positions[0, -1:], find)
+                logits, asked = self._forward(
+                    positions, positions, positions[0, -1:], ServedCache(self.model, find)
+                )
             except (UnsupportedModelError, torch.OutOfMemoryError):
                 raise
             except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

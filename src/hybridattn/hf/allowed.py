@@ -36,7 +36,7 @@ _KEYWORDS = words(
     "labels shift_labels num_items_in_batch token_type_ids mm_token_type_ids"
 )
 # Keywords that only softmax attention reads, each with its harmless value.
-_NEUTRAL_VALUES = {"dropout": 0, "output_attentions": False, "is_causal": True}
+NEUTRAL_VALUES = {"dropout": 0, "output_attentions": False, "is_causal": True}
 
 # All that a model's own eager attention may mention: a softmax, with or without sinks. A soft cap or a
 # position bias reaches it as a keyword, which is not listed above.
@@ -80,9 +80,9 @@ def keyword_obstacle(keywords: dict[str, Any], *, softmax: bool = True) -> str |
     for name, value in keywords.items():
         if name in _KEYWORDS or value is None:
             continue
-        if name not in _NEUTRAL_VALUES:
+        if name not in NEUTRAL_VALUES:
             return f"it was called with {name}, which the kernels do not know"
-        if softmax and value != _NEUTRAL_VALUES[name]:
+        if softmax and value != NEUTRAL_VALUES[name]:
             return f"it was called with {name}={value}"
     return None
 

@@ -4,6 +4,7 @@ Rows lie at the start of roomier buffers, and a convolution's inputs lie as its 
 reads such an attribute gets a contiguous tensor, which the layer goes on from, so edits to it count.
 """
 
+import ctypes
 import weakref
 from abc import ABC
 from collections.abc import Callable
@@ -21,7 +22,9 @@ from transformers.cache_utils import (
 )
 
 from hybridattn.backends.cpu.pages import prefer_huge_pages
+from hybridattn.backends.cpu.recording import is_recording
 from hybridattn.mixers import StatePools
+from hybridattn.ops.cache_write.cpu import append_rows
 from hybridattn.ops.common.modes import unfollowed_mode
 
 _FEWEST_SPARE_ROWS = 256
@@ -55,8 +58,9 @@ class _Buffer:
             return None
         return start
 
-    def view(self, start: int, length: int) -> Tensor:
-        view, self.end = self.rows.narrow(-2, start, length), start + length
+    def lend(self, view: Tensor, start: int) -> Tensor:
+        """Notes that a view of the rows from `start` on is in use, and returns it."""
+        self.end = start + view.shape[-2]
         self.views = [entry for entry in self.views if entry[0]() is not None]
         self.views.append((weakref.ref(view), self.end))
         return view
@@ -136,7 +140,7 @@ class GrowingLayer(_InPlace, DynamicLayer):
         if buffer is None or start is None:
             buffer = self._buffers[name] = _Buffer(rows, length)
             start = 0
-        return buffer.view(start, length)
+        return buffer.lend(buffer.rows.narrow(-2, start, length), start)
 
     def _appended(self, name: str, rows: Tensor, new: Tensor) -> Tensor:
         if rows.ndim < new.ndim or not rows.shape[-2]:
@@ -151,7 +155,10 @@ class GrowingLayer(_InPlace, DynamicLayer):
             # This promotes or refuses, where a copy would round or broadcast.
             return torch.cat([rows, new], -2)
         rows = self._extended(name, rows, shape[-2] + new_shape[-2])
-        rows.narrow(-2, shape[-2], new_shape[-2]).copy_(new)
+        if is_recording() and new.ndim == 4:
+            append_rows(rows, new)
+        else:
+            rows.narrow(-2, shape[-2], new_shape[-2]).copy_(new)
         return rows
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -159,9 +166,33 @@ class GrowingLayer(_InPlace, DynamicLayer):
             return self._stock_update(key_states, value_states, *args, **kwargs)
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        self._keys = self._appended("keys", self._keys, key_states)
-        self._values = self._appended("values", self._values, value_states)
-        return self._keys, self._values
+        keys = self._appended("keys", self._keys, key_states)
+        values = self._appended("values", self._values, value_states)
+        self._keep(keys, values, key_states.shape[-2])
+        return keys, values
+
+    def _keep(self, keys: Tensor, values: Tensor, new: int) -> None:
+        self._keys, self._values = keys, values
+
+    def next_rows(self) -> tuple[Tensor, Tensor, Callable[[], None]] | None:
+        """What `update` would return for one token, if the buffers have room. The last rows are unwritten.
+
+        Nothing changes until the third result is called, which does all else that `update` would.
+        """
+        key_buffer, value_buffer = self._buffers.get("keys"), self._buffers.get("values")
+        if key_buffer is None or value_buffer is None or not (cached := self._keys.shape[-2]):
+            return None
+        key_start = key_buffer.start_of(self._keys, cached + 1)
+        value_start = value_buffer.start_of(self._values, cached + 1)
+        if key_start is None or value_start is None or self._values.shape[-2] != cached:
+            return None
+        keys = key_buffer.rows.narrow(-2, key_start, cached + 1)
+        values = value_buffer.rows.narrow(-2, value_start, cached + 1)
+
+        def keep() -> None:
+            self._keep(key_buffer.lend(keys, key_start), value_buffer.lend(values, value_start), 1)
+
+        return keys, values, keep
 
     def get_seq_length(self) -> int:
         return self._keys.shape[-2] if self.is_initialized and self._keys.numel() else 0
@@ -176,13 +207,15 @@ class GrowingWindowLayer(GrowingLayer, DynamicSlidingWindowLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.record_past or key_states.shape[-2] > _FEWEST_SPARE_ROWS or not may_write_in_place():
             return self._stock_update(key_states, value_states, *args, **kwargs)
-        keys, values = super().update(key_states, value_states)
-        self.cumulative_length += key_states.shape[-2]
-        self._keys, self._values = (
-            keys[:, :, 1 - self.sliding_window :],
-            values[:, :, 1 - self.sliding_window :],
-        )
-        return keys, values
+        return super().update(key_states, value_states)
+
+    def _keep(self, keys: Tensor, values: Tensor, new: int) -> None:
+        self.cumulative_length += new
+        first = 1 - self.sliding_window
+        self._keys, self._values = keys[:, :, first:], values[:, :, first:]
+
+    def next_rows(self) -> tuple[Tensor, Tensor, Callable[[], None]] | None:
+        return None if self.record_past else super().next_rows()
 
 
 class GrowingCompressedLayer(GrowingLayer, DynamicCompressedLayer):
@@ -218,6 +251,14 @@ class ChannelsLastLayer(_InPlace, LinearAttentionLayer):
     tensors = ("conv_states",)
     conv_states = _contiguous("conv_states")
     _conv_states: dict[int, Tensor]
+
+    def count_token(self) -> None:
+        """`increase_count`, whose PyTorch call would take as long as all else that a replayed layer does."""
+        count = self.cumulative_length_linear
+        if torch.compiler.is_compiling() or not (count.is_cpu and count.dtype is torch.int64):
+            self.increase_count(0)
+        else:
+            ctypes.c_int64.from_address(count.data_ptr()).value += 1
 
     def pools(self, state: Tensor, taps: int) -> StatePools:
         """`pools_of` this layer's tensors. It is kept for as long as they stay the same."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from hybridattn.cache import LayerCache, Spec
 
 FindLayer = Callable[[nn.Module, Callable[[], Spec], tuple[Tensor, ...]], LayerCache]
+PlacedLayer = Callable[[nn.Module], LayerCache]
 
 
 class UnsupportedModelError(ValueError):
@@ -18,13 +19,13 @@ class ServedCache:
     """The `cache` of one forward pass, whose single row packs the new tokens of many sequences.
 
     Attributes:
-        find: `layer`, for one who only looks.
+        placed: a module's state, without noting that it was asked for. None in the trial pass.
         asked: the modules that have taken their state. A layer that is missing has run as stock.
         step: the pass's `Step`, for layers whose decoder layer does not hand on its keywords.
     """
 
-    def __init__(self, model: nn.Module, find: FindLayer) -> None:
-        self._model, self.find = model, find
+    def __init__(self, model: nn.Module, find: FindLayer, placed: PlacedLayer | None = None) -> None:
+        self._model, self._find, self.placed = model, find, placed
         self.asked: list[nn.Module] = []
         self.step: Any = None
 
@@ -36,7 +37,7 @@ class ServedCache:
             rows: what the module will write. Layers that are handed the very same rows share their pages.
         """
         self.asked.append(module)
-        return self.find(module, spec, rows)
+        return self._find(module, spec, rows)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """Lets the new rows pass on to the mixer, which stores them."""

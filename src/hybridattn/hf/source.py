@@ -104,6 +104,38 @@ def _drops_keywords(call: ast.Call) -> bool:
     return bool(passed or "attention_mask" in names) and "config" not in names and None not in names
 
 
+@cache
+def only_appends_to_cache(function: Any) -> bool:
+    """Whether an attention layer only updates its cache, and so cannot depend on how many rows that holds."""
+    attributes = [node for node in _nodes(function) if isinstance(node, ast.Attribute)]
+    if any(_is_name(node.value, "cache") and node.attr != "update" for node in attributes):
+        return False
+    for node in _nodes(function):
+        if isinstance(node, ast.Assign) and ast.unparse(node.value).startswith("cache.update("):
+            rows = [x.id for x in ast.walk(node.targets[0]) if isinstance(x, ast.Name)]
+            if any(x.lineno > node.lineno and _is_name(x.value, name) for x in attributes for name in rows):
+                return False
+    return True
+
+
+@cache
+def chains_its_layers(function: Any) -> bool:
+    """Whether a stack's only loop hands each of `self.layers`' results to the next, and to nothing else."""
+    if family_of(function) is None:
+        return False
+    loops = [node for node in _nodes(function) if isinstance(node, (ast.For, ast.While, ast.comprehension))]
+    if len(loops) != 1 or not isinstance(loop := loops[0], ast.For) or len(loop.body) != 1:
+        return False
+    layers = ast.unparse(loop.iter).replace("[:self.config.num_hidden_layers]", "")
+    layer, body = ast.unparse(loop.target).strip("()").split(", ")[-1], ast.unparse(loop.body[0])
+    return (
+        layers in ("self.layers", "enumerate(self.layers)")
+        and body.startswith(f"hidden_states = {layer}(hidden_states, ")
+        and body.endswith(", **kwargs)")
+        and body.count("hidden_states") == 2
+    )
+
+
 def hands_positions_to_masks(function: Any) -> bool:
     """Whether a stack gives `position_ids` to the makers of its masks, which find packed samples in them."""
     for node in _nodes(function):

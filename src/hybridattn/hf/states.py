@@ -10,7 +10,7 @@ from torch import Tensor
 from hybridattn.cache import Spec
 from hybridattn.cache.states import CachedRows
 from hybridattn.hf.batch.masks import Visibility
-from hybridattn.hf.growing import ChannelsLastLayer, let_grow, pools_of
+from hybridattn.hf.growing import ChannelsLastLayer, let_grow, may_write_in_place, pools_of
 from hybridattn.hf.source import modeling_of
 from hybridattn.mixers import CarriedState, Pool, PooledState, RowState, StatePools
 
@@ -52,7 +52,11 @@ def decoding_pools(cache: Any, index: int, inputs: Tensor, taps: int) -> StatePo
 
 
 def count_token(cache: Any, index: int) -> None:
-    cache.layers[index].increase_count(0)
+    stored = cache.layers[index]
+    if type(stored) is ChannelsLastLayer and may_write_in_place():
+        stored.count_token()
+    else:
+        stored.increase_count(0)
 
 
 class _CachedDeltaState(CarriedState):

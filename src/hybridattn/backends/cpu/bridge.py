@@ -29,8 +29,9 @@ from hybridattn.backends.cpu.team import JOB_OFFSET, Header, region
 from hybridattn.backends.cpu.tensors import Tensor, get_int16, get_int32, item_bytes
 from hybridattn.backends.cpu.vectors import floats_at, ints_at
 
-_TENSOR_BYTES = size_of(Tensor)
-_SIZES, _STRIDES = 6, 10  # word offsets of `size0` and `stride0` in a Tensor
+TENSOR_BYTES = size_of(Tensor)
+SIZES, STRIDES = 6, 10  # word offsets of `size0` and `stride0` in a Tensor
+_DLPACK_CPU = 1  # a type of device
 _DLPACK_OFFSET = JOB_OFFSET + RECORD_BYTES
 _TENSORS_OFFSET = _DLPACK_OFFSET + 64
 _TENSOR, _INT, _FLOAT = (KINDS.index(kind) for kind in ("Tensor", "int", "float"))
@@ -124,10 +125,10 @@ def _describe(header: Header, address: int, argument: int, exported: int) -> int
     sizes, strides, size = ints_at(source[3]), ints_at(source[4]), item_bytes(dtype)
     reach, empty = size, False
     for axis in range(4):
-        words[_SIZES + axis] = sizes[axis] if axis < axes else 1
-        words[_STRIDES + axis] = strides[axis] * size if axis < axes else 0
-        reach += (words[_SIZES + axis] - 1) * words[_STRIDES + axis]
-        empty = empty or words[_SIZES + axis] == 0
+        words[SIZES + axis] = sizes[axis] if axis < axes else 1
+        words[STRIDES + axis] = strides[axis] * size if axis < axes else 0
+        reach += (words[SIZES + axis] - 1) * words[STRIDES + axis]
+        empty = empty or words[SIZES + axis] == 0
     tensor.present, tensor.address, tensor.dtype, tensor.axes = True, source[0] + source[5], dtype, axes
     tensor.width, tensor.step = sizes[axes - 1], strides[axes - 1] * size
     source[0] = size
@@ -136,8 +137,38 @@ def _describe(header: Header, address: int, argument: int, exported: int) -> int
 
 
 @step
+def describe_member(members: int, index: int, address: int) -> int:
+    """Describes a CPU tensor in a Python tuple. Returns the Tensor's address in the scratch, or 0."""
+    header, exported, tensor = Header(address), address + _DLPACK_OFFSET, address + _TENSORS_OFFSET
+    member = _item(members, index)
+    if (
+        member == 0
+        or _export(header.tensor_reader, member, exported)
+        or get_int32(exported + 8) != _DLPACK_CPU
+    ):
+        return 0
+    return tensor if _describe(header, tensor, member, exported) == DONE else 0
+
+
+@step
+def start_team(entry: int, address: int, threads: int) -> int:
+    """Runs a kernel on the job in the scratch at `address`, and returns a status."""
+    header = Header(address)
+    for rank in range(threads):
+        ints_at(region(address, rank))[0] = 0
+    header.wanted_private = 0
+    _run_team(entry, address, threads)
+    if header.wanted_private < 0:
+        return TOO_MANY_RECORDS
+    return WANTS_MEMORY if header.wanted_private else DONE
+
+
+@step
 def launch(records: int, plan: int, threads: int, address: int) -> int:
-    """Returns one of `launch.py`'s statuses. If Python has set an exception, ctypes raises that instead."""
+    """Returns one of `launch.py`'s statuses. If Python has set an exception, ctypes raises that instead.
+
+    With no threads, it only fills the job.
+    """
     header, job, tensor = Header(address), address + JOB_OFFSET, address + _TENSORS_OFFSET
     entry, fields, given = ints_at(plan)[0], ints_at(plan)[1], ints_at(plan)[2]
     for index in range(fields):
@@ -146,7 +177,7 @@ def launch(records: int, plan: int, threads: int, address: int) -> int:
         if argument == 0:
             return WRONG_RECORD + 256 * index
         if route[0] == _TENSOR:
-            for word in range(_TENSOR_BYTES // 8):
+            for word in range(TENSOR_BYTES // 8):
                 ints_at(tensor)[word] = 0
             if argument != header.none:
                 if _export(header.tensor_reader, argument, address + _DLPACK_OFFSET):
@@ -155,7 +186,7 @@ def launch(records: int, plan: int, threads: int, address: int) -> int:
                 if fault != DONE:
                     return fault + 256 * index
             ints_at(job)[index] = tensor
-            tensor += _TENSOR_BYTES
+            tensor += TENSOR_BYTES
         elif argument == header.none:
             ints_at(job)[index] = 0
         elif route[0] == _FLOAT:
@@ -164,10 +195,4 @@ def launch(records: int, plan: int, threads: int, address: int) -> int:
             ints_at(job)[index] = _as_integer(argument) if route[0] == _INT else _is_true(argument)
         if _raised():
             return DONE
-    for rank in range(threads):
-        ints_at(region(address, rank))[0] = 0
-    header.wanted_private = 0
-    _run_team(entry, address, threads)
-    if header.wanted_private < 0:
-        return TOO_MANY_RECORDS
-    return WANTS_MEMORY if header.wanted_private else DONE
+    return start_team(entry, address, threads) if threads else DONE

@@ -2,14 +2,15 @@
 
 import ctypes
 import threading
-from collections.abc import Collection
-from typing import Any, NoReturn
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from hybridattn.backends.cpu.compiler import load
 from hybridattn.backends.cpu.crowding import team_size
+from hybridattn.backends.cpu.recording import LOGS, log
 from hybridattn.backends.cpu.scratch import Scratch
 from hybridattn.backends.records import by_name, leaves_of
 
@@ -21,7 +22,7 @@ SMALL_JOB = 1 << 14
 KINDS = ("Tensor", "int", "float", "bool")
 PLAN_ROW = 12
 # What a launch returns. Above the lowest byte of a fault is the index of the field that caused it.
-DONE, WANTS_MEMORY, TOO_MANY_RECORDS, WRONG_RECORD, FREED_TENSOR, TOO_MANY_AXES = range(6)
+DONE, WANTS_MEMORY, TOO_MANY_RECORDS, WRONG_RECORD, FREED_TENSOR, TOO_MANY_AXES, OTHER_LAYOUT = range(7)
 
 _BRIDGE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, *[ctypes.c_void_p] * 3)
 
@@ -36,6 +37,30 @@ class _Memory(threading.local):
 
 
 _memory = _Memory()
+
+
+def native(name: str) -> Any:
+    """The step called "module:function", which takes a Python object, a plan, a thread count and scratch."""
+    return _BRIDGE(load(name).address)
+
+
+def call_with_team(function: Any, argument: Any, plan: int, size: int) -> int:
+    """Calls a `native` function with threads and scratch for a job of this size, and returns its status."""
+    threads, scratch = 1 if size < SMALL_JOB else team_size(), _memory.scratch
+    if threads > scratch.threads:
+        scratch = _memory.scratch = scratch.grown(threads)
+    # A kernel that lacks memory says how much it wants, before it has written anything.
+    while (status := function(argument, plan, threads, scratch.address)) == WANTS_MEMORY:
+        scratch = _memory.scratch = scratch.grown(threads)
+    return status
+
+
+class Launch(NamedTuple):
+    """A call of a `Kernel`, as a recording holds it."""
+
+    kernel: "Kernel"
+    records: tuple[Any, ...]
+    size: int
 
 
 class Kernel:
@@ -65,19 +90,32 @@ class Kernel:
     def __call__(self, *records: Any, size: int = SMALL_JOB) -> None:
         if not self._plan_address:
             self._prepare()
-        threads, scratch = 1 if size < SMALL_JOB else team_size(), _memory.scratch
-        if threads > scratch.threads:
-            scratch = _memory.scratch = scratch.grown(threads)
-        # A kernel that lacks memory says how much it wants, before it has written anything.
-        while status := self._bridge(records, self._plan_address, threads, scratch.address):
-            if status != WANTS_MEMORY:
-                self._refuse(status)
-            scratch = _memory.scratch = scratch.grown(threads)
+        if status := call_with_team(self._bridge, records, self._plan_address, size):
+            self._refuse(status)
+        if LOGS:
+            log(Launch(self, records, size))
+
+    def save(self, records: tuple[Any, ...]) -> tuple[int, np.ndarray]:
+        """For records that have been launched: the address of the plan, and a header that holds their job."""
+        header = _memory.scratch.header.copy()
+        if status := self._bridge(records, self._plan_address, 0, header.ctypes.data):
+            self._refuse(status)
+        return self._plan_address, header
+
+    def tensors(self, records: tuple[Any, ...]) -> Iterator[tuple[int, torch.Tensor]]:
+        """The tensors in `records`, each with the index of the field that it fills."""
+        for index, (kind, turns, *route) in enumerate(self._field_routes):
+            found: Any = records if turns and KINDS[kind] == "Tensor" else None
+            for at in route[1::2]:
+                found = None if found is None else found[at]
+            if found is not None:
+                yield index, found
 
     def _prepare(self) -> None:
-        self._bridge = _BRIDGE(load("hybridattn.backends.cpu.bridge:launch").address)
+        self._bridge = native("hybridattn.backends.cpu.bridge:launch")
         entry, self._fields = load(self.name)
-        rows = [[entry, len(self._fields), len(self._records)], *self._routes()]
+        self._field_routes = self._routes()
+        rows = [[entry, len(self._fields), len(self._records)], *self._field_routes]
         plan = np.array([row + [0] * (PLAN_ROW - len(row)) for row in rows], np.int64)
         # Two threads may prepare at once, and the plan that one of them is using must stay.
         self._plan_address = self.__dict__.setdefault("_plan", plan).ctypes.data

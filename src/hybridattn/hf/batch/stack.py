@@ -14,12 +14,14 @@ from hybridattn.hf.batch.masks import LINEAR
 from hybridattn.hf.batch.step import Step, stand_in_mask
 from hybridattn.hf.batch.survey import Survey
 from hybridattn.hf.blocks.adapter import Adapter
+from hybridattn.hf.blocks.decoder import DecoderLayer
+from hybridattn.hf.blocks.replay import may_replay
 from hybridattn.hf.growing import cached_tokens
 from hybridattn.hf.kinds import patch_module
 from hybridattn.hf.layers.latent import LatentAttention
 from hybridattn.hf.patches import Patch, has_own_forward, patch_of
 from hybridattn.hf.served import ServedCache
-from hybridattn.hf.source import parameters_of
+from hybridattn.hf.source import chains_its_layers, parameters_of
 from hybridattn.ops.common.modes import unfollowed_mode
 
 _HOOK = "hybridattn"  # its key among the stack's hooks
@@ -55,7 +57,24 @@ class Stack(Patch):
     def forward(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
         if STEP not in kwargs and patch_of(stack) is self:
             args, kwargs = prepare_step(stack, args, kwargs) or (args, kwargs)
-        return self.stock(stack, *args, **kwargs)
+        step = kwargs.get(STEP)
+        if step is None or not may_replay(step.batch * step.tokens):
+            return self.stock(stack, *args, **kwargs)
+        step.queue.last_layer = _last_chained_layer(stack)
+        try:
+            return self.stock(stack, *args, **kwargs)
+        finally:
+            step.queue.finish()
+
+
+def _last_chained_layer(stack: Any) -> Any:
+    """The last decoder layer, if nothing but the next layer's patch can see any layer's result."""
+    layers = stack._modules.get("layers")
+    if type(layers) is not nn.ModuleList or not chains_its_layers(type(stack).forward):
+        return None
+    layers = list(layers._modules.values())
+    whole = layers and len(layers) == stack.config.num_hidden_layers
+    return layers[-1] if whole and all(map(DecoderLayer.is_reached_directly, layers)) else None
 
 
 def prepare_step(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from hybridattn.hf.allowed import STEP
 from hybridattn.hf.batch import masks
 from hybridattn.hf.batch.masks import Visibility
 from hybridattn.hf.batch.packing import stated_bounds
+from hybridattn.hf.batch.queue import Queue
 
 
 class Step:
@@ -28,6 +29,7 @@ class Step:
     def __init__(self, batch: int, tokens: int, bounds: list[int] | None = None) -> None:
         self.batch, self.tokens = batch, tokens
         self.bounds = bounds  # of packed samples, counted through the whole batch
+        self.queue = Queue()
         self._found: dict[Any, Any] = {}
 
     def find_padding(self, mask: Tensor) -> None:

@@ -2,27 +2,33 @@
 
 h = x + mixer(input_layernorm(x))
 out = h + mlp(post_attention_layernorm(h))
+
+With experts in the MLP's place those calls stay apart. Either kind of layer replays its decode step.
 """
 
 import inspect
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hybridattn.hf.allowed import words
+from hybridattn.hf.allowed import NEUTRAL_VALUES, STEP, words
+from hybridattn.hf.batch.step import Step
 from hybridattn.hf.blocks import probes
 from hybridattn.hf.blocks.block import Block, inference_dtype
 from hybridattn.hf.blocks.mlp import GatedMlp
 from hybridattn.hf.blocks.norm import RmsNorm
-from hybridattn.hf.blocks.replay import Replays
+from hybridattn.hf.blocks.replay import Replays, may_replay
 from hybridattn.hf.patches import is_bypassable, patch_of
-from hybridattn.ops.common.modes import is_watched
 from hybridattn.ops.feed_forward.api import Residual, mlp
 
 _PARTS = {"input_layernorm", "post_attention_layernorm", "mlp"}
 _SETTINGS = words("block_type layer_type")  # which only say what the mixer is called
-_MOST_REPLAYED_TOKENS = 64  # A replay keeps its intermediate results.
+# A mixer's `decoding` answers for the first of these, and no mixer reads the values of the others.
+_USUAL_KEYWORDS = words(
+    f"{STEP} cache attention_mask position_embeddings position_ids cache_position "
+    "use_cache return_dict output_hidden_states output_router_logits logits_to_keep"
+)
 _OTHER = "any_other_keyword"
 
 
@@ -73,9 +79,12 @@ def _bypassed(child: Any, kind: type[Block]) -> Any:
     return patch if fits and is_bypassable(child) else None
 
 
-def _may_replay(x: Tensor) -> bool:
-    few = x.ndim == 3 and x.shape[0] * x.shape[1] <= _MOST_REPLAYED_TOKENS
-    return few and not (torch.is_grad_enabled() or is_watched() or torch.is_autocast_enabled("cpu"))
+def _are_neutral(keywords: dict[str, Any]) -> bool:
+    """Whether a call's keywords leave the mixer to do what it did when its step was recorded."""
+    return keywords.keys() <= _USUAL_KEYWORDS or all(
+        value is None or value is NEUTRAL_VALUES.get(name) or name in _USUAL_KEYWORDS
+        for name, value in keywords.items()
+    )
 
 
 class DecoderLayer(Block):
@@ -83,7 +92,7 @@ class DecoderLayer(Block):
     def kind_of(module: Any) -> str | None:
         parts = probes.parts_of(module)
         fits = parts == module._modules.keys() and len(parts) == 4 and parts > _PARTS
-        return "residuals" if fits and GatedMlp.kind_of(module.mlp) else None
+        return "residuals" if fits else None
 
     @staticmethod
     def unrecognised(module: Any) -> str | None:
@@ -95,25 +104,52 @@ class DecoderLayer(Block):
         self.wiring: Any = _find_wiring(module)
         self.replays = Replays()
 
-    def attempt(self, module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor | None:
-        if args or "past_key_values" in kwargs or torch.compiler.is_compiling():
-            return None
-        parts, wiring = module._modules, self.wiring
-        keywords = wiring.defaults | kwargs
-        if not wiring.required <= kwargs.keys():
-            return None
-        for name in wiring.dropped:
-            keywords.pop(name, None)
-        mixer = parts[wiring.mixer]
-        # Only a recurrent layer has this method. Attention's launches change with the number of keys.
-        decoding = getattr(patch_of(mixer), "decoding", None)
-        if decoding is not None and _may_replay(x) and (found := decoding(mixer, x, keywords)) is not None:
-            pools, count = found
-            return self.replays.run(module, x, pools, lambda: self._step(parts, x, keywords), count)
-        return self._step(parts, x, keywords)
+    @staticmethod
+    def is_reached_directly(module: Any) -> bool:
+        """Whether calling the module runs this kind's `attempt`, and no other code."""
+        patch, attributes = _bypassed(module, DecoderLayer), module.__dict__
+        return (
+            patch is not None
+            and getattr(attributes.get("forward"), "__self__", None) is patch
+            and attributes.get("_compiled_call_impl") is None
+            and type(module).__call__ is nn.Module._wrapped_call_impl
+        )
 
-    def _step(self, parts: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
-        wiring = self.wiring
+    def attempt(self, module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor | None:
+        if torch.compiler.is_compiling():
+            return None
+        step = kwargs.get(STEP)
+        usual = not args and "past_key_values" not in kwargs and self.wiring.required <= kwargs.keys()
+        if step is None:
+            return self._step(module._modules, x, kwargs) if usual else None
+        out = self._replay(module, x, step, kwargs) if usual else None
+        if out is None or step.queue.last_layer is None or step.queue.last_layer is module:
+            step.queue.finish()
+        return self._step(module._modules, x, kwargs) if usual and out is None else out
+
+    def _replay(self, module: Any, x: Tensor, step: Step, kwargs: dict[str, Any]) -> Tensor | None:
+        """Returns None, having done nothing, if no tape could serve this call."""
+        if kwargs.get("cache") is None or x.shape[:-1] != (step.batch, step.tokens):
+            return None
+        parts = module._modules
+        mixer = parts[self.wiring.mixer]
+        patch = patch_of(mixer)
+        if not (hasattr(patch, "decoding") and may_replay(step.batch * step.tokens) and _are_neutral(kwargs)):
+            return None
+        known = self.replays.current(module, mixer, patch)
+        if known is None or (decoding := patch.decoding(mixer, x, step, self._passed(kwargs))) is None:
+            return None
+        return self.replays.run(known, x, decoding, step, lambda: self._step(parts, x, kwargs))
+
+    def _passed(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The keywords that the layer hands to its mixer."""
+        keywords = self.wiring.defaults | kwargs
+        for name in self.wiring.dropped:
+            keywords.pop(name, None)
+        return keywords
+
+    def _step(self, parts: Any, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        wiring, keywords = self.wiring, self._passed(kwargs)
         branch = parts[wiring.mixer](hidden_states=parts["input_layernorm"](x), **keywords)
         branch = branch[0] if wiring.returns_pair else branch
         norm_module, mlp_module = parts["post_attention_layernorm"], parts["mlp"]
@@ -124,4 +160,5 @@ class DecoderLayer(Block):
             if norm and found and fits and inference_dtype(branch, norm.weight):
                 return mlp(x, found[0], Residual(branch, norm))
         x = x + branch
-        return x + mlp_module(norm_module(x))
+        branch = mlp_module(norm_module(x))
+        return x + (branch[0] if isinstance(branch, tuple) else branch)  # Some layers allow router logits too.

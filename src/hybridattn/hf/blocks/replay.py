@@ -1,109 +1,137 @@
-"""Replays a recurrent decoder layer's decode step, which launches the same kernels for every token.
+"""Replays a decoder layer's decode step, which launches the same kernels for every token.
 
-Between two passes over its weights, Python runs on cold caches. Checking that nothing has changed takes a
-quarter of the time that finding the same launches again would.
+A step is recorded once for each batch size, and then serves every cache. It is replayed only while the layer
+runs nothing but transformers' own code and ours, and while no module, hook or setting in it has changed.
 """
 
-from collections.abc import Callable
-from itertools import chain
-from operator import attrgetter, is_
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from transformers import AttentionInterface
+from transformers.integrations import moe, sdpa_attention
 
-from hybridattn.hf.allowed import PLAIN_TENSORS
+from hybridattn.hf.allowed import PLAIN_TENSORS, StockFunctions
+from hybridattn.hf.batch.step import Step
+from hybridattn.hf.decoding import Decoding
 from hybridattn.hf.patches import is_bypassable
-from hybridattn.hf.source import is_stock_code
-from hybridattn.mixers import StatePools
-from hybridattn.mixers.modules import hook_tables
-from hybridattn.ops.common import tape
+from hybridattn.hf.snapshot import Snapshot, parts_tables
+from hybridattn.hf.source import family_of, is_stock_code
+from hybridattn.ops.common.modes import is_watched
+from hybridattn.ops.common.tape import NotReplayableError, Tape, record
 
-_FORWARD = attrgetter("forward")
+_MOST_TOKENS = 64  # of a step
+_KEPT_TOKENS = 128  # of all a layer's tapes together, which keep their intermediate results
+# A snapshot or a recording takes as long as a few steps. So many steps lie between two, in case none lasts.
+_PAUSE = 8
+_UNKNOWN: Any = object()
+
+
+def may_replay(tokens: int) -> bool:
+    """Whether a step of so many tokens could be replayed under PyTorch's present modes."""
+    if is_watched() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return False
+    return 0 < tokens <= _MOST_TOKENS
 
 
 def _is_stock(module: nn.Module) -> bool:
-    """Other modules might edit a kernel's result in place, which a recording would not show."""
+    """Anyone else's code might depend on things that neither a snapshot nor a tape shows."""
     forward = type(module).forward
-    if type(module) in (nn.Linear, nn.Conv1d, nn.SiLU):
+    if type(module) in (nn.Linear, nn.Conv1d, nn.SiLU, nn.Identity):
         known = getattr(forward, "__globals__", {}).get("__name__", "").startswith("torch.nn.modules.")
     else:
-        known = is_stock_code(forward)
-    return known and is_bypassable(module) and "_hf_hook" not in vars(module)
+        known = is_stock_code(forward) and (
+            family_of(forward) is None or not StockFunctions(forward).obstacle()
+        )
+    readable = all(isinstance(table, dict) for table in parts_tables(module))
+    return known and readable and is_bypassable(module) and "_hf_hook" not in vars(module)
 
 
-class _Snapshot:
-    """All in a layer's children that could change what they compute, except their weights' values."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        _, *self._children = layer.modules()
-        own = [(vars(x), x._modules, x._parameters, x._buffers) for x in self._children]
-        tables = [layer._modules, *chain(*own)]
-        # An offloader may put a mapping of its own in a table's place, which loads weights when it is read.
-        self._tables: list[Any] = [table for table in tables if isinstance(table, dict)]
-        self._hooks = list({id(table): table for x in self._children for table in hook_tables(x)}.values())
-        readable = len(self._tables) == len(tables)
-        self.weights = [*layer.parameters(), *layer.buffers()] if readable else []
-        plain = readable and all(type(weight) in PLAIN_TENSORS for weight in self.weights)
-        self.is_stock = plain and all(map(_is_stock, self._children))
-        self._objects, self._facts = self._read_objects(), self._read_facts()
-
-    def _read_objects(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._tables)))
-
-    def _read_facts(self) -> tuple[Any, ...]:
-        classes = list(map(type, self._children))
-        addresses = list(map(Tensor.data_ptr, self.weights)) if self.is_stock else None
-        return classes, list(map(_FORWARD, classes)), addresses, F.linear, any(self._hooks)
-
-    def is_current(self) -> bool:
-        objects = self._read_objects()
-        same = len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
-        return same and self._read_facts() == self._facts
+def _shared_tables(children: list[nn.Module]) -> list[Any]:
+    """The dicts outside these modules in which their code looks things up."""
+    files = [sys.modules[inspect.unwrap(x.forward).__module__] for x in set(map(type, children))]
+    configs = [vars(x)["config"] for x in children if "config" in vars(x)]
+    found = [x for file in files for x in vars(file).values() if isinstance(x, AttentionInterface)]
+    interfaces = [moe.ALL_EXPERTS_FUNCTIONS, *found]
+    mappings = [table for x in interfaces for table in (x._global_mapping, x._local_mapping)]
+    return [*mappings, *map(vars, (F, sdpa_attention, *files, *configs))]
 
 
-class Replays(WeakIdKeyDictionary):
-    """One layer's latest step on each pool of states. An entry goes when its pool does."""
+class _Recordings:
+    """The tapes of a layer as it is now."""
 
-    def __deepcopy__(self, memo: Any) -> "Replays":
-        return Replays()
+    def __init__(self, layer: nn.Module, may_record: bool) -> None:
+        _, *children = layer.modules()
+        stock = may_record and all(map(_is_stock, children))
+        self.weights: tuple[Tensor, ...] = (*layer.parameters(), *layer.buffers()) if stock else ()
+        self.are_possible = stock and all(type(weight) in PLAIN_TENSORS for weight in self.weights)
+        shared = _shared_tables(children) if stock else []
+        self.snapshot = Snapshot(children, [layer._modules, *shared], self.weights)
+        # By kind of step, whose first item is its number of tokens. None if it cannot be replayed.
+        self.tapes: dict[Any, Tape | None] = {}
+        self.seen: deque[Hashable] = deque(maxlen=4)  # Only a kind that returns is worth recording.
+        self.next_recording = 0
+
+    def add(self, kind: Any, tape: Tape | None) -> None:
+        """Drops the oldest tapes to make room. Other threads go on reading the dict that they have."""
+        tapes = [*self.tapes.items(), (kind, tape)]
+        while sum(known[0] for known, _ in tapes) > _KEPT_TOKENS:
+            del tapes[0]
+        self.tapes = dict(tapes)
+
+
+class Replays:
+    """One decoder layer's recorded steps. A copy of it starts empty."""
+
+    def __init__(self) -> None:
+        self._recordings: _Recordings | None = None
+        self._steps = self._next_snapshot = 0
+
+    def __reduce__(self) -> Any:
+        return Replays, ()
+
+    def current(self, layer: nn.Module, mixer: nn.Module, patch: Any) -> _Recordings | None:
+        """Starts a step. Returns None if the layer, whose mixer has this patch, must run call by call."""
+        self._steps += 1
+        known = self._recordings
+        if known is None or not known.snapshot.is_current():
+            self._recordings = None
+            if self._steps < self._next_snapshot:
+                return None
+            self._next_snapshot = self._steps + _PAUSE
+            known = self._recordings = _Recordings(layer, patch.may_replay(mixer))
+        return known if known.are_possible else None
 
     def run(
-        self,
-        layer: nn.Module,
-        x: Tensor,
-        pools: StatePools,
-        step: Callable[[], Tensor],
-        count: Callable[[], None],
+        self, known: _Recordings, x: Tensor, decoding: Decoding, step: Step, run: Callable[[], Tensor]
     ) -> Tensor:
-        """Does what `step` does to `x` and `pools`. `count` is all else that it would do, to the cache."""
-        histories, states, *indices, _ = pools
-        given = [x, *[index for index in indices if index is not None]]
-        shapes = [None if index is None else index.shape for index in indices]
-        kind = (
-            x.shape,
-            x.dtype,
-            shapes,
-            histories.data_ptr(),
-            states.data_ptr(),
-            torch.is_inference_mode_enabled(),
-        )
-        known, snapshot, recorded = self.get(states) or (None, None, None)
-        if known != kind:  # Only a step that repeats is worth recording.
-            self[states] = kind, None, None
-            return step()
-        if snapshot is None or not snapshot.is_current():
-            snapshot = _Snapshot(layer)
-            out, launches = tape.record(step)
-            closed = snapshot.is_stock and tape.is_closed(
-                launches, given, [histories, states, *snapshot.weights], out
-            )
-            self[states] = kind, snapshot, tape.Tape(launches, given, out) if closed else None
-            return out
-        if recorded is None:
-            return step()
-        count()
-        torch._C._increment_version((histories, states))
-        return recorded.replay(given)
+        """Does what `run` does to `x` and to the cache. A replay only joins `step.queue`."""
+        kind = step.batch * step.tokens, step.batch, x.dtype, decoding.kind, torch.is_inference_mode_enabled()
+        tape = known.tapes.get(kind, _UNKNOWN)
+        if type(tape) is Tape:
+            given = *decoding.tensors, x, (out := x.new_empty(x.shape)), *known.weights
+            torch._C._increment_version(decoding.written)  # First, so that an interrupt cannot hide a write.
+            if tape.lock.acquire(blocking=False):  # If another thread has it, this one goes call by call.
+                if step.queue.add(tape, given):
+                    decoding.finish()
+                    return out
+                tape = _UNKNOWN  # Some tensor has another layout now.
+        step.queue.finish()
+        if tape is not _UNKNOWN:
+            return run()
+        if kind not in known.seen or self._steps < known.next_recording:
+            known.seen.append(kind)
+            return run()
+        known.next_recording = self._steps + _PAUSE
+        out, events = record(run)
+        try:
+            tape = Tape(events, (*decoding.tensors, x, out, *known.weights), decoding.growing)
+        except NotReplayableError:
+            tape = None
+        known.add(kind, tape if (out.shape, out.dtype) == (x.shape, x.dtype) else None)
+        return out

@@ -11,19 +11,19 @@ from hybridattn.cache import DeltaSpec
 from hybridattn.cache.states import state_pools
 from hybridattn.hf import allowed
 from hybridattn.hf.allowed import PLAIN_TENSORS, STEP, words
-from hybridattn.hf.batch.step import step_of
+from hybridattn.hf.batch.step import Step, step_of
 from hybridattn.hf.blocks.projection import project_together
+from hybridattn.hf.decoding import Decoding, served_states, stored_states
 from hybridattn.hf.patches import Patch, is_bypassable
 from hybridattn.hf.served import ServedCache
 from hybridattn.hf.source import family_of, names_in
-from hybridattn.hf.states import count_token, decoding_pools, delta_state
+from hybridattn.hf.states import delta_state
 from hybridattn.mixers import (
     DeltaHeads,
     DeltaProjections,
     DeltaWeights,
     Filter,
     OutputNorm,
-    StatePools,
     delta_mixer,
 )
 from hybridattn.ops.gate.api import RawGate
@@ -186,22 +186,18 @@ class DeltaLayer(Patch):
         samples = [hidden_states[row : row + 1, start:end] for row, start, end in step.spans()]
         return torch.cat([forward(module, x, **kwargs) for x in samples], 1).view(step.batch, step.tokens, -1)
 
-    def decoding(
-        self, module: Any, hidden: Tensor, keywords: dict[str, Any]
-    ) -> tuple[StatePools, Callable[[], None]] | None:
-        """If this call would only run kernels on a pool: that pool, and how the cache notes such a step."""
-        others = dict(keywords)
-        cache, weight = others.pop("cache", None), module._modules["conv1d"]._parameters.get("weight")
-        if cache is None or weight is None or others.pop("attention_mask", None) is not None:
+    def may_replay(self, module: Any) -> bool:
+        return self.why_stock(module) is None and module.conv1d._parameters.get("weight") is not None
+
+    def decoding(self, module: Any, hidden: Tensor, step: Step, keywords: dict[str, Any]) -> Decoding | None:
+        """The state of this call, if it would only run kernels on that."""
+        if keywords.get("attention_mask") is not None:
             return None
-        if self.why_stock(module) or allowed.keyword_obstacle(others, softmax=False):
-            return None
-        taps, index = weight.shape[2], module.layer_idx
+        cache = keywords["cache"]
         if type(cache) is ServedCache:
-            pools = state_pools(cache.find(module, lambda: _spec(module, taps), ()), hidden)
-            return (pools, lambda: cache.asked.append(module)) if pools.record is None else None
-        found = decoding_pools(cache, index, hidden, taps)
-        return None if found is None else (found, lambda: count_token(cache, index))
+            return served_states(cache, module, hidden)
+        taps = module._modules["conv1d"]._parameters["weight"].shape[2]
+        return stored_states(cache, module.layer_idx, hidden, taps)
 
     def _fuses(self, child: Any, weight: str, hidden: Tensor) -> bool:
         if type(child).forward not in self.fusable or not is_bypassable(child):

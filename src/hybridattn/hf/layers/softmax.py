@@ -20,13 +20,15 @@ from hybridattn.hf.batch.masks import Visibility
 from hybridattn.hf.batch.packing import is_continuous_batch
 from hybridattn.hf.batch.step import Step, step_of
 from hybridattn.hf.blocks.rotary import with_fused_rotation
+from hybridattn.hf.decoding import Decoding, served_rows, stored_rows
 from hybridattn.hf.growing import let_grow
 from hybridattn.hf.patches import Patch, patch_of
 from hybridattn.hf.served import ServedCache
-from hybridattn.hf.source import assigns_to_self, family_of, names_in
+from hybridattn.hf.source import assigns_to_self, family_of, names_in, only_appends_to_cache, parameters_of
 
 # transformers builds no dense mask from a selection for an implementation with "flash" in its name.
 _IMPLEMENTATION = "hybridattn_flash"
+_TENSOR = frozenset([Tensor])
 
 
 class _Config:
@@ -112,6 +114,24 @@ class SoftmaxLayer(Patch):
         if getattr(module, "is_causal", True) is not True:
             return "it is not causal"
         return allowed.attention_obstacle(self.file, module.config._attn_implementation)
+
+    def may_replay(self, module: Any) -> bool:
+        dense = getattr(module, "indexer", None) is None and "prev_topk_indices" not in parameters_of(
+            self.stock_forward
+        )
+        return dense and self.why_stock(module) is None and only_appends_to_cache(self.stock_forward)
+
+    def decoding(self, module: Any, hidden: Tensor, step: Step, keywords: dict[str, Any]) -> Decoding | None:
+        """The state of this call, if it has one token for each sequence and would read no mask."""
+        cache, tables = keywords["cache"], keywords.get("position_embeddings")
+        tables = () if tables is None else tables
+        if type(tables) is not tuple or not _TENSOR.issuperset(map(type, tables)):
+            return None
+        if type(cache) is ServedCache:
+            return served_rows(cache, module, step.window_of(self.layer_type), tables)
+        if step.tokens != 1 or not _is_stand_in(step, keywords.get("attention_mask")):
+            return None
+        return stored_rows(cache, module.layer_idx, step, step.window_of(self.layer_type), tables)
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         cache = kwargs.get("cache")

@@ -6,19 +6,19 @@ from functools import cache, lru_cache, wraps
 from importlib import import_module
 from itertools import compress
 from operator import attrgetter
-from threading import get_ident
-from typing import Any, Generic, Literal, NoReturn, TypeVar, cast
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from hybridattn.backends import records
 from hybridattn.backends.cpu.pages import prefer_huge_pages
+from hybridattn.backends.cpu.recording import LOGS, is_recording, log
 from hybridattn.backends.interrupts import uninterrupted
 from hybridattn.backends.triton.support import require_support
 from hybridattn.ops.common.modes import in_forward_mode, is_watched
 from hybridattn.ops.common.overlap import copy_inputs, copy_overlapping_inputs, reaches_inputs
-from hybridattn.ops.common.tape import RECORDING, Launch
 
 Backend = Literal["cpu", "triton", "reference"]
 
@@ -30,6 +30,13 @@ _LIBRARY = torch.library.Library("hybridattn", "DEF")
 _NOT_TENSORS = frozenset([type(None), int, float, bool])
 _PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
 _PLANS_KEPT = 256
+
+
+class ValueCheck(NamedTuple):
+    """A look inside a call's index tensors, as a recording holds it."""
+
+    function: Callable[[Any], None]
+    call: Any
 
 
 def triton_takes_cpu_tensors() -> bool:
@@ -195,8 +202,6 @@ class Operator(Generic[Call, Results]):
         if self._written is not None:  # First, so that an interrupt cannot hide a write.
             torch._C._increment_version((written,))
         self._launchers[backend](call, results)
-        if RECORDING and get_ident() in RECORDING:
-            RECORDING[get_ident()].append(Launch(self._launchers[backend], self._check_values, call, results))
         return results
 
     def _run_reference(self, call: Call) -> Results:
@@ -209,7 +214,13 @@ class Operator(Generic[Call, Results]):
         return self._as_results(getattr(references, self.name)(call))
 
     def _check(self, call: Call, tensors: list[Tensor]) -> None:
-        if self._check_values is not None and tensors[0].is_cpu:
+        if self._check_values is None or not tensors[0].is_cpu:
+            return
+        if LOGS and not torch.compiler.is_compiling() and is_recording():
+            log(ValueCheck(self._check_values, call))
+            with _disable_current_modes():  # A tape takes the check whole, and not its operations.
+                self._check_values(call)
+        else:
             self._check_values(call)
 
     def _write(self, call: Call, args: tuple[Any, ...]) -> Any:

@@ -1,0 +1,70 @@
+"""Launches whose jobs are kept filled in, so that many run in one call from Python.
+
+`rerun.py` is the native half. It reads the plans that are laid out here.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybridattn.backends.cpu.launch import DONE, SMALL_JOB, Launch, call_with_team, native
+
+# A plan of jobs has the next job and their number. Then each job has its kernel's plan, its header, and
+# whether it is worth more than one thread.
+JOBS_HEAD, JOB_WORDS = 2, 3
+# A plan of bindings has their number. Then each has its tensor's index, its growing axis, its number of uses
+# and room for its layout, followed by the uses: a header, a field, an offset and four axes.
+BINDING_HEAD, LAYOUT_WORDS, USE_WORDS = 3, 16, 7
+NO_AXIS = -1
+
+
+class SavedJobs:
+    """A run of launches. Whoever calls it keeps their tensors alive, and lets one thread call at a time."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._run = native("hybridattn.backends.cpu.rerun:run")
+        saved = [kernel.save(records) for kernel, records, _ in launches]
+        self._headers = [header for _, header in saved]
+        self.headers = [header.ctypes.data for header in self._headers]
+        words = [0, len(launches)]
+        for (plan, _), header, launch in zip(saved, self.headers, launches):
+            words += plan, header, launch.size >= SMALL_JOB
+        self._plan, self._size = np.array(words, np.int64), max(launch.size for launch in launches)
+        self._address = self._plan.ctypes.data
+
+    def __call__(self, _given: Any) -> None:
+        if call_with_team(self._run, None, self._address, self._size) != DONE:
+            raise RuntimeError("a kernel asks for more records than a worker has room for")
+
+
+class Use(NamedTuple):
+    """A field of a saved job that is a view of a given tensor."""
+
+    header: int
+    field: int
+    offset: int  # in bytes
+    axes: tuple[int, ...] = ()  # If the tensor grows: its axis behind each of the view's, or `NO_AXIS`.
+
+
+class Bindings:
+    """Points saved jobs at other tensors, which have the dtypes, shapes and strides of the first ones.
+
+    Args:
+        uses: by the index of a given tensor.
+        growing: for some of those, an axis whose size may differ. All their strides may too.
+    """
+
+    def __init__(self, uses: dict[int, list[Use]], growing: dict[int, int]) -> None:
+        self._bind = native("hybridattn.backends.cpu.rerun:bind")
+        words = [len(uses)]
+        for index, own in uses.items():
+            words += index, growing.get(index, NO_AXIS), len(own), *[0] * LAYOUT_WORDS
+            for header, field, offset, axes in own:
+                words += header, field, offset, *axes, *[NO_AXIS] * (4 - len(axes))
+        self._plan = np.array(words, np.int64)
+        self._address = self._plan.ctypes.data
+
+    def bind(self, given: tuple[Any, ...]) -> bool:
+        """Returns whether the tensors fit. The first call says what does."""
+        return call_with_team(self._bind, given, self._address, 0) == DONE
