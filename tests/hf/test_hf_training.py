@@ -137,3 +137,13 @@ def test_thirty_steps_follow_the_stock_loss_curve(name):
     expected, actual = map(curve, build_pair(name))
     assert expected[-1] < expected[0] / 2
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "kimi_linear"])
+def test_checkpointed_layers_are_computed_again_in_the_backward_pass(name):
+    model, ids, calls = build_pair(name)[1].train(), prompts(), []
+    model.activation_checkpointing_enable()
+    for layer in model.model.layers:
+        layer.input_layernorm.register_forward_hook(lambda *_: calls.append(None))
+    model(ids, labels=ids, use_cache=False).loss.backward()
+    assert len(calls) == 2 * len(model.model.layers)

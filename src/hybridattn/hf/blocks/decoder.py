@@ -120,6 +120,8 @@ class DecoderLayer(Block):
             return None
         step = kwargs.get(STEP)
         usual = not args and "past_key_values" not in kwargs and self.wiring.required <= kwargs.keys()
+        if module.training and getattr(module, "gradient_checkpointing", False):
+            usual = False  # The class's forward does the checkpointing.
         if step is None:
             return self._step(module._modules, x, kwargs) if usual else None
         out = self._replay(module, x, step, kwargs) if usual else None
@@ -161,4 +163,6 @@ class DecoderLayer(Block):
                 return mlp(x, found[0], Residual(branch, norm))
         x = x + branch
         branch = mlp_module(norm_module(x))
-        return x + (branch[0] if isinstance(branch, tuple) else branch)  # Some layers allow router logits too.
+        return x + (
+            branch[0] if isinstance(branch, tuple) else branch
+        )  # Some layers allow router logits too.
