@@ -44,7 +44,7 @@ def stored_rows(
     cache: Any, index: int, step: Step, window: int | None, tables: tuple[Tensor, ...]
 ) -> Decoding | None:
     """An attention layer's rows in transformers' cache, and the rotary `tables` that it is given."""
-    stored = cache.layers[index] if index < len(cache.layers) else None
+    stored: Any = cache.layers[index] if index < len(cache.layers) else None
     if type(stored) not in (GrowingLayer, GrowingWindowLayer) or cache.offloading:
         return None
     if "update" in vars(cache) or "update" in vars(stored) or not is_stock_code(type(cache).update):

@@ -54,7 +54,7 @@ def _is_stock(module: nn.Module) -> bool:
 
 def _shared_tables(children: list[nn.Module]) -> list[Any]:
     """The dicts outside these modules in which their code looks things up."""
-    files = [sys.modules[inspect.unwrap(x.forward).__module__] for x in set(map(type, children))]
+    files = [sys.modules[inspect.unwrap(x).__module__] for x in {type(x).forward for x in children}]
     configs = [vars(x)["config"] for x in children if "config" in vars(x)]
     found = [x for file in files for x in vars(file).values() if isinstance(x, AttentionInterface)]
     interfaces = [moe.ALL_EXPERTS_FUNCTIONS, *found]

@@ -59,9 +59,13 @@ def record(run: Callable[[], Tensor]) -> tuple[Tensor, list[Any]]:
         del LOGS[get_ident()]
 
 
+def _storage(x: Tensor) -> int:
+    return x.untyped_storage()._cdata
+
+
 def _placement(x: Tensor) -> tuple[Any, ...]:
     strides = [stride for size, stride in zip(x.shape, x.stride()) if size > 1]
-    return x.untyped_storage()._cdata, x.storage_offset(), x.dtype, x.shape, *strides
+    return _storage(x), x.storage_offset(), x.dtype, x.shape, *strides
 
 
 class _Given(NamedTuple):
@@ -78,6 +82,7 @@ class _Origins:
             raise NotReplayableError("a given tensor is negated lazily")
         self._given, self._growing = given, growing
         self._indices = {_placement(x): index for index, x in enumerate(given)}
+        self.given_storages = set(map(_storage, given))
         if len(self._indices) < len(given):
             raise NotReplayableError("a tensor is given twice")
         self._views: dict[int, tuple[str, Tensor]] = {}
@@ -89,15 +94,18 @@ class _Origins:
         views = result if isinstance(result, (tuple, list)) else [result]
         if not all(isinstance(x, Tensor) for x in (base, *views)):
             return False
-        if not all(torch._C._is_alias_of(view, base) for view in views):
+        if any(_storage(view) != _storage(base) for view in views):
             return False
         self._views.update({view._cdata: (name, base) for view in views if view._cdata != base._cdata})
         return True
 
+    def _index_of(self, x: Tensor) -> int | None:
+        return self._indices.get(_placement(x)) if _storage(x) in self.given_storages else None
+
     def find(self, x: Tensor) -> tuple[int | None, list[str]]:
         """The given tensor that `x` is a view of, and by which operations. None stands for a tape's own."""
         path: list[str] = []
-        while (index := self._indices.get(_placement(x))) is None and x._cdata not in self.made:
+        while (index := self._index_of(x)) is None and x._cdata not in self.made:
             if x._cdata not in self._views:
                 raise NotReplayableError(f"a tensor of shape {list(x.shape)} comes from elsewhere")
             name, x = self._views[x._cdata]
@@ -111,7 +119,7 @@ class _Origins:
         base = self._given[index]
         offset = x.storage_offset() * x.itemsize - base.storage_offset() * base.itemsize
         axes = _axes_behind(x, base, self._growing[index], path) if index in self._growing else ()
-        self.uses.setdefault(index, []).append(Use(header, field, offset, axes))
+        self.uses.setdefault(index, []).append(Use(header, field, int(offset), axes))
 
     def argument(self, value: Any) -> Any:
         """What a tape keeps of an operation's argument."""
@@ -167,7 +175,8 @@ def _action(operation: _Operation, origins: _Origins) -> Action | None:
 
 def _value_check(check: ValueCheck, origins: _Origins) -> Action | None:
     """Indices that the run computes are checked each time. Whoever gives indices answers for them."""
-    function, kind = check.function, type(check.call)
+    function = check.function
+    kind: type = type(check.call)
     leaves = records.flatten(records.fields_of(kind), check.call)
     indices = [x for x in leaves if isinstance(x, Tensor) and not x.is_floating_point()]
     computed = [origins.find(x)[0] is None for x in indices]
@@ -207,7 +216,7 @@ class Tape:
         if not origins.uses.keys() >= growing.keys():
             raise NotReplayableError("a tensor that grows is not used")
         self._made = [x for x in origins.made.values() if origins.find(x)[0] is None]
-        if {_placement(x)[0] for x in self._made} & {_placement(x)[0] for x in given}:
+        if not origins.given_storages.isdisjoint(map(_storage, self._made)):
             raise NotReplayableError("a given tensor is a view of an intermediate result")
         self.lock, self.bind = Lock(), Bindings(origins.uses, growing).bind
         if not self.bind(given):
