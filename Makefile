@@ -19,7 +19,7 @@ test-all: test
 test-triton-3.6: .venv/dev.installed .venv/triton-3.6/triton
 	PYTHONPATH=.venv/triton-3.6 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/gpu/test_repair.py \
 		tests/gpu/test_plans.py tests/gpu/test_simulated.py tests/gpu/test_attention_compiles.py \
-		-k 'repair or decode_variously or any_width or latents or training_grouped'
+		-k 'repair or decode_variously or any_width or latents or training_grouped or train_compressed'
 
 .venv/triton-3.6/triton: | $(BIN)/python
 	$(BIN)/pip install --no-deps --target .venv/triton-3.6 triton==3.6.0

@@ -104,6 +104,14 @@ def at(tensor: View, index: tl.tuple) -> tl.tensor:
     return pointer
 
 
+def is_given(argument: Any, _semantic: Any = None) -> tl.constexpr:
+    """`argument is not None` in a kernel. Triton 3.6 cannot compile that for a tuple that holds a None."""
+    return tl.constexpr((argument.value if isinstance(argument, tl.constexpr) else argument) is not None)
+
+
+is_given.__triton_builtin__ = True  # type: ignore[attr-defined]
+
+
 @triton.jit
 def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`mask & condition`, which the interpreter gives the wrong type where `condition` is a scalar."""

@@ -14,7 +14,7 @@ from hybridattn.backends.triton.batches import count_sequences, count_tiles
 from hybridattn.backends.triton.device import describe
 from hybridattn.backends.triton.launch import cdiv, is_first_call, kernel, launch, tile_width
 from hybridattn.backends.triton.plans import planned
-from hybridattn.backends.triton.views import at, constants, only_if, view
+from hybridattn.backends.triton.views import at, constants, is_given, only_if, view
 from hybridattn.ops.attention.records import Attended, Attention
 from hybridattn.ops.attention.triton.hopper import attend_on_hopper
 from hybridattn.ops.attention.triton.scores import (
@@ -188,7 +188,7 @@ def _attend(
         queries = queries_of(sight, work, tl.arange(0, tiling.rows), tiling)
         q = load_queries(x, queries.place, 0)
         sums = _walk_keys(x, source, sight, work, q, queries, tiling)
-        if recent_source is not None:
+        if is_given(recent_source):
             sums = _walk_recent(sums, recent_x, recent_source, recent_sight, work, q, queries, tiling)
         softmax, total = sums
         if tiling.decodes and work.splits > 1:

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from hybridattn.backends.triton.activations import LOG2_E
 from hybridattn.backends.triton.launch import kernel
-from hybridattn.backends.triton.views import at, only_if
+from hybridattn.backends.triton.views import at, is_given, only_if
 from hybridattn.ops.attention.triton.scores import (
     RECENT_STAGES,
     Halves,
@@ -164,7 +164,7 @@ def query_gradients(
             tl.store(pointers, rows[field], only_if(slab == 0, place.live))
         totals = tl.zeros(q.main.shape, tl.float32), tl.zeros(q.rope.shape, tl.float32)
         totals = _sum_over_keys(totals, x, source, sight, tile, rows, slab, None, tiling)
-        if recent_source is not None:
+        if is_given(recent_source):
             other = _turn_to(recent_source, recent_sight, tile)
             totals = _sum_over_keys(
                 totals, recent_x, recent_source, recent_sight, other, rows, slab, RECENT_STAGES, tiling
@@ -235,7 +235,7 @@ def _find_statistics(
         sums = _remeasure(
             (Softmax(anchor - float("inf"), anchor, anchor), anchor), x, source, sight, tile, tiling
         )
-        if recent_source is not None:
+        if is_given(recent_source):
             other = _turn_to(recent_source, recent_sight, tile)
             sums = _remeasure(sums, recent_x, recent_source, recent_sight, other, tiling)
         softmax, total_pull = sums
