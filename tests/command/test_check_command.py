@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import hybridattn
 from hybridattn.backends.cpu import target
-from hybridattn.cli import app, self_check
+from hybridattn.cli import app, check_blocks, self_check
 
 NOT_KERNELS = {"Engine", "Summary", "cache", "distributed", "fp8_row_bytes", "indexer_kl_loss", "nn"}
 NOT_KERNELS |= {"BetaLogits", "RawGate"}
@@ -25,6 +25,7 @@ def check(*arguments):
 @pytest.fixture
 def only_the_norm(monkeypatch):
     every_case = self_check.cases
+    monkeypatch.setattr(self_check, "block_cases", lambda _: [])
     monkeypatch.setattr(
         self_check, "cases", lambda dtype: [c for c in every_case(dtype) if c.op == "gated_rms_norm"]
     )
@@ -36,6 +37,7 @@ def test_every_op_passes_on_the_cpu(capsys):
     assert (finished.exit_code, result["passed"]) == (0, True)
     checked = {row["op"] for row in result["devices"][0]["results"]}
     assert checked >= {name for name in hybridattn.__all__ if "patch" not in name} - NOT_KERNELS - RECORDS
+    assert checked >= {"linear", "mlp", "mix_experts", "route", "add_low_rank", "rms_norm", "rotate"}
     self_check.show(result)
     assert target.describe() in capsys.readouterr().out
 
@@ -76,6 +78,17 @@ def test_a_faulty_kernel_is_found(monkeypatch, only_the_norm, fault, message, co
     finished = check("--backend", "cpu", "--dtype", "float32")
     assert finished.exit_code == 1
     assert message in finished.stdout and f"{count} of 2 checks FAILED" in finished.stdout
+
+
+def test_a_faulty_kernel_of_the_rest_of_a_model_is_found(monkeypatch):
+    mix_experts = check_blocks.mix_experts
+    monkeypatch.setattr(self_check, "cases", lambda _: [])
+    monkeypatch.setattr(check_blocks, "mix_experts", lambda **inputs: 1.02 * mix_experts(**inputs))
+    finished = check("--backend", "cpu", "--json")
+    failed = [row for row in json.loads(finished.stdout)["devices"][0]["results"] if not row["passed"]]
+    assert finished.exit_code == 1
+    assert [row["op"] for row in failed] == ["mix_experts, one token", "mix_experts"] * 3
+    assert [row["error"] for row in failed] == pytest.approx([0.02] * 6, rel=0.1)
 
 
 def test_a_back_end_without_a_device_is_reported_and_not_passed(monkeypatch, only_the_norm):

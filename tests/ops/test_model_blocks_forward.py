@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import assert_close, assert_same_bits
 
 from hybridattn.ops.feed_forward.api import Matrices, Residual, mix_experts, mlp
 from hybridattn.ops.rms_norm.api import Norm, rms_norm
 from hybridattn.ops.rope.api import rotate
 from hybridattn.ops.routing.api import Routing, Rule, route
+from hybridattn.testing import blocks as exact
 
 WIDTHS = [(64, 96), (48, 16), (37, 21), (288, 1120)]
 
@@ -18,24 +18,13 @@ def matrices(width, hidden, dtype, *experts):
     return Matrices(*((torch.randn(*experts, *shape) / shape[1] ** 0.5).to(dtype) for shape in shapes))
 
 
-def exact_mlp(x, gate, up, down):
-    return (F.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)) @ down.double().T
-
-
-def exact_norm(x, norm):
-    return F.rms_norm(x.double(), x.shape[-1:], norm.weight.double() + norm.offset, norm.eps)
-
-
 @pytest.mark.parametrize("tokens", [(1,), (2, 3), (1, 13), (3, 9), (1, 600)])
 @pytest.mark.parametrize(("width", "hidden"), WIDTHS)
 def test_mlp(tokens, width, hidden, dtype):
     x, branch = torch.randn(2, *tokens, width).to(dtype)
     weights, norm = matrices(width, hidden, dtype), Norm(torch.randn(width).to(dtype), 1.0, 0.1)
-    assert_close(mlp(x, weights), exact_mlp(x, *weights))
-    joined = x.double() + branch
-    assert_close(
-        mlp(x, weights, Residual(branch, norm)), joined + exact_mlp(exact_norm(joined, norm), *weights)
-    )
+    for residual in (None, Residual(branch, norm)):
+        assert_close(mlp(x, weights, residual), exact.mlp(x, weights, residual))
 
 
 @pytest.mark.parametrize(
@@ -49,12 +38,7 @@ def test_experts(tokens, experts, top_k, width, hidden, transposed, dtype):
         weights = Matrices(*(weight.mT.contiguous().mT for weight in weights))
     # Some tokens choose an expert twice, and some the one that stands for none.
     routing = Routing(torch.rand(tokens, top_k), torch.randint(experts + 1, (tokens, top_k)))
-    expected = sum(
-        exact_mlp(x, *(weight[expert] for weight in weights))
-        * (routing.shares * (routing.experts == expert)).sum(1, keepdim=True)
-        for expert in range(experts)
-    )
-    assert_close(mix_experts(x, weights, routing), expected)
+    assert_close(mix_experts(x, weights, routing), exact.mix_experts(x, weights, routing))
 
 
 @pytest.mark.parametrize("tokens", [2, 90])
@@ -83,7 +67,7 @@ def test_an_expert_that_does_not_exist_is_refused(expert):
 def test_rms_norm(shape, dtype):
     x, norm = torch.randn(*shape[:-1], 2 * shape[-1]).to(dtype), Norm(torch.randn(shape[-1]), 1.0, 0.01)
     for view in (x[..., : shape[-1]], x[..., ::2].transpose(0, -2)):
-        assert_close(rms_norm(view, norm), exact_norm(view, norm))
+        assert_close(rms_norm(view, norm), exact.rms_norm(view, norm))
 
 
 @pytest.mark.parametrize(("width", "turned"), [(64, 64), (256, 64), (10, 6)])
@@ -93,12 +77,7 @@ def test_rotate(width, turned, interleaved, tables, dtype):
     q, k = torch.randn(3, 11, 4, width).to(dtype).transpose(1, 2), torch.randn(3, 2, 11, width).to(dtype)
     cos, sin = torch.randn(2, tables, 11, turned).to(dtype)
     found = rotate(q, k, cos, sin, interleaved=interleaved)
-    if interleaved:
-        cos, sin = (table[..., : turned // 2].repeat(1, 1, 2) for table in (cos, sin))
-    for x, out in zip((q.double(), k.double()), found):
-        a, b = (x[..., :turned:2], x[..., 1:turned:2]) if interleaved else x[..., :turned].chunk(2, -1)
-        expected = torch.cat([a, b], -1) * cos[:, None] + torch.cat([-b, a], -1) * sin[:, None]
-        assert_close(out, torch.cat([expected, x[..., turned:]], -1))
+    assert_close(found, exact.rotate(q, k, cos, sin, interleaved=interleaved))
 
 
 @pytest.mark.parametrize("softmax", [False, True])
@@ -106,14 +85,10 @@ def test_rotate(width, turned, interleaved, tables, dtype):
 @pytest.mark.parametrize(("experts", "groups", "top_groups"), [(7, 1, 1), (256, 8, 4), (12, 3, 2)])
 def test_route(softmax, normalise, experts, groups, top_groups):
     logits, bias = torch.randn(40, experts) * 2, torch.randn(experts) / 10
-    found = route(logits, Rule(5, softmax, normalise, 2.5, bias, groups, top_groups))
-    scores = logits.double().softmax(1) if softmax else logits.double().sigmoid()
-    merits = (scores + bias).view(40, groups, -1)
-    ranks = merits.topk(2).values.sum(2).argsort(1, descending=True).argsort(1)
-    chosen = merits.masked_fill(ranks[..., None] >= top_groups, -torch.inf).flatten(1).topk(5).indices
-    shares = scores.gather(1, chosen)
-    assert torch.equal(found.experts, chosen)
-    assert_close(found.shares, 2.5 * (shares / shares.sum(1, keepdim=True) if normalise else shares))
+    rule = Rule(5, softmax, normalise, 2.5, bias, groups, top_groups)
+    found, expected = route(logits, rule), exact.route(logits, rule)
+    assert torch.equal(found.experts, expected.experts)
+    assert_close(found.shares, expected.shares)
 
 
 def test_tied_or_undefined_scores_choose_the_lowest_experts():

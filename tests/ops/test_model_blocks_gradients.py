@@ -9,6 +9,7 @@ from hybridattn.ops.activation.api import gated_silu
 from hybridattn.ops.low_rank.api import add_low_rank
 from hybridattn.ops.rms_norm.api import Norm, rms_norm
 from hybridattn.ops.rope.api import rotate
+from hybridattn.testing import blocks
 
 
 def check(op, formula, *inputs):
@@ -99,11 +100,7 @@ def test_rotate(width, turned, interleaved, dtype):
     cos, sin = torch.randn(2, 1, 11, turned).to(dtype)
 
     def formula(q, k):
-        x, (c, s) = torch.cat([q, k], 1), (cos, sin)
-        a, b = (x[..., :turned:2], x[..., 1:turned:2]) if interleaved else x[..., :turned].chunk(2, -1)
-        if interleaved:
-            c, s = (table[..., : turned // 2].repeat(1, 1, 2) for table in (cos, sin))
-        return torch.cat([torch.cat([a, b], -1) * c + torch.cat([-b, a], -1) * s, x[..., turned:]], -1)
+        return torch.cat(blocks.rotate(q, k, cos, sin, interleaved=interleaved), 1)
 
     q, k = torch.randn(2, 3, 11, width).to(dtype), torch.randn(2, 1, 11, width).to(dtype)
     check(lambda q, k: torch.cat(rotate(q, k, cos, sin, interleaved=interleaved), 1), formula, q, k)

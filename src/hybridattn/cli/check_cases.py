@@ -1,5 +1,6 @@
 """The calls that `hybridattn check` makes: real head widths, and lengths that fill no tile evenly."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ class Case(NamedTuple):
     variant: str = ""
     writes: str | None = None  # The argument that changes in place.
     differentiable: bool = True
+    # For a CPU kernel that is no public op: its call, and its formula in float64.
+    functions: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
 
 def cases(dtype: torch.dtype) -> list[Case]:
@@ -74,6 +77,7 @@ def _attention_cases(dtype: torch.dtype) -> list[Case]:
     write = {"rows": make.normal(3, row, dtype=dtype), "slots": make.ints([17, -1, 3])}
     recent = RecentRows(make.normal(2, 50, row, dtype=dtype), window=20)
     compressed = {"every": 4, "positions": torch.arange(10)[None] * 15, "recent": recent}
+    pages = {name: absorbed[name] for name in ("page_table", "seq_lens")}
     tokens, logits = make.normal(2, 1, _TOKENS, 2 * _WIDTH, dtype=dtype)
     return [
         Case("attention", expanded),
@@ -83,6 +87,7 @@ def _attention_cases(dtype: torch.dtype) -> list[Case]:
         Case("sparse_mla", absorbed | selection),
         Case("sparse_mla", absorbed | selection | compressed, "two sources"),
         Case("pool_tokens", {"x": tokens, "every": 4, "logits": logits, "overlap": True}),
+        Case("pool_tokens", {"x": absorbed["kv"], "every": 4, **pages}, "paged means"),
         Case("merge_attention", make.merge_inputs(3, (10, 16, _WIDTH), dtype=dtype)),
         Case("index_topk", indexer, differentiable=False),
         Case("index_scores", {**scored, "indices": selection["indices"]}),

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hybridattn
 from hybridattn.backends.cpu import target
+from hybridattn.cli.check_blocks import block_cases
 from hybridattn.cli.check_cases import Case, cases
 from hybridattn.cli.job import CommandError
 from hybridattn.cli.output import console, finite, format_error, progress_display
@@ -31,7 +32,8 @@ def check(backend: str | None, dtypes: list[str], *, gradients: bool) -> dict[st
             device["results"] = []
             for dtype in device["dtypes"]:
                 progress(f"checking {device['backend']} on {device['device']} in {dtype}")
-                for case in cases(getattr(torch, dtype)):
+                makers = [cases, block_cases] if device["backend"] == "cpu" else [cases]
+                for case in (case for make in makers for case in make(getattr(torch, dtype))):
                     passes = ["forward", "backward"] if gradients and case.differentiable else ["forward"]
                     device["results"] += [_check_case(case, device, dtype, which) for which in passes]
     return {
@@ -90,7 +92,11 @@ def _run(case: Case, backend: str, device: str, which: str) -> list[Tensor]:
         return value.requires_grad_(which == "backward" and value.is_floating_point())
 
     inputs = tree_map_only(Tensor, prepare, case.inputs)
-    results = getattr(hybridattn, case.op)(**inputs, backend=backend)
+    if case.functions is None:
+        results = getattr(hybridattn, case.op)(**inputs, backend=backend)
+    else:
+        kernel, formula = case.functions
+        results = (formula if backend == "reference" else kernel)(**inputs)
     results = [results] if isinstance(results, Tensor) else list(results or ())
     if which == "forward":
         return results if case.writes is None else [*results, inputs[case.writes]]
