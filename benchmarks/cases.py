@@ -1,32 +1,17 @@
 """Benchmark problems on random data: how to run each, how to check it, and its useful work."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 
+import block_cases
+import interface_cases
 import torch
+from problem import DTYPES, Problem, nbytes, randn
 
 import hybridattn as ha
-from hybridattn.ops.linear.api import linear
 from hybridattn.testing import inputs as make
 from hybridattn.testing.accuracy import relative_error
 
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "fp8": torch.bfloat16}
 SCALE = 192**-0.5
-
-
-@dataclass
-class Problem:
-    run: Callable  # -> the result that `error` takes
-    error: Callable  # against float64, on a sample of the result
-    flops: float = 0
-    traffic: float = 0  # bytes that must be read or written once
-    inputs: dict = field(default_factory=dict)
-    uses_bf16_dot: bool = False
-    forward: Callable | None = None  # alone, where `run` has a backward pass
-
-
-def randn(*shape, dtype):
-    return make.normal(*shape, dtype=DTYPES[dtype])
 
 
 def uneven(total, sequences):
@@ -40,10 +25,6 @@ def uneven(total, sequences):
 def head_major(x):
     """The same numbers as a transposed view of [B,H,T,...]."""
     return x.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-def nbytes(*tensors):
-    return sum(x.nbytes for x in tensors)
 
 
 def _given(inputs):
@@ -69,7 +50,8 @@ def kda(tokens=2048, heads=32, width=128, sequences=1, dtype="f32", gate=0.1, pe
 
     traffic = nbytes(*inputs.values(), inputs["v"]) + 4 * sequences * heads * width**2
     flops = 6 * tokens * heads * width**2
-    return Problem(lambda: ha.kda(**inputs, cu_seqlens=cu_seqlens)[0], error, flops, traffic, inputs)
+    layout = {"cu_seqlens": cu_seqlens}
+    return Problem(lambda: ha.kda(**inputs, **layout)[0], error, flops, traffic, inputs, layout=layout)
 
 
 def kda_decode(batch=1, tokens=1, heads=32, width=128, dtype="f32"):
@@ -108,7 +90,15 @@ def attention(tokens=4096, heads=16, width=192, value=128, sequences=1, cached=0
 
     flops = 2 * heads * (width + value) * float((lengths * (cached + (lengths + 1) / 2)).sum())
     traffic = nbytes(*inputs.values()) + q.nbytes * value // width
-    return Problem(lambda: ha.attention(**inputs, **layout), error, flops, traffic, inputs, dtype == "bf16")
+    return Problem(
+        lambda: ha.attention(**inputs, **layout),
+        error,
+        flops,
+        traffic,
+        inputs,
+        dtype == "bf16",
+        layout=layout,
+    )
 
 
 def grouped(tokens=1, keys=8192, batch=1, heads=32, key_heads=8, width=128, dtype="f32"):
@@ -235,7 +225,13 @@ def mla(tokens=1, heads=16, keys=8192, sequences=1, latent=512, page=None, dtype
     traffic = min(pairs, keys) * cache[0, 0].nbytes + 2 * q.nbytes
     flops = 2 * heads * (2 * latent + 64) * pairs
     return Problem(
-        lambda: op(**inputs, **options, **layout), error, flops, traffic, inputs, q.dtype == torch.bfloat16
+        lambda: op(**inputs, **options, **layout),
+        error,
+        flops,
+        traffic,
+        inputs,
+        q.dtype == torch.bfloat16,
+        layout=layout | options,
     )
 
 
@@ -265,19 +261,6 @@ def indexer(
     )
 
 
-def projection(tokens=2048, inputs=2304, outputs=4096, dtype="f32"):
-    """Several weights in turn, so that a decode step finds none of them in a cache."""
-    x = randn(1, tokens, inputs, dtype=dtype)
-    weights = randn(8 if tokens <= 64 else 1, outputs, inputs, dtype=dtype).unbind()
-    return Problem(
-        lambda: [linear(x, weight) for weight in weights][-1],
-        lambda out: relative_error(out[:, -8:], x[:, -8:].double() @ weights[-1].double().T),
-        2 * tokens * inputs * outputs * len(weights),
-        nbytes(*weights) + len(weights) * x.nbytes * (inputs + outputs) // inputs,
-        {"x": x, "weights": weights},
-    )
-
-
 def _streaming(op, inputs, per_token, written):
     """An op that only moves memory. `per_token` names the inputs with a token axis."""
 
@@ -303,6 +286,19 @@ def gate(tokens=2048, heads=32, width=128, dtype="f32"):
 def norm(tokens=2048, heads=32, width=128, dtype="f32"):
     inputs = make.norm_inputs((1, tokens, heads, width), dtype=DTYPES[dtype])
     return _streaming(ha.gated_rms_norm, inputs, ["x", "gate"], inputs["x"].nbytes)
+
+
+def pool(tokens=20_000, width=512, every=4, weighted=True, overlap=False, dtype="f32"):
+    """By each channel's softmax over a group if `weighted`, and otherwise by the group's mean."""
+    names = ["x", "logits"][: 1 + weighted]
+    inputs = {name: randn(1, tokens, width * (1 + overlap), dtype=dtype) for name in names}
+
+    def error(out):
+        sample = {name: x.detach()[:, : 4 * every].double() for name, x in inputs.items()}
+        return relative_error(out[:, :4], ha.pool_tokens(**sample, every=every, overlap=overlap))
+
+    traffic = nbytes(*inputs.values()) + tokens // every * width * inputs["x"].itemsize
+    return Problem(lambda: ha.pool_tokens(**inputs, every=every, overlap=overlap), error, 0, traffic, inputs)
 
 
 def write(tokens=8192, page=64, dtype="f32"):
@@ -341,18 +337,22 @@ def with_backward(problem):
             torch.autograd.grad(out, leaves, grad)
         return out
 
-    return Problem(
-        run,
-        problem.error,
-        3 * problem.flops,
-        2 * problem.traffic + nbytes(*leaves),
-        problem.inputs,
-        problem.uses_bf16_dot,
-        problem.run,
-    )
+    traffic = problem.traffic + (problem.backward_traffic or problem.traffic + nbytes(*leaves))
+    return replace(problem, run=run, forward=problem.run, flops=3 * problem.flops, traffic=traffic)
 
 
-def build(family, backward=False, **shape):
+def through_drop_in(problem, call):
+    return replace(problem, run=lambda: call(**problem.inputs, **problem.layout))
+
+
+_OPS = [kda, kda_decode, attention, grouped, compressed, sparse_grouped, mla, indexer]
+_OPS += [conv, gate, norm, pool, write, merge]
+FAMILIES = {family.__name__: family for family in (*_OPS, *block_cases.FAMILIES, *interface_cases.FAMILIES)}
+
+
+def build(family, backward=False, drop_in=False, **shape):
     torch.manual_seed(0)
-    problem = globals()[family](**shape)
+    problem = FAMILIES[family](**shape)
+    if drop_in:
+        problem = through_drop_in(problem, interface_cases.DROP_INS[family])
     return with_backward(problem) if backward else problem

@@ -18,6 +18,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from rich.console import Console
 from rich.table import Table
+from tables import this_machine
 
 import hybridattn
 from hybridattn import distributed
@@ -124,7 +125,7 @@ def run_rank(rank, store, options):
     rows = [measure(case, tokens, options) for case in options.cases for tokens in options.tokens]
     dist.destroy_process_group()
     if rank == 0 and options.json:
-        print(json.dumps(rows, indent=2))
+        print(json.dumps([row | this_machine() for row in rows], indent=2))
     elif rank == 0:
         report(rows)
 

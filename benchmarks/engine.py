@@ -5,7 +5,7 @@
     python benchmarks/engine.py qwen3.5-0.8b leaks        1,000 requests with random cancellations
 
 The models are presets of `hybridattn compare`, with random weights. llama.cpp runs the same shapes in BF16,
-and shares its build and its files with whole_models.py.
+and shares its build and its files with whole_models.py. Runs at the default sizes are saved for the docs.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import report
 import torch
 import transformers
 from llama_peer import LlamaCpp
+from tables import save_parts, this_machine
 from whole_models import Case, build_model, random_ids
 
 import hybridattn
@@ -131,10 +132,26 @@ def show(name, ratio, target):
     print(f"{name}: {ratio:.2f}x (target {target}x, {'met' if ratio >= target else 'MISSED'})")
 
 
+def measure(engine, target, sizes, options):
+    if target == "leaks":
+        return leaks(engine, sizes)
+    if target == "turn":
+        found = second_turn(engine, sizes)
+        show("the second turn's first token, sooner by", found["first_s"] / found["second_s"], 20)
+        return found
+    found = one_and_many(engine, sizes)
+    show(f"{CHATS} chats over one after another", found["together"] / found["alone"], 4)
+    show("one request over patched generate", found["alone"] / found["generate"], 1)
+    if not options.no_llama:
+        found["llama.cpp"] = llama_together(options.llama, options.preset, sizes)
+        show(f"{CHATS} chats over llama.cpp", found["together"] / found["llama.cpp"], 2)
+    return found
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("preset")
-    parser.add_argument("target", choices=["chats", "turn", "leaks"])
+    parser.add_argument("targets", nargs="+", choices=["chats", "turn", "leaks"])
     parser.add_argument("--llama", type=Path, default=report.ROOT / "build" / "llama.cpp", metavar="FOLDER")
     parser.add_argument("--no-llama", action="store_true")
     for size, default in Sizes._field_defaults.items():
@@ -145,19 +162,12 @@ def main():
     transformers.logging.set_verbosity_error()
     engine = hybridattn.Engine(build_model(options.preset), max_sequences=CHATS)
     check(engine)
-    if options.target == "chats":
-        found = one_and_many(engine, sizes)
-        show(f"{CHATS} chats over one after another", found["together"] / found["alone"], 4)
-        show("one request over patched generate", found["alone"] / found["generate"], 1)
-        if not options.no_llama:
-            found["llama.cpp"] = llama_together(options.llama, options.preset, sizes)
-            show(f"{CHATS} chats over llama.cpp", found["together"] / found["llama.cpp"], 2)
-    elif options.target == "turn":
-        found = second_turn(engine, sizes)
-        show("the second turn's first token, sooner by", found["first_s"] / found["second_s"], 20)
-    else:
-        found = leaks(engine, sizes)
-    print(json.dumps(found))
+    for target in options.targets:
+        found = measure(engine, target, sizes, options)
+        print(json.dumps(found))
+        if sizes == Sizes() and not (target == "chats" and options.no_llama):
+            save_parts("engine.json", {f"{options.preset} {target}": found | this_machine()})
+    report.rewrite_pages()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ from unittest.mock import patch
 import torch
 from gpu_cases import CASES, case_name
 from gpu_timing import OURS
-from report import RESULTS, binding_limit, figure, ms, table
+from report import binding_limit
+from tables import RESULTS, figure, ms, table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 

@@ -17,6 +17,7 @@ import cases
 import report
 import torch
 from limits import median_seconds
+from tables import save_parts, this_machine
 
 import hybridattn as ha
 from hybridattn.backends.cpu.launch import Kernel
@@ -221,6 +222,5 @@ if __name__ == "__main__":
     parts = {"start_up": start_up, "calls": call_costs, "layers": layer_costs, "items": work_items}
     found = {name: parts[name]() for name in sys.argv[1:] or parts}
     print(json.dumps(found, indent=1))
-    saved = report.load("interfaces.json") | found
-    (report.RESULTS / "interfaces.json").write_text(json.dumps(saved, indent=1) + "\n")
+    save_parts("interfaces.json", found | {f"{name}_machine": this_machine() for name in found})
     report.rewrite_pages()

@@ -3,6 +3,7 @@
 import resource
 import statistics
 import time
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -66,13 +67,17 @@ def peak_flops(bfloat16=False, budget=0.06):
     return 2 * multiply_adds * (2 if bfloat16 and BF16_DOT else 1) / seconds
 
 
-def pass_seconds(numbers, rewrite=False):
+def pass_seconds(numbers, rewrite=False, budget=0.4):
     """The time to read a float32 tensor, or to rewrite it in place."""
     flat = numbers.view(-1)
-    return median_seconds(lambda: _MEMORY(Job(flat, 0, rewrite)))
+    return median_seconds(lambda: _MEMORY(Job(flat, 0, rewrite)), budget)
 
 
-def bandwidth():
+@cache
+def _past_the_caches():
+    return torch.ones(1 << 28)
+
+
+def bandwidth(budget=0.4):
     """Bytes read in a second, from a tensor far larger than the caches."""
-    numbers = torch.ones(1 << 28)
-    return numbers.nbytes / pass_seconds(numbers)
+    return _past_the_caches().nbytes / pass_seconds(_past_the_caches(), budget=budget)

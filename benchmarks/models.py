@@ -17,6 +17,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from hybridattn.backends.cpu.target import describe
 from hybridattn.cli import comparison
 from hybridattn.cli.isolation import run_isolated
 from hybridattn.cli.job import CommandError, Job, OutOfMemory
@@ -36,7 +37,8 @@ def run_case(job, with_stock):
             stock = run_isolated(comparison.measure, job, False, lambda _: None)
         except OutOfMemory as error:
             stock = {"out_of_memory": str(error)}
-    return comparison.summarise(job, stock, patched)
+    result = comparison.summarise(job, stock, patched)
+    return result | {"machine": describe() if job.device == "cpu" else result["hardware"]}
 
 
 def jobs_of(options):

@@ -1,36 +1,10 @@
 """Rewrites the tables in the README and the docs, and the README's chart, from `results/`."""
 
-import json
 import re
 import statistics
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-RESULTS = ROOT / "benchmarks" / "results"
-
-
-def load(name):
-    text = (RESULTS / name).read_text()
-    return [json.loads(line) for line in text.splitlines()] if name.endswith("l") else json.loads(text)
-
-
-def table(header, rows):
-    columns = header.split(" | ")
-    return "\n".join(
-        "| " + " | ".join(map(str, row)) + " |" for row in [columns, ["---"] * len(columns), *rows]
-    )
-
-
-def figure(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def ms(seconds):
-    return figure(1e3 * seconds)
-
-
-def share(row):
-    return row["limit_seconds"] / row["seconds"]
+import sweep_tables
+from tables import RESULTS, ROOT, NotMeasuredError, figure, load, machine_of, ms, share, table
 
 
 def headline_cases():
@@ -84,7 +58,9 @@ def ops():
             ]
         )
     return table(
-        "Case | Type | ms | Share of the limit | Fastest peer | Its ms | Speed-up | Over one thread", rows
+        "Case | Type | ms | Share of the limit | Fastest peer | Its ms | Speed-up | Over one thread",
+        rows,
+        ours,
     )
 
 
@@ -96,47 +72,7 @@ def training():
             f"{row['seconds'] / both['seconds']:.1f}x {row['by']}" for row in peers if "seconds" in row
         )
         rows.append([case, ms(both["seconds"]), f"{both['over_forward']:.2f}x", peer])
-    return table("Case | Forward and backward ms | Over the forward alone | Speed-up", rows)
-
-
-def _families(found):
-    rows = []
-    for family in dict.fromkeys(row["family"] for row in found):
-        shares = [share(row) for row in found if row["family"] == family]
-        rows.append(
-            [f"`{family}`", len(shares), *(f"{pick(shares):.0%}" for pick in (min, statistics.median, max))]
-        )
-    return table("Family | Cases | Worst | Median | Best", rows)
-
-
-def sweep():
-    rows = load("sweep.jsonl")
-    threads = max(row["threads"] for row in rows)
-    found, alone = ([row for row in rows if row["threads"] == count] for count in (threads, 1))
-    below = [
-        [f"`{row['case']}`", ms(row["seconds"]), f"{share(row):.0%} of {row['bound']}", f"{share(one):.0%}"]
-        for row, one in sorted(zip(found, alone), key=lambda pair: share(pair[0]))
-        if min(share(row), share(one)) < 0.5
-    ]
-    slow = [sum(share(row) < 0.5 for row in runs) for runs in (found, alone)]
-    gains = sorted(one["seconds"] / row["seconds"] for row, one in zip(found, alone))
-    flops, bandwidth = (
-        statistics.median(row[limit] for row in found) for limit in ("peak_flops", "bandwidth")
-    )
-    return "\n\n".join(
-        [
-            f"The limits in this run were {flops / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s.",
-            _families(found),
-            f"{threads} threads are {statistics.median(gains):.2f}x as fast as one in the median case, "
-            f"and under 1.8x in {sum(gain < 1.8 for gain in gains)} cases. The least is {gains[0]:.2f}x.",
-            f"{slow[0]} cases are below half of their limit on {threads} threads, and {slow[1]} on one:",
-            table("Case | ms | Share | On one thread", below),
-        ]
-    )
-
-
-def backward():
-    return _families(load("backward.jsonl"))
+    return table("Case | Forward and backward ms | Over the forward alone | Speed-up", rows, found[0])
 
 
 def growth():
@@ -149,7 +85,7 @@ def growth():
         ]
         for row in load("growth.jsonl")
     ]
-    return table("Case | ms | Share of the limit | Extra MB", rows)
+    return table("Case | ms | Share of the limit | Extra MB", rows, *load("growth.jsonl"))
 
 
 def _model_case(row):
@@ -181,7 +117,7 @@ def models():
                 for name, unit in (("prefill_s", 1), ("decode_s", 1e3), ("peak_bytes", 1e-9))
             ]
         )
-    return table("Preset, batch x tokens | Prefill s | Decode step ms | Peak GB", rows)
+    return table("Preset, batch x tokens | Prefill s | Decode step ms | Peak GB", rows, *_models())
 
 
 def whole_models(rows=None):
@@ -206,7 +142,7 @@ def whole_models(rows=None):
     flops, bandwidth = (statistics.median(row[limit] for row in rows) for limit in ("flops", "bandwidth"))
     header = " | ".join(["Model", "Tokens a second", *who.values(), "Over llama.cpp", "Share of the limit"])
     return (
-        f"{table(header, lines)}\n\n{_machine_of(rows[0])}: {flops / 1e9:,.0f} GFLOP/s in bfloat16, "
+        f"{table(header, lines)}\n\n{machine_of(rows[0])}: {flops / 1e9:,.0f} GFLOP/s in bfloat16, "
         f"and {bandwidth / 1e9:.0f} GB/s from memory."
     )
 
@@ -218,11 +154,7 @@ def under_load(rows=None):
         times = [ms(row["stock"]), ms(row["patched"]), f"**{row['stock'] / row['patched']:.2f}x**"]
         lines.append([f"`{row['preset']}`", row["busy"], *times, f"{row['patched'] / least['patched']:.2f}x"])
     header = "Model | Busy programs | Stock ms | Patched ms | Speed-up | Patched, over its first row"
-    return f"{table(header, lines)}\n\n{_machine_of(rows[0])}."
-
-
-def _machine_of(found):
-    return f"{found['machine']}, {found['threads']} threads"
+    return table(header, lines, *rows)
 
 
 def model_shapes(found=None, worst=10):
@@ -250,9 +182,9 @@ def model_shapes(found=None, worst=10):
     return "\n\n".join(
         [
             *wrong,
-            table("Worst cases | Stock ms | Patched ms | Speed-up", slowest[:worst]),
+            table("Worst cases | Stock ms | Patched ms | Speed-up", slowest[:worst], found),
             table("Model | Cases | Worst | Median | Best", spread),
-            f"{_machine_of(found)}. {sum(row['gain'] < 1 for row in timed)} of {len(timed)} cases are slower "
+            f"{machine_of(found)}. {sum(row['gain'] < 1 for row in timed)} of {len(timed)} cases are slower "
             f"than stock. {len(untimed) - len(wrong)} larger ones were left out as too slow for stock.",
         ]
     )
@@ -271,48 +203,97 @@ def model_adapters(found=None):
         for row in found["rows"]
     ]
     header = "Case | Patched with LoRA, ms | Against | Its ms | Speed-up"
-    return f"{table(header, rows)}\n\n{_machine_of(found)}."
+    return table(header, rows, found)
 
 
 def model_calls(found=None):
+    found = found or load("model_calls.json")
     rows = [
         [
             f"`{row['model']}`",
             *("{from_python:,} ({with_nested:,})".format(**row[side]) for side in ("stock", "patched")),
         ]
-        for row in (found or load("model_calls.json"))["rows"]
+        for row in found["rows"]
     ]
-    return table("Calls from Python (with those that they make) | Stock | Patched", rows)
+    return table("Calls from Python (with those that they make) | Stock | Patched", rows, found)
+
+
+def _interface(part):
+    """One part of `interfaces.py`'s results, and the machine that it ran on."""
+    found = load("interfaces.json")
+    return found[part], found[f"{part}_machine"]
 
 
 def layers():
-    found = load("interfaces.json")["layers"]
+    found, machine = _interface("layers")
     rows = [
         [name, *(f"{ms(x['seconds'])} ms, {x['matmuls_and_kernels']:.0%}" for x in by_layer.values())]
         for name, by_layer in found.items()
     ]
-    return table(" | ".join(["Call", *next(iter(found.values()))]), rows)
+    return table(" | ".join(["Call", *next(iter(found.values()))]), rows, machine)
 
 
 def fixed_costs():
-    found = load("interfaces.json")
+    (start_up, start_up_machine), (calls, calls_machine) = _interface("start_up"), _interface("calls")
     rows = [
-        ["First use, compiling every forward kernel", f"{found['start_up']['compiling']:.1f} s"],
-        ["The same in a later process", f"{found['start_up']['later']:.2f} s"],
+        ["First use, compiling every forward kernel", f"{start_up['compiling']:.1f} s"],
+        ["The same in a later process", f"{start_up['later']:.2f} s"],
+        *([f"A call of `{name}`", f"{1e6 * seconds:.1f} µs"] for name, seconds in calls.items()),
     ]
-    return table(
-        "What | Time",
-        rows
-        + [[f"A call of `{name}`", f"{1e6 * seconds:.1f} µs"] for name, seconds in found["calls"].items()],
-    )
+    return table("What | Time", rows, start_up_machine, calls_machine)
 
 
 def items():
-    found = load("interfaces.json")["items"]
-    return table(
-        "One sequence | Items | Cores busy",
-        [[name, x["items"], f"{x['busy']:.0%}"] for name, x in found.items()],
-    )
+    found, machine = _interface("items")
+    rows = [[name, x["items"], f"{x['busy']:.0%}"] for name, x in found.items()]
+    return f"{table('One sequence | Items | Cores busy', rows)}\n\nWith the tiles of {machine['machine']}."
+
+
+def _chats_over(rate, base):
+    return lambda x: f"{x[rate] / x[base]:.2f}x" if base in x else "not run"
+
+
+# row -> the target of `engine.py` that measures it, and its cell
+_ENGINE_ROWS = {
+    "16 chats at once, tokens a second": ("chats", lambda x: figure(x["together"])),
+    "Over llama.cpp's 16 chats": ("chats", _chats_over("together", "llama.cpp")),
+    "Over the same chats one after another": ("chats", _chats_over("together", "alone")),
+    "One chat, over patched `generate`": ("chats", _chats_over("alone", "generate")),
+    "First token of a first and a second turn behind 8,192 tokens": (
+        "turn",
+        lambda x: f"{x['first_s']:.1f} s, {x['second_s']:.2f} s",
+    ),
+    "1,000 requests with random cancellations": (
+        "leaks",
+        lambda x: "{} leaked; {:,} MiB resident after 250, and {:,} at the end".format(
+            x["leaked"] or "nothing", x["resident_mib_by_quarter"][0], x["resident_mib_by_quarter"][-1]
+        ),
+    ),
+}
+
+
+def engine():
+    found = load("engine.json")
+    presets = list(dict.fromkeys(name.split()[0] for name in found))
+    rows = [
+        [name, *(cell(run) if (run := found.get(f"{preset} {target}")) else "not run" for preset in presets)]
+        for name, (target, cell) in _ENGINE_ROWS.items()
+    ]
+    return table(" | ".join(["What", *(f"`{preset}`" for preset in presets)]), rows, *found.values())
+
+
+def vllm():
+    found = load("vllm.json").values()
+    rows = [
+        [
+            f"`{row['model']}`",
+            *(figure(row[f"{phase}_tokens_a_second"]) for phase in ("prefill", "decode")),
+            *(f"{row[f'adapter_percent_of_{whole}']:.1f}%" for whole in ("step", "forward")),
+        ]
+        for row in found
+    ]
+    rates = "Prompt tokens a second | Decoded tokens a second"
+    return table(f"Model | {rates} | The adapter's share of a step | Of the forward pass", rows, *found)
 
 
 def serving():
@@ -332,6 +313,7 @@ def serving():
                 f"{batch['prepare_after_model_us']:.0f} µs",
             ],
         ],
+        found["settings"],
     )
 
 
@@ -346,7 +328,11 @@ def context_parallel():
         ]
         for row in load("context_parallel.json")
     ]
-    return table("Case | Tokens | Bytes a rank receives | One process ms | Speed-up with two", rows)
+    return table(
+        "Case | Tokens | Bytes a rank receives | One process ms | Speed-up with two",
+        rows,
+        *load("context_parallel.json"),
+    )
 
 
 def draw_chart():
@@ -435,8 +421,8 @@ def gpu():
 
 def _rewritten(block):
     try:
-        return f"{block[1]}{globals()[block[2]]()}\n{block[3]}"
-    except FileNotFoundError:  # That benchmark has not been run yet.
+        return f"{block[1]}{(vars(sweep_tables) | globals())[block[2]]()}\n{block[3]}"
+    except NotMeasuredError:
         return block[0]
 
 

@@ -1,6 +1,7 @@
 """The CPU benchmark: measures the machine's limits, then checks and times the ops beside the installed peers.
 
     python benchmarks/run.py                      everything: saves results/ and rewrites the docs' tables
+    python benchmarks/run.py sweep backward       the shapes that were not tuned on, ranked
     python benchmarks/run.py sweep --match mla    part of it, only printed
 
 Each library runs in a process of its own, with an allocator that keeps freed memory.
@@ -16,27 +17,31 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import sweep_tables
 from suites import SUITES
+from tables import RESULTS, this_machine
 
-RESULTS = Path(__file__).parent / "results"
 LIBRARIES = ["hybridattn", "onnxruntime", "torch", "transformers", "zentorch"]
 ENVIRONMENT = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
     "ZENDNNL_MATMUL_WEIGHT_CACHE": "0",  # It would reuse an operand whenever an address recurs.
 }
-# The other scripts of this folder, and their arguments.
+# The other scripts of this folder, and the arguments of each of their runs.
 SCRIPTS = {
-    "whole_models": "",
-    "under_load": "",
-    "model_sweep": "",
-    "interfaces": "",
-    "serving": "--json --repeats 1",
-    "context_parallel": "--json",
-    "models": "kda-mla gated-deltanet mla dsa kda-dsa --tokens 64 2048 16384 --batch 1 8",
+    "whole_models": [""],
+    "under_load": [""],
+    "model_sweep": [""],
+    "interfaces": [""],
+    "engine": ["qwen3.5-0.8b chats turn leaks", "kimi-linear-moe chats turn"],
+    "serving": ["--json --repeats 1"],
+    "context_parallel": ["--json"],
+    "models": ["kda-mla gated-deltanet mla dsa kda-dsa --tokens 64 2048 16384 --batch 1 8"],
 }
 # suite -> the thread counts to run it at, where 0 is PyTorch's default
-THREADS = {"headline": [0, 1], "sweep": [0, 1]}
+THREADS = {"headline": [0, 1]}
+# suite -> the seconds for which a case is timed, where that is not 0.4
+BUDGETS = {"sweep": 0.15, "backward": 0.15}
 
 
 def tolerance(family, dtype, ours):
@@ -49,31 +54,42 @@ def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure_ours(suite, name, family, shape, bandwidth):
-    import cases
-    import limits
-
-    problem = cases.build(family, **shape)
+def first_call(problem, suite):
+    """The result, and for the growth suite the memory that the call takes besides."""
+    if suite != "growth":
+        return problem.run(), {}
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident_bytes("VmRSS")
     with ThreadPoolExecutor(1) as thread:  # A new thread has no scratch memory yet.
         result = thread.submit(problem.run).result()
-        peak_bytes = resident_bytes("VmHWM")
-    row = {"extra_bytes": peak_bytes - before - getattr(result, "nbytes", 0)}
+        return result, {"extra_bytes": resident_bytes("VmHWM") - before - result.nbytes}
+
+
+def measure_ours(suite, family, shape, bandwidth):
+    import cases
+    import limits
+
+    problem, budget = cases.build(family, **shape), BUDGETS.get(suite, 0.4)
+    result, row = first_call(problem, suite)
     row["error"] = problem.error(result)
-    if not row["error"] <= tolerance(family, shape.get("dtype", "f32"), True):
-        raise SystemExit(f"{name}: wrong result, error {row['error']:.2g}")
-    # The limit is taken on both sides of the case, because a shared machine's speed wanders.
-    peak = limits.peak_flops(problem.uses_bf16_dot)
-    row["seconds"] = limits.median_seconds(problem.run)
-    peak = max(peak, limits.peak_flops(problem.uses_bf16_dot))
+    if not row["error"] <= (problem.tolerance or tolerance(family, shape.get("dtype", "f32"), True)):
+        return row
+    del result
+    # The limits are taken on both sides of the case, because a shared machine's speed wanders.
+    peak = limits.peak_flops(problem.uses_bf16_dot, budget / 7)
+    near_memory = 2 * problem.traffic / bandwidth > problem.flops / peak
+    bandwidth = limits.bandwidth(budget / 7) if near_memory else bandwidth
+    row["seconds"] = limits.median_seconds(problem.run, budget)
+    peak = max(peak, limits.peak_flops(problem.uses_bf16_dot, budget / 7))
+    bandwidth = max(bandwidth, limits.bandwidth(budget / 7)) if near_memory else bandwidth
     if suite == "training":
         row["over_forward"] = limits.median_ratio(problem.run, problem.forward)
     bounds = {"arithmetic": problem.flops / peak, "memory": problem.traffic / bandwidth}
     if family == "kda_decode":
-        bounds["memory"] = limits.pass_seconds(problem.inputs["states"], rewrite=True)
+        bounds["memory"] = limits.pass_seconds(problem.inputs["states"], rewrite=True, budget=budget)
     bound = max(bounds, key=bounds.get)
-    return row | {"peak_flops": peak, "flops": problem.flops, "bound": bound, "limit_seconds": bounds[bound]}
+    row |= {"peak_flops": peak, "bandwidth": bandwidth, "flops": problem.flops}
+    return row | {"bound": bound, "limit_seconds": bounds[bound]}
 
 
 def measure_peer(set_up, family, shape):
@@ -93,11 +109,11 @@ def measure_peer(set_up, family, shape):
 
 
 def peers_of(suite, library, family, shape):
-    from peers import PEERS
-
     # The only peer that trains needs 11 MB a token, so it meets the short case alone.
     trains = suite == "training" and family == "kda" and shape["tokens"] <= 1024
     if suite == "headline" or (trains and library == "transformers"):
+        from peers import PEERS
+
         for name, (set_up, dtypes) in PEERS[family].items():
             if name.split()[0] == library and shape.get("dtype", "f32") in dtypes:
                 yield name, set_up
@@ -108,19 +124,18 @@ def run_library(suite, library, threads, pattern):
     import limits
     import torch
 
-    from hybridattn.backends.cpu.target import describe
-
     torch.set_grad_enabled(False)
     if threads:
         torch.set_num_threads(threads)
     bandwidth = limits.bandwidth() if library == "hybridattn" else None
     for name, family, shape in SUITES[suite]:
-        row = {"case": name, "family": family, "shape": shape, "threads": torch.get_num_threads()}
+        row = {"case": name, "family": family, "shape": shape, **this_machine()}
         if not re.search(pattern, f"{name} {shape.get('dtype', 'f32')}"):
             continue
         if library == "hybridattn":
-            row |= {"by": library, "machine": describe(), "bandwidth": bandwidth}
-            print(json.dumps(row | measure_ours(suite, name, family, shape, bandwidth)), flush=True)
+            print(
+                json.dumps(row | {"by": library} | measure_ours(suite, family, shape, bandwidth)), flush=True
+            )
         for peer, set_up in peers_of(suite, library, family, shape):
             print(json.dumps(row | {"by": peer} | measure_peer(set_up, family, shape)), flush=True)
 
@@ -159,16 +174,21 @@ def run_suite(suite, pattern, libraries, thread_counts):
                         show(rows[-1])
             if child.returncode:
                 raise SystemExit(f"{library} failed in the {suite} suite")
+    ours = [row for row in rows if row["by"] == "hybridattn"]
+    if suite in sweep_tables.LEAST_SHARES and (timed := [row for row in ours if "seconds" in row]):
+        print(f"\n{sweep_tables.ranking(suite, timed)}\n", flush=True)
+    if wrong := [row["case"] for row in ours if "seconds" not in row]:
+        raise SystemExit(f"wrong results, so nothing was saved: {'; '.join(wrong)}")
     return rows
 
 
-def run_script(name):
-    command = [sys.executable, Path(__file__).with_name(f"{name}.py"), *SCRIPTS[name].split()]
+def run_script(name, arguments):
+    command = [sys.executable, Path(__file__).with_name(f"{name}.py"), *arguments.split()]
     printed = subprocess.run(
         command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True, check=True
     ).stdout
     print(printed)
-    if "--json" in SCRIPTS[name]:  # The others save their own.
+    if "--json" in arguments:  # The others save their own.
         (RESULTS / f"{name}.json").write_text(printed)
 
 
@@ -191,7 +211,8 @@ def main():
     complete = not (options.match or options.no_peers or options.threads)
     for suite in options.suites:
         if suite in SCRIPTS:
-            run_script(suite)
+            for arguments in SCRIPTS[suite]:
+                run_script(suite, arguments)
             continue
         thread_counts = [options.threads] if options.threads else THREADS.get(suite, [0])
         rows = run_suite(suite, options.match, libraries, thread_counts)

@@ -7,6 +7,7 @@ from statistics import median
 from time import perf_counter
 
 import torch
+from tables import this_machine
 
 from hybridattn.cache import HybridCache
 from hybridattn.nn import KimiDeltaAttention, MultiHeadLatentAttention
@@ -114,7 +115,7 @@ def main():
     # Preparing a batch does not depend on the layers' widths.
     decode = time_decode_batches(Model(128, 1).to(dtype), options.prefix)
     if options.json:
-        settings = {**vars(options), "threads": torch.get_num_threads()}
+        settings = {**vars(options), **this_machine()}
         print(json.dumps({"settings": settings, "first_token": first, "decode_batch": decode}, indent=2))
         return
     print(

@@ -1,4 +1,4 @@
-"""The shapes that are benchmarked: (name, family in `cases.py`, its keywords)."""
+"""The shapes that are benchmarked: (name, family in `cases.FAMILIES`, its keywords)."""
 
 _QWEN = {"heads": 8, "key_heads": 2, "width": 256}
 
@@ -57,6 +57,20 @@ def _vary(family, base, **axes):
 _HEADS, _WIDTHS, _HALVES = (4, 20, 40, 128), (64, 96, 128, 192), ("bf16", "f16")
 _SPARSE = {"tokens": 24, "heads": 40, "keys": 30_000, "topk": 2048}
 _MINIMAX = {"heads": 64, "key_heads": 4, "width": 128, "unit": 128, "topk": 15, "shared": False}
+_BOTH, _DROP_IN = ("f32", "bf16"), {"drop_in": True}
+_ODD_GROUPS = {"heads": 28, "key_heads": 4}
+_ODD_COMPRESSED = {"tokens": 24, "heads": 20, "keys": 30_000, "every": 8, "topk": 300, "window": 100}
+_ODD_SELECTIONS = _ODD_GROUPS | {"tokens": 24, "keys": 30_000, "width": 128, "unit": 16, "topk": 100}
+SPARSE_MODELS = [
+    (f"{name}, {dtype}", family, shape | {"dtype": dtype})
+    for name, family, shape in [
+        ("DeepSeek-V4, sparse", "compressed", {}),
+        ("DeepSeek-V4, heavily compressed", "compressed", {"keys": 32_768, "every": 128, "topk": None}),
+        ("Qwen4", "sparse_grouped", {}),
+        ("MiniMax-M3", "sparse_grouped", _MINIMAX),
+    ]
+    for dtype in _BOTH
+]
 # One axis at a time, around shapes other than the headline's.
 SWEEP = [
     *_vary(
@@ -79,11 +93,21 @@ SWEEP = [
     *_vary("attention", {"heads": 1, "width": 64, "value": 64}, tokens=(50_000,)),
     *_vary("grouped", {"heads": 20, "key_heads": 4, "keys": 50_000}, tokens=(1, 4, 100), dtype=_HALVES),
     *_vary("grouped", {"heads": 20, "keys": 50_000}, key_heads=(1, 10)),
-    # DeepSeek-V4-Flash's sparse and heavily compressed layers, Qwen4 and MiniMax-M3.
-    *_vary("compressed", {}, dtype=("f32", "bf16"), tokens=(1,)),
-    *_vary("compressed", {"keys": 32_768, "every": 128, "topk": None}, dtype=("f32", "bf16")),
-    *_vary("sparse_grouped", {}, dtype=("f32", "bf16"), tokens=(1,)),
-    *_vary("sparse_grouped", _MINIMAX, dtype=("f32", "bf16")),
+    *_vary(
+        "grouped",
+        _ODD_GROUPS | {"tokens": 1500, "keys": 1500},
+        dtype=_BOTH,
+        width=(64, 96),
+        key_heads=(1, 14),
+    ),
+    *_vary("grouped", _ODD_GROUPS | {"keys": 100}, tokens=(1, 100)),
+    *_vary("grouped", _ODD_GROUPS | {"keys": 1500, "batch": 40}, dtype=_BOTH),
+    *SPARSE_MODELS,
+    *_vary("compressed", _ODD_COMPRESSED, tokens=(1, 8, 100), heads=(128,), keys=(300,), dtype=("bf16",)),
+    *_vary("compressed", _ODD_COMPRESSED | {"topk": None, "keys": 200_000}, tokens=(1, 24), dtype=("bf16",)),
+    *_vary("sparse_grouped", _ODD_SELECTIONS, tokens=(1, 100), unit=(1,), shared=(False,), dtype=("bf16",)),
+    *_vary("pool", {"tokens": 20_000}, tokens=(100,), dtype=_BOTH, every=(128,), overlap=(True,)),
+    *_vary("pool", {"tokens": 100_000, "width": 96, "weighted": False}, dtype=_BOTH),
     *_vary("mla", {"heads": 20, "keys": 50_000}, tokens=(2, 8, 100), heads=_HEADS, latent=(128, 256)),
     *_vary(
         "mla", {"heads": 20, "keys": 50_000}, page=(1, 16, 256), dtype=(*_HALVES, "fp8"), keys=(5000, 500_000)
@@ -105,7 +129,38 @@ SWEEP = [
     *_vary("write", {"tokens": 50_000}, dtype=("f32", "bf16", "fp8"), page=(1,)),
     *_vary("merge", {}, dtype=("f32", "bf16")),
     *_vary("projection", {"inputs": 2048, "outputs": 3840}, tokens=(1, 3, 8, 24, 100, 5000)),
-    *_vary("projection", {"inputs": 2048, "outputs": 3840, "dtype": "bf16"}, tokens=(1, 8, 100)),
+    *_vary("projection", {"inputs": 2048, "outputs": 3840, "dtype": "bf16"}, tokens=(1, 8, 100, 1500)),
+    *_vary("projection", {"tokens": 1500, "dtype": "bf16"}, inputs=(200,), outputs=(100,), dtype=("f16",)),
+    *_vary("mlp", {}, tokens=(1, 8, 100, 1000)),
+    *_vary("mlp", {"dtype": "bf16"}, tokens=(1, 3, 24, 100, 3000)),
+    *_vary("mlp", {"width": 200, "hidden": 520, "dtype": "bf16"}, tokens=(5000,)),
+    *_vary("experts", {}, tokens=(1, 100, 1000)),
+    *_vary("experts", {"dtype": "bf16"}, tokens=(1, 8, 24, 100, 3000)),
+    *_vary("experts", {"count": 160, "hidden": 192, "dtype": "bf16"}, tokens=(1, 500)),
+    *_vary("adapter", {"tokens": 3000}, tokens=(1,), dtype=_BOTH, rank=(4, 128)),
+    *_vary("activation", {"tokens": 3000}, tokens=(1,), dtype=_BOTH),
+    *_vary("rms_norm", {"tokens": 10_000}, tokens=(1, 100), dtype=("f32", *_HALVES)),
+    *_vary("rms_norm", {"tokens": 300_000, "width": 96}, dtype=_BOTH),
+    *_vary("rope", {"tokens": 5000}, tokens=(1, 100), dtype=_BOTH, turned=(32,), interleaved=(True,)),
+    *_vary("routing", {"tokens": 5000}, tokens=(1, 5000), count=(24, 512)),
+    *_vary("routing", {"softmax": False, "groups": 8}, tokens=(1, 5000)),
+    *_vary("kda", _DROP_IN | {"tokens": 1500, "heads": 20}, tokens=(100,), per_head=(True,), sequences=(7,)),
+    *_vary("kda_decode", _DROP_IN | {"heads": 20}, batch=(1, 256)),
+    *_vary("conv", _DROP_IN | {"channels": 7680, "dtype": "bf16"}, tokens=(8, 5000)),
+    *_vary("gate", _DROP_IN | {"heads": 40, "dtype": "bf16"}, tokens=(8, 5000)),
+    *_vary("norm", _DROP_IN | {"heads": 40, "dtype": "bf16"}, tokens=(8, 5000)),
+    *_vary("attention", _DROP_IN | {"heads": 20, "dtype": "bf16", "sequences": 7}, tokens=(100, 5000)),
+    *_vary("mla", _DROP_IN | {"heads": 20, "page": 64, "dtype": "bf16", "sequences": 7}, keys=(500, 200_000)),
+    *_vary("mla", _DROP_IN | _SPARSE | {"dtype": "bf16"}, tokens=(1, 100)),
+    *(
+        case
+        for model in ("llama", "deepseek", "qwen3-next")
+        for case in (
+            *_vary("engine", {"model": model}, prompt=(20, 700)),
+            *_vary("engine", {"model": model, "prompt": 40}, sequences=(24,)),
+            *_vary("engine", {"model": model, "prompt": 40, "decode": True}, sequences=(1, 24)),
+        )
+    ),
 ]
 
 _BACK = {"backward": True}
@@ -122,6 +177,19 @@ BACKWARD = [
         "mla", _BACK | {"tokens": 100, "heads": 20, "keys": 5000}, tokens=(1, 8), heads=(4, 40), page=(16,)
     ),
     *_vary("mla", _BACK | _SPARSE, tokens=(100,), heads=(4, 20, 128), unit=(64,), dtype=("bf16",)),
+    *_vary("grouped", _BACK | _ODD_GROUPS | {"tokens": 1000, "keys": 1000}, dtype=_BOTH, key_heads=(1,)),
+    *_vary("grouped", _BACK | _ODD_GROUPS | {"keys": 100}, tokens=(100,)),
+    *_vary("compressed", _BACK | _ODD_COMPRESSED | {"tokens": 500, "keys": 5000}, dtype=_BOTH, topk=(None,)),
+    *_vary("sparse_grouped", _BACK | _ODD_SELECTIONS | {"tokens": 300, "keys": 5000}, dtype=_BOTH),
+    *_vary("pool", _BACK | {"tokens": 20_000}, dtype=_BOTH, overlap=(True,)),
+    *_vary("projection", _BACK | {"inputs": 2048, "outputs": 3840}, tokens=(100, 1000)),
+    *_vary("projection", _BACK | {"inputs": 2048, "outputs": 3840, "dtype": "bf16"}, tokens=(100, 1000)),
+    *_vary("adapter", _BACK | {"tokens": 3000}, tokens=(100,), dtype=_BOTH, rank=(4, 128)),
+    *_vary("activation", _BACK | {"tokens": 3000}, dtype=_BOTH),
+    *_vary("rms_norm", _BACK | {"tokens": 10_000}, dtype=_BOTH, width=(96,)),
+    *_vary("rope", _BACK | {"tokens": 5000}, dtype=_BOTH),
+    *_vary("kda", _BACK | _DROP_IN | {"tokens": 1500, "heads": 20}, dtype=("bf16",)),
+    *_vary("attention", _BACK | _DROP_IN | {"tokens": 1500, "heads": 20}, dtype=("bf16",)),
     *_vary("conv", _BACK | {"tokens": 5000, "channels": 7680}, dtype=("f32", "bf16")),
     *_vary("gate", _BACK | {"tokens": 5000, "heads": 40}, dtype=("f32", "bf16")),
     *_vary("norm", _BACK | {"tokens": 5000, "heads": 40}, dtype=("f32", "bf16")),

@@ -7,6 +7,7 @@ The models have two layers, 2048 wide with 16 heads and random weights, and run 
 The adapter's time is that of its layers and metadata builders, less the mixers and vLLM's modules that they
 call. The timers' own cost is counted against it. On this host vLLM prepares and samples a step in Triton's
 interpreter, which is slow, so the share of the model's forward pass alone is given too.
+A run without options is saved for the docs.
 """
 
 import argparse
@@ -26,6 +27,7 @@ import checkpoints
 import torch
 import transformers
 from comparison import errors, generate
+from tables import save_parts, this_machine
 
 MODELS = ["deepseek_v3", "deepseek_v32", "kimi_linear", "qwen3_5"]
 SIZES = {"hidden_size": 2048, "intermediate_size": 2048, "num_attention_heads": 16, "initializer_range": 0.02}
@@ -143,6 +145,8 @@ def main():
         rows.append(measure(folder.name, folder, reference, arguments))
     for row in rows:  # after all of vLLM's logs
         print(json.dumps(row))
+    if not sys.argv[1:]:
+        save_parts("vllm.json", {row["model"]: row | this_machine() for row in rows})
 
 
 if __name__ == "__main__":

@@ -117,14 +117,19 @@ def machine_limits():
     return {"flops": limits.peak_flops(bfloat16=True), "bandwidth": limits.bandwidth()}
 
 
-def limit_rates(model, case, flops, bandwidth):
-    """From the weights alone: attention, and reading a cache or a state, count as free."""
-    head = model.lm_head.weight.numel()  # It runs for a prompt's last token only.
-    used = read = 0.0  # the layers' weights that a token uses, and that a decode step reads
+def count_weights(model, tokens):
+    """The layers' weights that one token uses, those that a step of `tokens` reads, and the head's."""
+    used = read = 0.0
     for name, weight in model.model.layers.named_parameters():
         share = model.config.num_experts_per_tok / len(weight) if ".experts." in name else 1
         used += share * weight.numel()
-        read += (1 - (1 - share) ** case.batch) * weight.numel()
+        read += (1 - (1 - share) ** tokens) * weight.numel()
+    return used, read, model.lm_head.weight.numel()
+
+
+def limit_rates(model, case, flops, bandwidth):
+    """From the weights alone. Attention and caches count as free, and the head runs once for a prompt."""
+    used, read, head = count_weights(model, case.batch)
     step_seconds = max(2 * (read + head) / bandwidth, 2 * (used + head) * case.batch / flops)
     return {"prompt": flops / (2 * (used + head / case.prompt)), "decode": case.batch / step_seconds}
 
