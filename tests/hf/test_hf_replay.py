@@ -14,8 +14,10 @@ from support import assert_same_bits
 from test_hf_blocks import CHANGES, double
 
 import hybridattn
+from hybridattn.backends.cpu import saved
+from hybridattn.hf.batch import queue
 from hybridattn.hf.blocks import replay
-from hybridattn.ops.common.tape import Tape
+from hybridattn.ops.common import tape
 
 MORE_CHANGES = {
     "new weights": lambda layer: setattr(layer.mlp.up_proj.weight, "data", layer.mlp.up_proj.weight * 2),
@@ -66,8 +68,8 @@ def inference():
 @pytest.fixture
 def replays(monkeypatch):
     """The tape of each replay."""
-    tapes, run = [], Tape.run
-    monkeypatch.setattr(Tape, "run", lambda tape, given: tapes.append(tape) or run(tape, given))
+    tapes, run = [], queue.run_tapes
+    monkeypatch.setattr(queue, "run_tapes", lambda bound: tapes.extend(x for x, _ in bound) or run(bound))
     return tapes
 
 
@@ -307,6 +309,15 @@ def test_the_engine_replays_too(name, replays):
     for prompt, answer in zip(asked, answers):
         expected = stock.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
         assert answer.tokens == expected[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize(("name", "native_calls"), [("llama", 1), ("qwen3_5", 2), ("kimi_linear", 3)])
+def test_a_step_returns_to_python_only_for_a_sigmoid_or_a_check(name, native_calls, monkeypatch):
+    model, calls = pair_of(name)[1], []
+    cache = decode(model, prompts(1, 11))[1]
+    monkeypatch.setattr(tape, "joined", lambda jobs: calls.append(None) or saved.joined(jobs))
+    model(prompts(1, 1), cache=cache)
+    assert len(calls) == native_calls
 
 
 def test_a_replay_keeps_neither_its_cache_nor_its_model_alive(replays):

@@ -24,7 +24,7 @@ from transformers.cache_utils import (
 from hybridattn.backends.cpu.pages import prefer_huge_pages
 from hybridattn.backends.cpu.recording import is_recording
 from hybridattn.mixers import StatePools
-from hybridattn.ops.cache_write.cpu import append_rows
+from hybridattn.ops.common.elementwise import append_rows
 from hybridattn.ops.common.modes import unfollowed_mode
 
 _FEWEST_SPARE_ROWS = 256

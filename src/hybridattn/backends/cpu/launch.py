@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -39,6 +40,7 @@ class _Memory(threading.local):
 _memory = _Memory()
 
 
+@cache
 def native(name: str) -> Any:
     """The step called "module:function", which takes a Python object, a plan, a thread count and scratch."""
     return _BRIDGE(load(name).address)
@@ -73,6 +75,7 @@ class Kernel:
         absent: fields of the job that these records lack. They are None or zero.
         unused: leaves that the kernel does not need.
         renamed: for a field of the job, the leaf of another name that fills it.
+        any_length: fields whose number of rows decides no other field's shape, so a tape may let it grow.
     """
 
     def __init__(
@@ -82,8 +85,9 @@ class Kernel:
         absent: Collection[str] = (),
         unused: Collection[str] = (),
         renamed: dict[str, str] | None = None,
+        any_length: Collection[str] = (),
     ) -> None:
-        self.name = name
+        self.name, self.any_length = name, any_length
         self._records, self._absent, self._unused, self._renamed = records, absent, unused, renamed or {}
         self._plan_address = 0
 
@@ -96,20 +100,23 @@ class Kernel:
             log(Launch(self, records, size))
 
     def save(self, records: tuple[Any, ...]) -> tuple[int, np.ndarray]:
-        """For records that have been launched: the address of the plan, and a header that holds their job."""
+        """The address of the plan, and a header that holds the job of these records."""
+        if not self._plan_address:
+            self._prepare()
         header = _memory.scratch.header.copy()
         if status := self._bridge(records, self._plan_address, 0, header.ctypes.data):
             self._refuse(status)
         return self._plan_address, header
 
-    def tensors(self, records: tuple[Any, ...]) -> Iterator[tuple[int, torch.Tensor]]:
-        """The tensors in `records`, each with the index of the field that it fills."""
-        for index, (kind, turns, *route) in enumerate(self._field_routes):
-            found: Any = records if turns and KINDS[kind] == "Tensor" else None
-            for at in route[1::2]:
-                found = None if found is None else found[at]
-            if found is not None:
-                yield index, found
+    def tensors(self, records: tuple[Any, ...]) -> Iterator[tuple[int, bool, torch.Tensor]]:
+        """Each tensor of saved records, after its field's index and whether that takes any length."""
+        for index, (field, route) in enumerate(zip(self._fields, self._field_routes)):
+            if route[1] and KINDS[route[0]] == "Tensor":
+                found: Any = records
+                for at in route[3::2]:
+                    found = None if found is None else found[at]
+                if found is not None:
+                    yield index, field in self.any_length, found
 
     def _prepare(self) -> None:
         self._bridge = native("hybridattn.backends.cpu.bridge:launch")

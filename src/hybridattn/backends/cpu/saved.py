@@ -3,10 +3,9 @@
 `rerun.py` is the native half. It reads the plans that are laid out here.
 """
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from hybridattn.backends.cpu.launch import DONE, SMALL_JOB, Launch, call_with_team, native
 
@@ -20,22 +19,30 @@ NO_AXIS = -1
 
 
 class SavedJobs:
-    """A run of launches. Whoever calls it keeps their tensors alive, and lets one thread call at a time."""
+    """A run of launches. Whoever runs it keeps their tensors alive, and lets one thread at a time do so."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
-        self._run = native("hybridattn.backends.cpu.rerun:run")
         saved = [kernel.save(records) for kernel, records, _ in launches]
         self._headers = [header for _, header in saved]
         self.headers = [header.ctypes.data for header in self._headers]
-        words = [0, len(launches)]
+        self.words, self.size = array("q"), max(launch.size for launch in launches)
         for (plan, _), header, launch in zip(saved, self.headers, launches):
-            words += plan, header, launch.size >= SMALL_JOB
-        self._plan, self._size = np.array(words, np.int64), max(launch.size for launch in launches)
-        self._address = self._plan.ctypes.data
+            self.words.extend((plan, header, launch.size >= SMALL_JOB))
 
-    def __call__(self, _given: Any) -> None:
-        if call_with_team(self._run, None, self._address, self._size) != DONE:
+
+def joined(runs: Iterable[SavedJobs]) -> Callable[[], None]:
+    """A function that runs all these jobs in one native call."""
+    plan, size, run = array("q", [0] * JOBS_HEAD), 0, native("hybridattn.backends.cpu.rerun:run")
+    for jobs in runs:
+        plan += jobs.words
+        size = max(size, jobs.size)
+    plan[1] = (len(plan) - JOBS_HEAD) // JOB_WORDS
+
+    def call() -> None:
+        if call_with_team(run, None, plan.buffer_info()[0], size) != DONE:
             raise RuntimeError("a kernel asks for more records than a worker has room for")
+
+    return call
 
 
 class Use(NamedTuple):
@@ -62,9 +69,8 @@ class Bindings:
             words += index, growing.get(index, NO_AXIS), len(own), *[0] * LAYOUT_WORDS
             for header, field, offset, axes in own:
                 words += header, field, offset, *axes, *[NO_AXIS] * (4 - len(axes))
-        self._plan = np.array(words, np.int64)
-        self._address = self._plan.ctypes.data
+        self._plan = array("q", words)
 
     def bind(self, given: tuple[Any, ...]) -> bool:
         """Returns whether the tensors fit. The first call says what does."""
-        return call_with_team(self._bind, given, self._address, 0) == DONE
+        return call_with_team(self._bind, given, self._plan.buffer_info()[0], 0) == DONE

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from hybridattn.ops.common.tape import Tape, run_tapes
+
 
 class Queue:
     """Tapes that are bound to their tensors, and have yet to run.
@@ -18,9 +20,9 @@ class Queue:
 
     def __init__(self) -> None:
         self.last_layer: Any = None
-        self._waiting: list[tuple[Any, tuple[Tensor, ...]]] = []
+        self._waiting: list[tuple[Tape, tuple[Tensor, ...]]] = []
 
-    def add(self, tape: Any, given: tuple[Tensor, ...]) -> bool:
+    def add(self, tape: Tape, given: tuple[Tensor, ...]) -> bool:
         """Takes over a tape's lock, which the caller holds. Returns whether the tape takes these tensors."""
         try:
             fits = tape.bind(given)
@@ -39,8 +41,7 @@ class Queue:
         if waiting := self._waiting:
             self._waiting = []
             try:
-                for tape, given in waiting:
-                    tape.run(given)
+                run_tapes(waiting)
             finally:
                 for tape, _ in waiting:
                     tape.lock.release()

@@ -17,10 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hybridattn.backends import records
 from hybridattn.backends.cpu.launch import Launch
 from hybridattn.backends.cpu.recording import LOGS, log
-from hybridattn.backends.cpu.saved import NO_AXIS, Bindings, SavedJobs, Use
+from hybridattn.backends.cpu.saved import NO_AXIS, Bindings, SavedJobs, Use, joined
 from hybridattn.ops.common.dispatch import ValueCheck
+from hybridattn.ops.common.elementwise import as_launch
 
-Action = Callable[[tuple[Tensor, ...]], Any]  # It takes the given tensors.
+Action = Callable[[tuple[Tensor, ...]], Callable[[], Any]]  # Takes the given tensors, and returns a call.
 
 # The operations that a tape may hold, by their names in ATen. None reads a value on the host or draws one.
 _ALLOCATIONS = frozenset(["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"])
@@ -112,10 +113,12 @@ class _Origins:
             path.append(name)
         return index, path
 
-    def note_field(self, header: int, field: int, x: Tensor) -> None:
+    def note_field(self, header: int, field: int, any_length: bool, x: Tensor) -> None:
         index, path = self.find(x)
         if index is None:
             return
+        if index in self._growing and not any_length:
+            raise NotReplayableError("a tensor that grows reaches a kernel whose results would grow with it")
         base = self._given[index]
         offset = x.storage_offset() * x.itemsize - base.storage_offset() * base.itemsize
         axes = _axes_behind(x, base, self._growing[index], path) if index in self._growing else ()
@@ -144,31 +147,34 @@ def _axes_behind(view: Tensor, base: Tensor, growing: int, path: list[str]) -> t
     return tuple(axes.get(pair, NO_AXIS) for pair in zip(view.shape, view.stride()))
 
 
-def _call(function: Any, args: list[Any], kwargs: dict[str, Any], given: tuple[Tensor, ...]) -> None:
+def _call(function: Any, args: list[Any], kwargs: dict[str, Any], given: tuple[Tensor, ...]) -> Any:
     args = [given[x.at] if type(x) is _Given else x for x in args]
-    function(*args, **{name: given[x.at] if type(x) is _Given else x for name, x in kwargs.items()})
+    kwargs = {name: given[x.at] if type(x) is _Given else x for name, x in kwargs.items()}
+    return partial(function, *args, **kwargs)
 
 
-def _action(operation: _Operation, origins: _Origins) -> Action | None:
+def _action(operation: _Operation, origins: _Origins) -> Launch | Action | None:
     """What a replay must do for this operation. Views and allocations need nothing."""
     function, args, kwargs, result = operation
     name = function.overloadpacket.__name__
     if not function._schema.is_mutable and args and origins.note_views(name, args[0], result):
         return None
     if name in _IN_PLACE:
-        function = getattr(Tensor, name)
-    elif name in _ALLOCATIONS or name in _COPIES or (name in _ARITHMETIC and "out" not in kwargs):
-        origins.made[result._cdata] = result
-        if name in _ALLOCATIONS:
-            return None
-        if name in _COPIES:
-            target = result.view(args[0].shape)
-            origins.note_views("view", result, target)
-            function, args, kwargs = Tensor.copy_, (target, args[0]), {}
-        else:
-            function, kwargs = getattr(torch, name), kwargs | {"out": result}
-    else:
+        return _in_python(getattr(Tensor, name), args, kwargs, origins)
+    if not (name in _ALLOCATIONS or name in _COPIES or (name in _ARITHMETIC and "out" not in kwargs)):
         raise NotReplayableError(f"PyTorch runs {name}")
+    origins.made[result._cdata] = result
+    if name in _ALLOCATIONS:
+        return None
+    if name in _COPIES:
+        target = result.view(args[0].shape)
+        origins.note_views("view", result, target)
+        return as_launch("copy", target, args[:1]) or _in_python(Tensor.copy_, (target, args[0]), {}, origins)
+    launch = None if kwargs else as_launch(name, result, args)
+    return launch or _in_python(getattr(torch, name), args, kwargs | {"out": result}, origins)
+
+
+def _in_python(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origins: _Origins) -> Action:
     kwargs = {key: origins.argument(x) for key, x in kwargs.items()}
     return partial(_call, function, list(map(origins.argument, args)), kwargs)
 
@@ -186,8 +192,8 @@ def _value_check(check: ValueCheck, origins: _Origins) -> Action | None:
         raise NotReplayableError("given indices are checked together with computed ones")
     # Of the other tensors, a check reads only the shapes.
     kept = [x.to("meta") if isinstance(x, Tensor) and x.is_floating_point() else x for x in leaves]
-    call = records.rebuild(kind, iter(kept))
-    return lambda _: function(call)
+    call = partial(function, records.rebuild(kind, iter(kept)))
+    return lambda _: call
 
 
 class Tape:
@@ -198,7 +204,7 @@ class Tape:
         growing: for some of those, by index, an axis whose size will differ. Only kernels may read them.
 
     Attributes:
-        lock: must be held from `bind` to the end of `run`.
+        lock: must be held from `bind` to the end of `run_tapes`.
     """
 
     def __init__(self, events: list[Any], given: tuple[Tensor, ...], growing: dict[int, int]) -> None:
@@ -209,10 +215,10 @@ class Tape:
                 event = (_action if type(event) is _Operation else _value_check)(event, origins)
             if event is not None:
                 steps.append(event)
-        self._actions: list[Action] = []
+        self.actions: list[SavedJobs | Action] = []
         for kind, group in groupby(steps, type):
             run = list(group)
-            self._actions += [_saved(run, origins)] if kind is Launch else run
+            self.actions += [_saved(run, origins)] if kind is Launch else run
         if not origins.uses.keys() >= growing.keys():
             raise NotReplayableError("a tensor that grows is not used")
         self._made = [x for x in origins.made.values() if origins.find(x)[0] is None]
@@ -222,15 +228,27 @@ class Tape:
         if not self.bind(given):
             raise NotReplayableError("no kernel could read one of the given tensors")
 
-    def run(self, given: tuple[Tensor, ...]) -> None:
-        """Takes the tensors that `bind` has just accepted."""
-        for action in self._actions:
-            action(given)
+
+def run_tapes(bound: Sequence[tuple[Tape, tuple[Tensor, ...]]]) -> None:
+    """Runs tapes in turn, each with the tensors that its `bind` has accepted."""
+    calls, jobs = [], list[SavedJobs]()
+    for tape, given in bound:
+        for action in tape.actions:
+            if isinstance(action, SavedJobs):
+                jobs.append(action)
+                continue
+            if jobs:
+                calls.append(joined(jobs))
+                jobs = []
+            calls.append(action(given))
+    # All is prepared first, because Python is slow once kernels have emptied the processor's caches.
+    for call in [*calls, joined(jobs)] if jobs else calls:
+        call()
 
 
 def _saved(launches: list[Launch], origins: _Origins) -> SavedJobs:
     jobs = SavedJobs(launches)
     for header, (kernel, arguments, _) in zip(jobs.headers, launches):
-        for field, tensor in kernel.tensors(arguments):
-            origins.note_field(header, field, tensor)
+        for field, any_length, tensor in kernel.tensors(arguments):
+            origins.note_field(header, field, any_length, tensor)
     return jobs

@@ -37,6 +37,7 @@ _FORWARD = Kernel(
     absent=["nothing"],
     unused=["float32_out"],  # `out` says so itself.
     renamed=operand_fields(),
+    any_length=["k", "k_rope", "v", "page_table"],
 )
 _BACKWARD = Kernel(
     "hybridattn.ops.attention.cpu.backward:backward",
