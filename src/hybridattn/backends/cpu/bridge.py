@@ -93,7 +93,7 @@ def _run_team(builder: ir.IRBuilder, entry: int, header: int, threads: int) -> N
 
 @step
 def _follow(route: Ints, records: int, none: int) -> int:
-    """The object at the end of a route, or 0 if a record on the way has the wrong class."""
+    """Finds a field's value in the nested records. Returns 0 if one of them has the wrong class."""
     found = records if route[1] else none
     for turn in range(route[1]):
         if found == none:
@@ -106,7 +106,10 @@ def _follow(route: Ints, records: int, none: int) -> int:
 
 @step
 def _room(header: Header, argument: int, spare: int) -> int:
-    """The bytes of a tensor's storage from its start on. `spare` holds its item size, and 3 free words."""
+    """The bytes from a tensor's start to the end of its storage.
+
+    `spare` is the address of 4 words. The first holds the item size, and the others are overwritten.
+    """
     words, pointer = ints_at(spare), _attribute(argument, header.cdata)
     words[1] = _as_integer(pointer)
     _release(pointer)
@@ -138,7 +141,7 @@ def _describe(header: Header, address: int, argument: int, exported: int) -> int
 
 @step
 def describe_member(members: int, index: int, address: int) -> int:
-    """Describes a CPU tensor in a Python tuple. Returns the Tensor's address in the scratch, or 0."""
+    """Describes `members[index]` as a Tensor in scratch. Returns its address, or 0 for no CPU tensor."""
     header, exported, tensor = Header(address), address + _DLPACK_OFFSET, address + _TENSORS_OFFSET
     member = _item(members, index)
     if (
@@ -165,9 +168,9 @@ def start_team(entry: int, address: int, threads: int) -> int:
 
 @step
 def launch(records: int, plan: int, threads: int, address: int) -> int:
-    """Returns one of `launch.py`'s statuses. If Python has set an exception, ctypes raises that instead.
+    """Fills the job, runs the kernel, and returns one of `launch.py`'s statuses.
 
-    With no threads, it only fills the job.
+    With `threads == 0` it only fills the job. If Python has set an exception, ctypes raises it.
     """
     header, job, tensor = Header(address), address + JOB_OFFSET, address + _TENSORS_OFFSET
     entry, fields, given = ints_at(plan)[0], ints_at(plan)[1], ints_at(plan)[2]

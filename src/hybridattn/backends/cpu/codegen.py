@@ -24,7 +24,7 @@ _definitions: dict[str, llvm.ModuleRef] = {}
 
 
 class _Collector(CodeLibrary):
-    """Files each function's IR in `_definitions`."""
+    """Collects each function's IR in `_definitions`, where Numba would compile it."""
 
     def add_ir_module(self, module: Any) -> None:
         parsed = llvm.parse_assembly(str(module))
@@ -87,7 +87,7 @@ def _entry_source(function: Callable[..., Any]) -> str:
     name = compile_step(function).mangled_name
     words = ["i64" if argument == types.int64 else "ptr" for argument in SIGNATURES[function][0]]
     arguments = ", ".join(f"{word} %argument{index}" for index, word in enumerate(words))
-    # Numba's functions take places for the result and for an exception first.
+    # The first two arguments of a Numba function point to its result and to its exception.
     return f"""
         declare i32 @"{name}"(ptr, ptr, {", ".join(words)})
         define i64 @entry({arguments}) {{

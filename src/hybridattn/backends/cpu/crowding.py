@@ -2,7 +2,7 @@
 
 A kernel ends when its last worker does, so one worker without a core stalls all the others for a whole time
 slice. Linux counts how long each thread was ready to run but had no core, whether another program or a CPU
-quota took it. While that is much, the team shrinks. Now and then the whole team is tried again.
+quota took it. While threads wait, the team shrinks. Now and then the whole team is tried again.
 """
 
 import math
@@ -12,8 +12,8 @@ from time import monotonic, thread_time
 
 import torch
 
-_WINDOW = 0.04  # seconds between two looks
-_COST_SHARE = 0.005  # Looking takes longer with many threads, and may take this much of the time.
+_WINDOW = 0.04  # seconds between two readings of the wait times
+_COST_SHARE = 0.005  # the largest share of time spent on those readings, which are slow with many threads
 _TOLERATED = 0.2  # threads that wait for a core, on average
 _FIRST_RETRY, _LAST_RETRY = 0.25, 4.0  # seconds until the whole team is tried again
 
@@ -29,7 +29,7 @@ def read_waits() -> dict[str, float]:
 
 
 class Crowding:
-    """The most workers that are worth starting. No result depends on it."""
+    """Tracks how many workers are worth starting. No result depends on the number."""
 
     def __init__(self) -> None:
         self.most = math.inf

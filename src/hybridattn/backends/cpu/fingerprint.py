@@ -31,7 +31,7 @@ def _read(module: str) -> tuple[bytes, list[str]]:
     spec: Any = find_spec(module)
     names = spec.loader.get_code(module).co_names
     imported = [name for name in names if name.startswith("hybridattn.")]
-    # `from package import module` names the two apart.
+    # In bytecode, `from package import module` has the package and the module as separate names.
     packages = [name for name in imported if find_spec(name).submodule_search_locations]  # type: ignore[union-attr]
     members = [f"{package}.{name}" for package in packages for name in names if name.isidentifier()]
     imported += filter(find_spec, members)

@@ -37,7 +37,8 @@ def _narrow(builder: ir.IRBuilder, value: ir.Value, exponent: int, fraction: int
     largest = (overflow + ((least - 1) << fraction)) << dropped
     size = builder.and_(builder.bitcast(value, WORDS), _words(0x7FFFFFFF))
     size = call(builder, f"llvm.smin.v{LANES}i32", WORDS, size, _words(largest))
-    # Adding a number whose last bit is worth the format's last leaves the rounded digits in the low bits.
+    # Round by adding an anchor: a float32 whose last bit is worth as much as the narrow format's last bit.
+    # The rounded digits end up in the low bits of the sum.
     power = call(
         builder, f"llvm.smax.v{LANES}i32", WORDS, builder.and_(size, _words(0xFF << 23)), _words(least << 23)
     )
@@ -71,7 +72,7 @@ def _bfloat16_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     bits = builder.bitcast(value, WORDS)
     odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
     rounded = builder.add(builder.add(bits, _words(0x7FFF)), odd)
-    # Unpinned, this becomes a select that LLVM narrows apart from the numbers.
+    # Without `pin`, LLVM turns this mask into a select, and spends extra instructions on narrowing it.
     nan = pin(builder, builder.sext(builder.fcmp_unordered("uno", value, value), WORDS))
     return builder.lshr(builder.or_(rounded, nan), _words(16))
 
@@ -99,7 +100,7 @@ def load_float16(builder: ir.IRBuilder, address: int) -> Vec:
 
 
 def _chain(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
-    """One long vector. Narrowed together, its parts share their packing instructions."""
+    """Concatenates vectors, so that narrowing them takes fewer packing instructions."""
     while len(vectors) > 1:
         vectors = [
             shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(vectors[::2], vectors[1::2])
@@ -150,7 +151,8 @@ def widen_e4m3(builder: ir.IRBuilder, out: Floats, address: int, factor: float) 
     bytes_type, shorts_type = (ir.VectorType(item, E4M3_AT_ONCE) for item in (I8, I16))
     shorts = builder.sext(read(builder, builder.inttoptr(address, POINTER), bytes_type), shorts_type)
     shorts = builder.shl(shorts, constant(shorts_type, 7))
-    # The top bit of the exponent holds a copy of the sign. It ends up set only for NaN, which carries.
+    # Sign extension left a copy of the sign in the exponent's top bit, which must be 1 only for NaN. NaN is
+    # all ones, so it alone carries into that bit when 0x80 is added.
     flipped = builder.and_(builder.add(shorts, constant(shorts_type, 0x80)), constant(shorts_type, 0x4000))
     shorts = builder.xor(shorts, flipped)
     for at in range(0, E4M3_AT_ONCE, LANES):

@@ -120,7 +120,7 @@ def inline(function: Function) -> Function:
 
 
 def specialised(*values: int) -> Callable[[Function], Function]:
-    """A step without a result that is inlined once for each value of its first argument, a constant there."""
+    """Inlines a step once for each of `values`, with its first argument constant. It has no result."""
 
     def decorate(function: Function) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Sequence[ir.Value]) -> ir.Value:

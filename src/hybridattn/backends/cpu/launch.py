@@ -18,11 +18,11 @@ from hybridattn.backends.records import by_name, leaves_of
 # Below this many numbers, waking other threads takes longer than the work.
 SMALL_JOB = 1 << 14
 
-# A plan has a row for each field of the job: its kind, the length of its route, and the route. Each turn of
-# a route is the class that a record must have, and the index to take in it.
+# A plan tells `bridge.py` how to fill the job. Each field has a row: its kind, and the length and turns of
+# its route through the nested records. A turn is the class that a record must have, and an index into it.
 KINDS = ("Tensor", "int", "float", "bool")
 PLAN_ROW = 12
-# What a launch returns. Above the lowest byte of a fault is the index of the field that caused it.
+# A launch's status is its lowest byte. After a fault, the bytes above hold the index of the field at fault.
 DONE, WANTS_MEMORY, TOO_MANY_RECORDS, WRONG_RECORD, FREED_TENSOR, TOO_MANY_AXES, OTHER_LAYOUT = range(7)
 
 _BRIDGE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, *[ctypes.c_void_p] * 3)
@@ -42,7 +42,7 @@ _memory = _Memory()
 
 @cache
 def native(name: str) -> Any:
-    """The step called "module:function", which takes a Python object, a plan, a thread count and scratch."""
+    """Loads the step "module:function" as a C function of (Python object, plan, threads, scratch)."""
     return _BRIDGE(load(name).address)
 
 
@@ -100,7 +100,7 @@ class Kernel:
             log(Launch(self, records, size))
 
     def save(self, records: tuple[Any, ...]) -> tuple[int, np.ndarray]:
-        """The address of the plan, and a header that holds the job of these records."""
+        """Fills a job without running it. Returns the plan's address, and a header that holds the job."""
         if not self._plan_address:
             self._prepare()
         header = _memory.scratch.header.copy()

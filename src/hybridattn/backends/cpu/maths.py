@@ -1,6 +1,7 @@
 """Exponentials and the functions built on them, to within a few float32 roundings.
 
-Kernels give each its own pass over a row: a CPU cannot overlap longer chains of dependent instructions.
+Kernels evaluate one of these per loop over a row: a CPU cannot overlap the iterations of a longer chain of
+dependent instructions.
 """
 
 import math
@@ -23,7 +24,7 @@ from hybridattn.backends.cpu.vectors import (
 )
 
 LOG2_E = math.log2(math.e)
-_LOG2_E_REST = 1.9259630e-8  # what a float32 loses of it
+_LOG2_E_REST = 1.9259630e-8  # LOG2_E minus its rounding to float32
 LN_2 = math.log(2)
 
 # Adding this rounds to an integer, which is left in the low bits with float32's exponent bias.
@@ -55,7 +56,7 @@ def exp2(x: Vec) -> Vec:
 
 @inline
 def quick_sigmoid(x: Vec) -> Vec:
-    """To within 2e-6. Its division also finishes the exponential, a ratio of two quadratics."""
+    """sigmoid(x) to within 2e-6. exp is a ratio of two quadratics here, so one division serves both."""
     x = at_most(at_least(x, splat(-89.0)), splat(88.0))
     rounded = fma(x, splat(-LOG2_E), splat(_ROUNDER))
     r = fma(x, splat(-LOG2_E), _ROUNDER - rounded)
@@ -66,7 +67,7 @@ def quick_sigmoid(x: Vec) -> Vec:
 
 @inline
 def quick_silu_slope(x: Vec, opening: Vec) -> Vec:
-    """`opening` is `quick_sigmoid(x)`."""
+    """The derivative of SiLU, given `opening = quick_sigmoid(x)`."""
     return fma(x * opening, 1.0 - opening, opening)
 
 
@@ -106,7 +107,7 @@ def exp(x: Vec) -> Vec:
 
 @inline
 def exp_with_error(x: Vec) -> tuple[Vec, Vec]:
-    """exp(x) rounded, and what the rounding lost. Without it, a repeated decay near 1 drifts."""
+    """exp(x) and its rounding error. A decay near 1 drifts if it is applied often without the error."""
     power, excess = _reduce(x)
     rounded = excess + 1.0
     return rounded * power, (excess - (rounded - 1.0)) * power

@@ -58,7 +58,7 @@ _TILES: dict[int, tuple[int, ...]] = {
     for vectors in (4, 2, 1)
     if vectors <= PANEL_VECTORS
 }
-_PAIRED_TILES = _TILES | {1: (12, 8, 4, 1)}  # Dot products take longer, so twelve must be in flight.
+_PAIRED_TILES = _TILES | {1: (12, 8, 4, 1)}  # A dot product's latency takes 12 independent sums to hide.
 
 
 class _BFloat(ir.Type):
@@ -91,11 +91,12 @@ def paired_fma(builder: ir.IRBuilder, a: Vec, b: Vec, total: Vec) -> Vec:
 
 
 def _opaque(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    """Hides where an address comes from. LLVM would keep each row's in a counter of its own, on the stack."""
+    """Hides a pointer's origin from LLVM, which would otherwise spill one loop counter for each row."""
     return builder.asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [pointer], True)
 
 
-# "quads" are gathered rows too, of which a step takes four numbers: see `quad_matmul`.
+# "gathered" rows are found through a table of addresses. "quads" are gathered rows that are read four numbers
+# at a time: see `quad_matmul`.
 Layout = Literal["rows", "transposed", "gathered", "quads"]
 
 
@@ -128,7 +129,8 @@ class _Operand:
         kind = ir.VectorType(I16, LANES) if self.narrow else VECTOR
         vectors = [read(builder, offset(builder, first, j * LANES, size), kind) for j in range(count)]
         if self.layout == "gathered" and PANEL == LINE and not self.narrow:
-            emit_prefetch(builder, offset(builder, first, LINE))  # The CPU sees no stream in one line a row.
+            # A tile reads one cache line of each row: too little to start the hardware prefetcher.
+            emit_prefetch(builder, offset(builder, first, LINE))
         return [widen_bfloat16(builder, vector) for vector in vectors] if self.narrow else vectors
 
     def spread(self, row: ir.Value, column: ir.Value) -> ir.Value:
@@ -231,7 +233,7 @@ class _Product:
         self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, depth: ir.Value
     ) -> None:
         builder = self.builder
-        # The cursor is held back once a tile, not at each fetch, so it may pass the queue's last entry.
+        # Clamping the prefetch cursor once a tile is cheaper than at each fetch. Overshooting is harmless.
         builder.store(call(builder, "llvm.smin.i64", I64, builder.load(self.cursor), self.last), self.cursor)
         next_step = cgutils.alloca_once_value(builder, I64(0))
         fetches = self._fetches(len(sums), len(sums[0]))
@@ -243,7 +245,10 @@ class _Product:
                     self._accumulate(sums, left_rows, column, builder.add(first, I64(i)))
 
     def _fetches(self, rows: int, vectors: int) -> int:
-        """Queue entries for STEPS_PER_FETCH steps of a tile: one, or as much as it reads of the cache."""
+        """How many queue entries a tile prefetches in STEPS_PER_FETCH steps.
+
+        One, unless the product is streamed: then as many bytes as it reads of the gathered rows.
+        """
         if not self.streamed:
             return 1
         cached, numbers = (
@@ -263,7 +268,8 @@ class _Product:
                 for right, total in zip(rights, totals)
             ]
             for total, value in zip(totals, values):
-                builder.store(pin(builder, value), total)  # Hoisted loads would spill the sums.
+                # Without `pin`, LLVM hoists loads and spills the sums.
+                builder.store(pin(builder, value), total)
 
     def _prefetch(self) -> None:
         builder = self.builder
@@ -324,10 +330,11 @@ matmul = _define("rows", "rows")
 matmul_t = _define("transposed", "rows")
 matmul_t_gathered = _define("transposed", "gathered")
 gathered_matmul = _define("gathered", "rows")
-# For too few columns to fill the lanes. Four lanes share a column, each with every fourth term of its sum,
-# so there are four times the columns and a quarter of the depth.
+# For products with too few columns to fill a vector. Each column takes four lanes, and each lane sums every
+# fourth term. Callers pass four times the columns and a quarter of the depth.
 quad_matmul = _define("quads", "rows")
-# The gathered rows hold bfloat16. With so few rows or columns, widening them in scratch would take as long.
+# These widen gathered bfloat16 rows as they read them. In so small a product, a separate pass to widen them
+# would take as long as the product itself.
 narrow_quad_matmul = quad_matmul if target.BF16_DOT else _define("quads", "rows", narrow=True)
 narrow_matmul_t = matmul_t_gathered if target.BF16_DOT else _define("transposed", "gathered", narrow=True)
 # Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
@@ -335,7 +342,7 @@ paired_matmul = _define("rows", "rows", True) if target.BF16_DOT else matmul
 paired_matmul_t = _define("transposed", "rows", True) if target.BF16_DOT else matmul_t
 paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul
 paired_quad_matmul = _define("quads", "rows", True) if target.BF16_DOT else quad_matmul
-# For gathered rows that meet so few others that memory sets the pace. These prefetch as much as they read.
+# For memory-bound products, as in decoding. These prefetch as many bytes as they read.
 streamed_quad_matmul = _define("quads", "rows", streamed=True)
 streamed_bfloat16_quad_matmul = _define(
     "quads", "rows", target.BF16_DOT, narrow=not target.BF16_DOT, streamed=True

@@ -14,7 +14,7 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctyp
 
 
 def prefer_huge_pages(fresh: tuple[Tensor, ...]) -> None:
-    """With 4 KB pages, a result may take as long to fault in as to make, and scattered rows miss the TLB."""
+    """With 4 KB pages, page faults can take as long as the kernel, and scattered rows miss the TLB."""
     for tensor in fresh:
         if tensor.nbytes >= 2 * HUGE_PAGE and tensor.is_cpu:
             start = tensor.data_ptr() + -tensor.data_ptr() % HUGE_PAGE

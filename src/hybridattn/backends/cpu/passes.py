@@ -15,7 +15,7 @@ from hybridattn.backends.cpu.tensors import (
 )
 from hybridattn.backends.cpu.vectors import PAIR, address_of, floats_at, load, prefetch
 
-_CACHED_BYTES = 32 << 20  # No larger result is still in a cache when it is read.
+_CACHED_BYTES = 32 << 20  # A larger result has left the caches before anything reads it.
 
 
 @inline
@@ -28,7 +28,7 @@ def prefetch_two(dtype: int, address: int, index: int) -> None:
 
 @inline
 def is_streamed(result: Tensor, written: int) -> bool:
-    """Whether that many bytes of a result go past the caches: they must be many, in rows of whole lines."""
+    """Whether to use non-temporal stores: `written` bytes are many, and rows are whole cache lines."""
     starts = result.address | result.stride0 | result.stride1 | (result.stride2 if result.axes == 4 else 0)
     whole = is_dense(result, result.dtype) and starts & 63 == 0 and result.width & 31 == 0
     return whole and written > _CACHED_BYTES
@@ -43,7 +43,7 @@ def bytes_of(contiguous: Tensor) -> int:
 def store_result(
     dtype: int, address: int, index: int, first: Vec, second: Vec, ahead: int, streamed: bool
 ) -> None:
-    """Stores two vectors of a dense row. Unless it is streamed, fetches those `ahead` bytes on."""
+    """Stores two vectors of a dense row. Unless `streamed`, prefetches the output `ahead` bytes on."""
     if not streamed:
         prefetch_two(dtype, address + ahead, index)
     store_two_as(dtype, address, index, first, second, streamed)
@@ -62,7 +62,7 @@ def _store_pairs(dtype: int, out: int, source: Floats, count: int, ahead: int, s
 
 @inline
 def write_result(row: Row, source: Floats, count: int, ahead: int, streamed: bool) -> None:
-    """`write_row` for one of many rows: see `store_result`."""
+    """`write_row`, with the prefetching or the non-temporal stores of `store_result`."""
     if _is_whole_pairs(row, count):
         _store_pairs(row.dtype, row.address, source, count, ahead, streamed)
     else:
@@ -71,7 +71,10 @@ def write_result(row: Row, source: Floats, count: int, ahead: int, streamed: boo
 
 @inline
 def open_row(spare: Floats, row: Row, count: int) -> Row:
-    """The row for `store_result`: itself if it is whole pairs, or else `spare`. Follow with `close_row`."""
+    """A row that `store_result` can write: `row` if it is dense pairs of vectors, otherwise `spare`.
+
+    Call `close_row` afterwards, which copies `spare` out.
+    """
     return row if _is_whole_pairs(row, count) else Row(address_of(spare), FLOAT32, 4)
 
 
@@ -83,7 +86,7 @@ def close_row(row: Row, opened: Row, count: int) -> None:
 
 @inline
 def whole_row(spare: Floats, row: Row, count: int) -> Row:
-    """The row for `load_as`: itself if it is whole pairs, otherwise a copy in `spare`."""
+    """A row that `load_as` can read: `row` if it is dense pairs of vectors, otherwise a copy in `spare`."""
     opened = open_row(spare, row, count)
     if opened.address != row.address:
         read_row(spare, row, count)

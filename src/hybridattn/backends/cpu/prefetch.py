@@ -1,4 +1,4 @@
-"""Prefetching behind arithmetic. A kernel queues what it reads next, which its matmuls then fetch."""
+"""Overlaps memory reads with arithmetic: a kernel queues what it reads next, and its matmuls prefetch it."""
 
 from llvmlite import ir
 
@@ -23,7 +23,7 @@ def _store_entries(builder: ir.IRBuilder, entries: Ints, first: int) -> None:
 
 @inline
 def touch_pages(address: int, count: int) -> None:
-    """Touched back to back, the pages' address translations overlap. One at a time, each would stall."""
+    """Prefetches a line of each page, so that their TLB misses overlap instead of stalling one by one."""
     for at in range(0, count, PAGE):
         prefetch(address + at)
 
@@ -61,7 +61,7 @@ def queue_row(worker: Worker, row: Row, count: int) -> None:
 
 @inline
 def finish_prefetch(worker: Worker) -> None:
-    """Fetches what the matmuls were too short to reach."""
+    """Prefetches the rest of the queue, which the matmuls did not reach."""
     for entry in range(worker.cursor >> FRACTION_BITS, (worker.last >> FRACTION_BITS) + 1):
         prefetch(worker.queue[entry])
         prefetch(worker.queue[entry] + 64)

@@ -13,7 +13,7 @@ assert TENSOR_BYTES <= 8 * LAYOUT_WORDS
 
 @step
 def _fits(found: int, known: int, growing: int) -> bool:
-    """Compares the layouts of the Tensors at two addresses."""
+    """Whether the Tensors at two addresses have the same layout. If an axis grows, strides may differ."""
     new, old = ints_at(found), ints_at(known)
     same = Tensor(found).dtype == Tensor(known).dtype and Tensor(found).axes == Tensor(known).axes
     for axis in range(4):
@@ -60,7 +60,7 @@ def bind(given: int, plan: int, threads: int, address: int) -> int:
 
 @step
 def run(nothing: int, plan: int, threads: int, address: int) -> int:
-    """After `WANTS_MEMORY`, the next call goes on from the job that wanted it."""
+    """Runs the saved jobs in order. After `WANTS_MEMORY`, the next call resumes at the job that asked."""
     head = ints_at(plan)
     first, head[0] = head[0], 0
     for index in range(first, head[1]):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from hybridattn.backends.cpu.launch import DONE, SMALL_JOB, Launch, call_with_team, native
 
-# A plan of jobs has the next job and their number. Then each job has its kernel's plan, its header, and
-# whether it is worth more than one thread.
+# A plan of jobs is an int64 array. Its head: the index of the next job to run, and the number of jobs. For
+# each job: its kernel's plan, its header, and whether it is worth more than one thread.
 JOBS_HEAD, JOB_WORDS = 2, 3
-# A plan of bindings has their number. Then each has its tensor's index, its growing axis, its number of uses
-# and room for its layout, followed by the uses: a header, a field, an offset and four axes.
+# A plan of bindings starts with their number. For each binding: the tensor's index, its growing axis, its
+# number of uses, room for its layout, and then the uses. For each use: the fields of `Use`, with four axes.
 BINDING_HEAD, LAYOUT_WORDS, USE_WORDS = 3, 16, 7
 NO_AXIS = -1
 
@@ -51,7 +51,8 @@ class Use(NamedTuple):
     header: int
     field: int
     offset: int  # in bytes
-    axes: tuple[int, ...] = ()  # If the tensor grows: its axis behind each of the view's, or `NO_AXIS`.
+    # for a growing tensor: which of its axes each axis of the view is, or `NO_AXIS`
+    axes: tuple[int, ...] = ()
 
 
 class Bindings:
@@ -72,5 +73,5 @@ class Bindings:
         self._plan = array("q", words)
 
     def bind(self, given: tuple[Any, ...]) -> bool:
-        """Returns whether the tensors fit. The first call says what does."""
+        """Returns False if a tensor's layout differs from the one that it had in the first call."""
         return call_with_team(self._bind, given, self._plan.buffer_info()[0], 0) == DONE

@@ -13,7 +13,7 @@ _CDATA = "_cdata"  # the attribute that holds the address of a tensor's C++ obje
 
 
 class Scratch:
-    """Its sizes never change, so a failed or interrupted growth leaves the old one whole."""
+    """A buffer of fixed size. Growing makes a new one, so an interrupted growth leaves this one whole."""
 
     def __init__(self, threads: int, private: int = CONTROL_BYTES, shared: int = 0) -> None:
         self.threads, self.private, self.shared = threads, private, shared
@@ -26,7 +26,7 @@ class Scratch:
         self.address = self.header.ctypes.data
 
     def grown(self, threads: int) -> "Scratch":
-        """One for `threads` workers, with room for what the last kernel asked for."""
+        """A new buffer for `threads` workers, with room for what the last kernel asked for."""
         private, shared = self.header[:2].tolist()
         # A quarter to spare, so that a growing sequence does not reallocate at every step.
         private = (private * 5 // 4 // PAGE + 1) * PAGE if private > self.private else self.private

@@ -85,7 +85,7 @@ def _increment(builder: ir.IRBuilder, address: int) -> int:
 
 @primitive
 def _change_float_mode(builder: ir.IRBuilder, keep: int, add: int) -> int:
-    """Sets x86's MXCSR to `old & keep | add`, and returns the old one. Other CPUs take denormals at speed."""
+    """Sets x86's MXCSR to `old & keep | add`, and returns `old`. Other CPUs are not slowed by denormals."""
     if not target.X86:
         return add
     slot = cgutils.alloca_once(builder, I32)
@@ -98,7 +98,7 @@ def _change_float_mode(builder: ir.IRBuilder, keep: int, add: int) -> int:
 
 @inline
 def flush_denormals(on: bool) -> None:
-    """Kernels start with it on. Off, numbers below 1e-38 keep their last digits, at a price on some CPUs."""
+    """Whether numbers below 1e-38 count as zero, which is faster. Kernels start with it on."""
     _change_float_mode(~_FLUSH_DENORMALS, _FLUSH_DENORMALS if on else 0)
 
 
@@ -126,7 +126,7 @@ def kernel(body: Callable[[Any, Worker], None]) -> Callable[[int], None]:
 
     @step
     def run(header: int) -> None:
-        # Strong decay makes denormals, which some CPUs take a hundred cycles over.
+        # Strong decay makes denormals, and on some CPUs each operation on one takes a hundred cycles.
         mode = _change_float_mode(-1, _FLUSH_DENORMALS)
         body(job_record(header + JOB_OFFSET), _join(header))
         _change_float_mode(0, mode)
@@ -138,9 +138,9 @@ def kernel(body: Callable[[Any, Worker], None]) -> Callable[[int], None]:
 
 @iterator
 def claim(worker: Worker, count: int) -> int:
-    """This worker's share of `count` items. It takes every size-th item, and then those others have left.
+    """Work stealing over `count` items: a worker takes every size-th item, then what others have left.
 
-    So an item usually meets the same core at every call, with its data still in that core's cache.
+    An item thus usually runs on the same core at every call, and finds its data in that core's cache.
     """
     for turn in range(worker.size):
         owner = (worker.rank + turn) % worker.size
@@ -206,7 +206,7 @@ def new_matrix(worker: Worker, rows: int, columns: int) -> Matrix:
 
 @step
 def has_memory(worker: Worker) -> bool:
-    """Whether what was asked for exists. If not, the kernel must return, and is run again with more."""
+    """Whether the scratch holds all that was asked for. If not, the kernel must return, and is run again."""
     header = Header(worker.header)
     if header.wanted_private < 0:
         return False

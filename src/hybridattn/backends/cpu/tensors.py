@@ -111,13 +111,13 @@ def row_of(tensor: Tensor, i: int = 0, j: int = 0, k: int = 0, column: int = 0) 
 
 @inline
 def count_rows(tensor: Tensor) -> int:
-    """Of a tensor with 2 to 4 axes."""
+    """The number of rows along the last axis, in a tensor with 2 to 4 axes."""
     return tensor.size0 * (tensor.size1 if tensor.axes > 2 else 1) * (tensor.size2 if tensor.axes > 3 else 1)
 
 
 @step
 def nth_row(tensor: Tensor, index: int, column: int = 0) -> Row:
-    """A row along the last axis, counted through all the others, from `column` on."""
+    """Row `index` of the tensor with its leading axes flattened, from `column` on."""
     i, j, k = index, 0, 0
     if tensor.axes > 3:
         i, k = divmod(i, tensor.size2)
@@ -145,7 +145,7 @@ for_each_dtype = specialised(FLOAT32, BFLOAT16, FLOAT16)
 
 @inline
 def load_as(dtype: int, address: int, index: int) -> Vec:
-    """A vector of a dense row, from its number `index` on."""
+    """Loads a vector from a dense row, starting at element `index`."""
     if dtype == FLOAT32:
         return load(floats_at(address) + index)
     address += 2 * index

@@ -35,7 +35,8 @@ WORDS = ir.VectorType(I32, LANES)
 QUAD = ir.VectorType(F32, 4)
 PAIR = 2 * LANES  # Loops that do little to each vector take two at a time.
 LINE = 16  # floats in a cache line
-_QUAD_BITS = [bit for bit in (4, 8) if bit < LANES]  # of a lane's number, which say in which quad it lies
+# the bits of a lane's index that select its quad (4 lanes)
+_QUAD_BITS = [bit for bit in (4, 8) if bit < LANES]
 if TYPE_CHECKING:
     Square = tuple[Vec, ...]
 else:
@@ -56,7 +57,7 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value, count: int = LANES) -> ir
 
 
 def pin(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Emits no instruction, but hides where a vector comes from and keeps later loads behind it."""
+    """An optimisation barrier: LLVM cannot see through the vector or hoist later loads. It emits no code."""
     if target.SHAPE != target.NATIVE:
         return value
     signature = ir.FunctionType(value.type, [value.type])
@@ -98,7 +99,7 @@ def write_past_caches(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value)
 
 @primitive
 def stream(builder: ir.IRBuilder, pointer: Floats, value: Vec) -> None:
-    """Stores to an aligned place past the caches, for data that is not read again soon."""
+    """A non-temporal store to an aligned address, for data that is not read again soon."""
     write_past_caches(builder, pointer, value)
 
 
@@ -160,7 +161,7 @@ def lane_sum(builder: ir.IRBuilder, value: Vec) -> float:
 
 @primitive
 def lane_max(builder: ir.IRBuilder, value: Vec) -> float:
-    """Of numbers that are not NaN."""
+    """The largest lane. No lane may be NaN."""
     return _fold_lanes(builder, value, partial(at_least, builder))
 
 
@@ -192,7 +193,7 @@ def store_lane_sums(builder: ir.IRBuilder, out: Floats, gap: int, vectors: tuple
 
 
 def _add_neighbours(builder: ir.IRBuilder, sums: list[ir.Value]) -> list[ir.Value]:
-    """Folds each four vectors into one. Each of its quads holds the sums of that quad in the four."""
+    """Reduces every four vectors to one, whose lane `4q + i` is the sum of quad `q` of vector `i`."""
     for _ in range(2):
         sums = [
             builder.fadd(

@@ -35,7 +35,7 @@ _FORWARD = Kernel(
     Attention,
     Attended,
     absent=["nothing"],
-    unused=["float32_out"],  # `out` says so itself.
+    unused=["float32_out"],  # The kernel reads the dtype from `out`.
     renamed=operand_fields(),
     any_length=["k", "k_rope", "v", "page_table"],
 )
@@ -56,7 +56,7 @@ def attend(call: Attention, results: Attended) -> None:
     if recent is None:
         _FORWARD(call, results, size=job_size(call))
         return
-    # A tile's format follows from the first source, and may rely on channels that lie side by side.
+    # The kernel picks its matmuls from the first source of rows, and they may need a last stride of 1.
     recent = recent._replace(main=_dense_rows(recent.main), rope=_dense_rows(recent.rope))
     _FORWARD(call._replace(recent=recent), results, size=job_size(call) + job_size(over_recent(call, recent)))
 

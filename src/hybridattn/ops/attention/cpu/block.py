@@ -60,7 +60,7 @@ class Work(Walk):
     whole: int  # the addresses of two Partials
     part: int
     next_tile: Tile  # that this worker expects to take
-    gain: float  # Weights are multiplied by 2 to this power. It is 0 but for a row that is tried again.
+    gain: float  # Weights are multiplied by 2**gain. It is 0 unless a row is tried again.
     wanted_gains: Floats  # for each row of the tile
     lone_row: Tile
     recent: Job  # from `over_recent`
@@ -90,7 +90,7 @@ def _weigh(
 
 @step
 def _pair_values(job: Job, work: Work, pairs: Matrix, values: Ints) -> None:
-    """Interleaves the values of every two keys. Zeros fill a pair: a real row might be infinite."""
+    """Interleaves the values of every two keys. A missing key gets zeros: weight 0 times inf would be NaN."""
     block, zeros = work.block, address_of(work.operands.spare)
     fill(work.operands.spare, 0.0, job.value_dim)
     for at in range(0, block.count, 2):
@@ -126,7 +126,7 @@ def _attend_strip(
 
 @step
 def _queue_short_tile(job: Job, worker: Worker, tile: Tile) -> None:
-    """A key head of a short sequence has too little work to hide the wait for its own first rows."""
+    """Queues the next tile's first queries and keys, whose latency a short tile cannot hide itself."""
     queries, keys = span_of(job.q, job.cu_seqlens, tile.n), span_of(job.k, job.cu_seqlens_k, tile.n)
     for head in range(tile.first_head, tile.first_head + tile.heads):
         first_query = row_of(job.q, queries.row, tile.first_token, head)
@@ -152,10 +152,10 @@ def _queue_next(job: Job, worker: Worker, work: Work) -> None:
 
 @step
 def attend_in_strips(job: Job, worker: Worker, work: Work, partial: Partial, mode: int) -> None:
-    """For a cohort of one key head, whose arithmetic takes longer than reading the block."""
+    """Attends a block when arithmetic is the limit. The cohort has one key head."""
     cohort = work.cohort
     depth = (job.q.width + job.value_dim) // (2 if work.in_pairs else 1)
-    # Fetched before the last two strips, the next block would have left the L2 cache by its turn.
+    # Prefetch during the last two strips. Any earlier, and the next block would leave L2 before it is used.
     fetching_row = max(ceil_div(cohort.rows, STRIP) - 2, 0) * STRIP
     stage_keys(job, work.operands, cohort, work.block)
     stage_values(job, work.operands, cohort, work.block)
@@ -177,7 +177,7 @@ def attend_in_strips(job: Job, worker: Worker, work: Work, partial: Partial, mod
 
 @inline
 def _streamed_bytes(job: Job, work: Work, rows: int, short: bool) -> int:
-    """What the matmuls of a streamed block read of its rows: all of them once for each register tile."""
+    """The bytes that a streamed block's matmuls read. Each register tile reads all keys or values again."""
     key_numbers = (job.q.width + job.q_rope.width) * ceil_div(4 * rows, PANEL)
     value_numbers = job.value_dim * (1 if rows in (1, 2, 4, 6) else 2)
     return work.block.count * work.cohort.key_heads * (key_numbers + value_numbers) * (2 if short else 4)
@@ -185,7 +185,7 @@ def _streamed_bytes(job: Job, work: Work, rows: int, short: bool) -> int:
 
 @step
 def attend_streamed(job: Job, worker: Worker, work: Work, partial: Partial, mode: int) -> None:
-    """For a few rows on each of several key heads, which make one strip. Rows are read once, where they lie.
+    """Attends a block when memory is the limit: a few query rows for each of several key heads, in one strip.
 
     The matmuls fetch a byte of the next block for each that they read of this one, so memory is never idle.
     """

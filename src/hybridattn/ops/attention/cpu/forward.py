@@ -74,7 +74,7 @@ from hybridattn.ops.rows.cpu.walk import (
 
 _FOLD_ROWS = 4
 _GAIN = 32.0  # No sequence has 2**32 keys.
-_FAINT_SUM = 2.0**-100  # Below it, the terms that dot products flush to zero may count.
+_FAINT_SUM = 2.0**-100  # Below this sum, the denormal terms that dot products flush to zero may matter.
 
 
 @step
@@ -95,14 +95,15 @@ def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
 @step
 def _start_tile(job: Job, work: Work, tile: Tile) -> None:
     enter_tile(job, work, tile)
-    tokens = 1 if job.indices.present else work.sequence.tokens  # that are sure to share their keys
+    # the tokens that are sure to share their keys
+    tokens = 1 if job.indices.present else work.sequence.tokens
     choose_format(job, work.operands, work.sequence, tokens * group_size(job))
     work.in_pairs = work.operands.paired and not work.sequence.streamed
 
 
 @step
 def _attend_blocks(job: Job, worker: Worker, work: Work, partial: Partial, end_block: int, mode: int) -> int:
-    """Returns the mode for a further block."""
+    """Attends the blocks up to `end_block`. Returns the matmul's mode for the block after them."""
     while work.upcoming_index < end_block and next_block(job, work):
         if work.sequence.streamed:
             attend_streamed(job, worker, work, partial, mode)
@@ -125,7 +126,7 @@ def _attend_split(job: Job, worker: Worker, work: Work, partial: Partial, tile: 
 
 @step
 def _write_result(job: Job, work: Work, partial: Partial, row: int, cohort_row: int) -> float:
-    """Returns the gain with which the row should be tried again, or 0."""
+    """Normalises and writes one row. Returns the gain with which to try it again, or 0 if it is fine."""
     b, token, head = place_of(work.sequence, work.cohort, cohort_row)
     values, lse, sizes = partial.values[row], -math.inf, splat(0.0)
     if partial.totals[row] == 0:
@@ -136,7 +137,7 @@ def _write_result(job: Job, work: Work, partial: Partial, row: int, cohort_row: 
         factor = splat(share_of_keys(job.sinks, head, peak, log_total) / partial.divisors[row])
         for c in range(0, job.value_dim, LANES):
             sizes += magnitude(load(values + c))
-            # Adding 0 turns -0 into 0. A masked key of a later token could have done that, or not.
+            # Adding 0 turns -0 into 0. Otherwise the sign would depend on masked keys that other rows see.
             store(values + c, fma(load(values + c), factor, splat(0.0)))
         lse = peak + log_total
     write_row(row_of(job.out, b, token, head), values, job.value_dim)
@@ -197,7 +198,7 @@ def _fold_rows(job: Job, worker: Worker, work: Work, tile: Tile, first_row: int)
     whole = partial_at(work.whole, count, job.value_dim)
     clear(whole, count)
     for split in range(tile.splits):
-        # Other cores wrote these, so they are slow to come.
+        # Prefetch the next split's results, which lie in another core's cache.
         later = _split_result(job, tile, min(split + 1, tile.splits - 1), first_row)
         prefetch(address_of(later.maxima))
         prefetch(address_of(later.totals))
@@ -225,7 +226,7 @@ def _fold_spread_tiles(job: Job, worker: Worker, work: Work, plan: Plan) -> None
 
 @kernel
 def forward(job: Job, worker: Worker) -> None:
-    # A mask holds a token on each lane, so it cannot serve the lanes of several key heads.
+    # `job.mask` needs consecutive tokens on the lanes. Streaming puts several key heads there.
     plan = plan_tiles(job, worker, full_tile_rows(job), not job.mask.present)
     work = _new_work(job, worker, plan)
     if not has_memory(worker):

@@ -13,7 +13,8 @@ from hybridattn.ops.rows.cpu.schedule import Plan, new_plan
 
 _TILE_NUMBERS = (60 if SMALL_L2 else 120) * 1024  # a tile's queries and outputs together
 _MOST_ROWS = 384
-# A tile copies the rows of its key head. No tile that repays that fits a small L2 cache, so more share it.
+# A tile copies its key head's rows. A tile large enough to repay the copy overflows a small L2 cache anyway,
+# so there it is made larger still.
 _ROWS_PAST_L2 = 768
 
 
@@ -41,7 +42,7 @@ def _copy_job(builder: ir.IRBuilder, address: int, job: AttentionJob) -> None:
 
 @step
 def over_recent(job: AttentionJob, worker: Worker) -> int:
-    """The address of a copy of the job whose only source of rows is the second one. All steps serve it."""
+    """The address of a copy of the job whose keys are the `recent` rows, for the same steps to walk."""
     address = new_record(worker)
     if job.recent_main.present:
         _copy_job(address, job)
@@ -64,7 +65,7 @@ def full_tile_rows(job: AttentionJob) -> int:
 @step
 def plan_tiles(job: AttentionJob, worker: Worker, rows: int, may_stream: bool) -> Plan:
     """A tile holds a whole group of query heads if `rows` allows, so they share one pass over the keys."""
-    # A large machine has too few splits to share a decode step, so it cuts the group too.
+    # A decode step has too few splits for a large team, so then the group of query heads is cut too.
     while rows > 16 and 8 * ceil_div(job.q.size0 * job.q.size1 * job.q.size2, rows) < worker.size:
         rows //= 2
     group = group_size(job)

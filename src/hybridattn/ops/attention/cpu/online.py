@@ -82,7 +82,7 @@ def clear(partial: Partial, rows: int) -> None:
 
 @inline
 def late_scale(scale: float) -> float:
-    """The part of the scale that waits for the maximum. It is positive, so it keeps -inf and the order."""
+    """The part of the scale applied after subtracting the maximum. It is positive, so -inf stays -inf."""
     return abs(scale) if abs(scale) > _TINY_SCALE else 1.0
 
 
@@ -94,7 +94,7 @@ def base_2_rate(scale: float) -> float:
 
 @step
 def fold(whole: Partial, part: Partial, row: int, value_dim: int, rate: float) -> None:
-    """Adds a row of `part` to that of `whole`."""
+    """Merges one row of `part` into that row of `whole`."""
     if part.totals[row] == 0:
         return
     highest = splat(max(whole.maxima[row], part.maxima[row]))
@@ -123,7 +123,10 @@ def _keep_in_range(builder: ir.IRBuilder, scores: Vec, key: int, firsts: Vec, en
 def mask_unseen(
     scores: Matrix, cohort: Cohort, block: KeyBlock, keys: int, row: int, scale: float, masked: bool
 ) -> None:
-    """For one vector of rows, from the cohort's `row`. It also applies the scale's early part: its sign."""
+    """Sets the scores of unseen keys to -inf, for one vector of the cohort's rows from `row` on.
+
+    It also applies the rest of the scale, which `late_scale` leaves out: its sign, or all of a tiny scale.
+    """
     if masked or scale <= _TINY_SCALE:
         early_scale = scale / late_scale(scale)
         firsts, ends = load(cohort.firsts + row), load(cohort.ends + row)

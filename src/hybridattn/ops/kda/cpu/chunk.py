@@ -70,7 +70,7 @@ class Inputs(Gate):
 
 @record
 class Place(Record):
-    """One head of one sequence. A worker may hold only some of the state's columns, which evolve apart."""
+    """One head of one sequence, or a range of its state's columns, which are independent of each other."""
 
     row: int
     head: int
@@ -150,7 +150,7 @@ def select_head(job: Inputs, place: Place, row: int, head: int, first_column: in
 
 @inline
 def lies_transposed(states: Tensor) -> bool:
-    """Whether states are the `.mT` of float32 [V,K] matrices that are made of whole squares."""
+    """Whether `states` is the `.mT` of float32 [V,K] matrices whose sides are multiples of LANES."""
     whole = states.size2 % LANES == 0 and states.width % LANES == 0
     return whole and states.dtype == FLOAT32 and states.stride2 == 4
 
@@ -208,7 +208,7 @@ def weighted_rows(terms: int, factors: tuple[Vec, Vec, Vec, Vec], rows: Matrix, 
 def view_direction(
     job: Inputs, chunk: Chunk, spare: Floats, tensor: Tensor, token: int, scale: float
 ) -> tuple[Floats, float]:
-    """A token's q or k, and the factor that normalises it if asked and scales it."""
+    """A token's q or k as float32, and the factor that applies `scale` and any L2 normalisation."""
     source = view_row(spare, row_of(tensor, chunk.row, token, chunk.key_head), chunk.key_dim)
     return source, scale / math.sqrt(dot(source, source, chunk.key_dim) + 1e-6) if job.qk_l2norm else scale
 
@@ -222,7 +222,7 @@ def _apply_gate(job: Inputs, rows: GateRows, out: Floats, raw: Row) -> None:
 
 @step
 def read_token_numbers(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
-    """Fills in `beta` and `head_gates`. Raw ones are converted together, with a token on each lane."""
+    """Fills in `beta` and `head_gates`. Raw inputs get their activations here, a token on each lane."""
     for i in range(tokens):
         chunk.beta[i] = float_at(_betas_of(job), chunk.row, first + i, chunk.head)
     if job.beta_logits.present:
@@ -371,7 +371,7 @@ def prepare_chunk(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
         _read_token(job, chunk, i, first + i)
         _carry_keys(chunk, i)
     for c in range(0, chunk.key_dim, LANES):
-        # Products of rounded decays would drift over thousands of tokens.
+        # Use exp(sum of g): a product of rounded decays would drift over thousands of tokens.
         rounded, error = exp_with_error(load(chunk.log_decay + c))
         store(chunk.state_decay + c, rounded)
         store(chunk.decay_error + c, error)
@@ -380,7 +380,7 @@ def prepare_chunk(job: Inputs, chunk: Chunk, first: int, tokens: int) -> None:
 
 @inline
 def read_through(worker: Worker, chunk: Chunk, state: Matrix, readers: int) -> None:
-    """Multiplies the first `readers` with the state."""
+    """Sets `reads = readers @ state`, for that many readers."""
     matmul(
         worker, chunk.reads, chunk.readers, state, (readers, chunk.columns, chunk.key_dim), STORE, chunk.spare
     )

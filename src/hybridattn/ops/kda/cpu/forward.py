@@ -201,7 +201,7 @@ def _select_item(job: Job, item: Item, index: int, columns: int) -> None:
 
 @step
 def columns_per_item(v: Tensor, cu_seqlens: Tensor, worker: Worker) -> int:
-    """Cuts states by columns where one head of the longest sequence is more than a worker's share."""
+    """A work item's state columns: all, unless a head of the longest sequence exceeds a worker's share."""
     longest, work = longest_sequence(v, cu_seqlens), max(v.size0 * v.size1 * v.size2, 1)
     return ceil_div(v.width, PANEL * ceil_div(longest * worker.size, work)) * PANEL
 

@@ -1,7 +1,8 @@
 """The delta rule for decoding. One pass reads the state and one rewrites it, both in memory order.
 
-A prompt's chunk hands the rounding error of its decay to the next chunk. A decode step has no next chunk, so
-it multiplies the state by the rounded decay and by that error.
+Rounding a decay near 1 would make the state drift. In prefill, a chunk hands the rounding error on to the
+next chunk. A decode step has no next chunk, so it multiplies the state by both the rounded decay and its
+error.
 """
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Vec, inline, specialised, step
@@ -46,7 +47,7 @@ def _four(numbers: Floats) -> tuple[Vec, Vec, Vec, Vec]:
 
 @step
 def read_in_order(chunk: Chunk, state: Matrix, tokens: int, ahead: int) -> None:
-    """Multiplies the readers with the state, and prefetches the first half of the state at `ahead`."""
+    """Sets `reads = readers @ state`, and prefetches the first half of the next state, at `ahead`."""
     columns, pace = chunk.columns, ceil_div(8 * LANES, tokens)
     fill(chunk.reads[0], 0.0, 2 * tokens * row_stride(chunk.reads))
     if chunk.transposed:
@@ -74,7 +75,7 @@ def read_in_order(chunk: Chunk, state: Matrix, tokens: int, ahead: int) -> None:
 def _rewrite(
     terms: int, chunk: Chunk, before: Matrix, after: Matrix, first: int, ahead: int, pace: int
 ) -> None:
-    """Decays the state, and adds what that many tokens from `first` write."""
+    """Decays the state, and adds the updates of `terms` tokens from `first` on."""
     keys, updates = corner(chunk.carried, first), corner(chunk.updates, first)
     # Backwards, because the rows that were read last are still in the L1 cache.
     for c in range((chunk.key_dim - 1) & -2, -1, -2):
@@ -92,7 +93,7 @@ def _rewrite(
 
 @inline
 def _split_slow_decays(chunk: Chunk) -> None:
-    """Restates a decay near 1 as 1 and the rest, so that it needs no fused multiply-add to keep its error."""
+    """Writes a decay near 1 as 1 plus a small term, which keeps its error without a fused multiply-add."""
     for c in range(0, chunk.key_dim, LANES):
         decay = load(chunk.state_decay + c)
         leading = if_less(decay, splat(_SLOW_DECAY), decay, splat(1.0))
@@ -102,7 +103,7 @@ def _split_slow_decays(chunk: Chunk) -> None:
 
 @step
 def rewrite_state(chunk: Chunk, before: Matrix, after: Matrix, tokens: int, next_state: int) -> None:
-    """Advances the state by solved tokens, and prefetches the second half of that at `next_state`."""
+    """Applies the tokens' updates to the state, and prefetches the second half of the one at `next_state`."""
     passes, half = ceil_div(tokens, _TOKENS_AT_ONCE), 2 * chunk.key_dim * chunk.columns
     if not FUSED_MULTIPLY_ADD:
         _split_slow_decays(chunk)

@@ -16,7 +16,7 @@ from hybridattn.backends.cpu.vectors import (
 )
 from hybridattn.ops.kda.cpu.chunk import Chunk, column_of_four, weighted_rows
 
-# Rows that are walked side by side. A sum is one chain of additions, so fewer would leave the CPU waiting.
+# The rows that are summed together. Each sum is one dependent chain, so fewer could not hide its latency.
 _BAND = 4 * LANES
 
 
@@ -38,7 +38,7 @@ def read_transposed(chunk: Chunk, state: Matrix, tokens: int, ahead: int) -> Non
 
 @specialised(1, 2, 3, 4)
 def rewrite_transposed(terms: int, chunk: Chunk, state: Matrix, first: int, ahead: int, pace: int) -> None:
-    """Decays the state in place, and adds what that many tokens from `first` write."""
+    """Decays the state in place, and adds the updates of `terms` tokens from `first` on."""
     keys, updates = corner(chunk.carried, first), corner(chunk.updates, first)
     for j in range(chunk.columns - 2, -1, -2):
         updates0, updates1 = column_of_four(updates, j, terms), column_of_four(updates, j + 1, terms)

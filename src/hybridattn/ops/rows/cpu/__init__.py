@@ -18,7 +18,7 @@ def operand_fields(prefix: str = "") -> dict[str, str]:
 
 
 def job_size(call: KeyedCall) -> int:
-    """A bound on a call's work as `Kernel` counts it, so that a tiny one wakes no other thread."""
+    """An upper bound on a call's work, for `Kernel`'s `size`. A tiny call then runs on one thread."""
     room, page_table = call.keys.main.shape[1], call.layout.page_table
     if page_table is not None:
         room *= page_table.shape[1]

@@ -1,4 +1,4 @@
-"""Reading and writing FP8 cache rows in CPU kernels. `fp8.py` describes the row."""
+"""Reading and writing FP8 cache rows in CPU kernels. `rows/fp8.py` describes the format."""
 
 from hybridattn.backends.cpu.formats import E4M3_AT_ONCE, store_e4m3, widen_e4m3
 from hybridattn.backends.cpu.language import Floats, inline, step
@@ -39,7 +39,7 @@ def dequantise(out: Floats, address: int, latent_dim: int) -> None:
 
 @inline
 def fits_bfloat16(address: int, latent_dim: int) -> bool:
-    """Whether every scale of a row is a power of two, which leaves the numbers their few digits."""
+    """Whether every scale of a row is a power of two, so that its numbers are exact in bfloat16."""
     fractions = 0
     for scale in range(ceil_div(latent_dim, SCALE_GROUP)):
         fractions |= get_int32(address + latent_dim + 4 * scale) & _FRACTION_BITS
@@ -48,7 +48,7 @@ def fits_bfloat16(address: int, latent_dim: int) -> bool:
 
 @step
 def quantise(address: int, latent: Floats, latent_dim: int, upcoming: tuple[int, int]) -> None:
-    """Meanwhile fetches a cache row, and 16-bit inputs, from the `upcoming` addresses."""
+    """Writes a row's FP8 latent and scales. Prefetches the `upcoming` cache row and 16-bit input row."""
     scales = address + latent_dim
     for first in range(0, latent_dim, SCALE_GROUP):
         largest = other = splat(0.0)

@@ -1,4 +1,4 @@
-"""Where key rows come from. A block of entries becomes tables of addresses, which is all that matmuls see."""
+"""Finds key rows in a cache. Matmuls see only the resulting tables of addresses, whatever the layout."""
 
 from hybridattn.backends.cpu.language import Ints, Record, inline, record, step
 from hybridattn.backends.cpu.prefetch import queue_bytes
@@ -77,8 +77,9 @@ def list_keys(
             shift = (unit - place) * unit_size + sequence.unit_start  # from an entry to its key
             first, end = max(entry + shift, cohort.first_key), min(unit_end + shift, cohort.end_key)
             if in_pairs and first < end and (first - shift - block.count) & 1:
-                # Dot products add two keys at once. A filler keeps each key on its own side of its pair,
-                # whichever keys before it the cohort skips.
+                # A bfloat16 dot product adds two keys at once. A filler keeps each key in the same half of
+                # its pair whichever earlier keys the cohort skips, so that the result's bits do not depend on
+                # them.
                 _append(job, sequence, block, cohort.first_key_head, first, first + 1)
                 block.keys[block.count - 1] = block.lowest = FILLER
             if first < end:
@@ -88,7 +89,7 @@ def list_keys(
 
 @step
 def seen_by_rows(cohort: Cohort, block: KeyBlock, first_row: int, rows: int) -> tuple[int, bool]:
-    """How many leading keys of the block hold all that those rows see, and whether any must be masked."""
+    """How many of the block's leading keys those query rows need, and whether any needs masking."""
     first, end = range_of_row(cohort, first_row)
     latest_first, earliest_end = first, end
     for row in range(first_row + rows - 1, first_row, -cohort.heads):
@@ -103,7 +104,7 @@ def seen_by_rows(cohort: Cohort, block: KeyBlock, first_row: int, rows: int) -> 
 
 @step
 def _queue_rows(worker: Worker, tensor: Tensor, addresses: Ints, count: int, key_heads: int) -> None:
-    """Queues the rows in the order in which they lie, and those that touch as one run."""
+    """Queues rows for prefetching, and merges those that are adjacent in memory into one run."""
     if count == 0 or not tensor.present or tensor.step != item_bytes(tensor.dtype):
         return
     size = tensor.width * tensor.step

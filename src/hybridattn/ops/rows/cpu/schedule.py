@@ -1,8 +1,11 @@
 """Cuts the CPU's attention and indexer into work items.
 
-A *tile* is some tokens and heads of one sequence. Its entries are cut into *splits* (as in split-KV) by that
-sequence's own sizes alone, and its result is always the same fold over them. Load decides only who computes
-them: a tile that would finish after the rest of the work is *spread*, with runs of its splits as items.
+A *tile* is some query tokens and heads of one sequence. Its keys are cut into *splits* (split-KV), whose
+results are merged in a fixed order. The cut depends only on that sequence's sizes, so the batch changes no
+bit.
+
+Load decides only who computes the splits. A tile that would finish after the rest of the work is *spread*
+over several workers, each of which takes a run of its splits as one work item.
 """
 
 from hybridattn.backends.cpu.language import Record, inline, record, size_of, step
@@ -13,7 +16,7 @@ from hybridattn.ops.rows.cpu.job import KeyedJob, group_size, key_head_count
 from hybridattn.ops.rows.cpu.visibility import Sequence, new_sequence, select_sequence, visible_range
 
 _ITEMS_PER_SEQUENCE = 128  # enough for a large machine to share one sequence
-_SHORTEST_SPLIT = 192  # entries; twice that where there are enough rows to share out as well
+_SHORTEST_SPLIT = 192  # keys; doubled for a sequence with _MANY_ROWS query rows, which can be shared out too
 _MANY_ROWS = 64
 _RUNS_PER_WORKER = 4
 _ROWS_PER_READ = 8  # Reading a key takes about as long as scoring it against this many queries.
@@ -35,7 +38,7 @@ class Tile(Record):
     cost: int
     first_item: int
     items: int  # More than one spreads the tile.
-    memory: int  # The kernel's own: where a spread tile's workers meet.
+    memory: int  # set by the kernel: the shared scratch for a spread tile's partial results
 
 
 _TILE_BYTES = size_of(Tile)
@@ -43,7 +46,7 @@ _TILE_BYTES = size_of(Tile)
 
 @record
 class Plan(Record):
-    sequence: Sequence  # the one in hand
+    sequence: Sequence  # the one being planned or computed
     tile_tokens: int  # unless the sequence is streamed
     tile_heads: int
     most_rows: int  # of any tile
@@ -54,7 +57,7 @@ class Plan(Record):
 
 @inline
 def _tile_shape(job: KeyedJob, plan: Plan) -> tuple[int, int, int]:
-    """For the sequence in hand: a tile's tokens, its heads for each key head, and the tiles of one token."""
+    """For `plan.sequence`: a tile's tokens, its heads for each key head, and the tiles across all heads."""
     sequence, group = plan.sequence, group_size(job)
     tokens, heads = (sequence.tokens, group) if sequence.streamed else (plan.tile_tokens, plan.tile_heads)
     return tokens, heads, ceil_div(key_head_count(job), sequence.key_heads) * ceil_div(group, heads)
@@ -92,7 +95,7 @@ def _blocks_in_split(job: KeyedJob, sequence: Sequence, blocks: int, full_rows: 
 
 @inline
 def _place_tile(job: KeyedJob, plan: Plan, tile: Tile, run: int, across: int) -> None:
-    """Gives a tile the sequence's `run` of tokens, and the heads that are number `across` for those."""
+    """Gives a tile the sequence's `run`-th range of tokens and its `across`-th range of heads."""
     sequence, group, (tokens, heads, _) = plan.sequence, group_size(job), _tile_shape(job, plan)
     tile.n, tile.first_token = sequence.n, sequence.first_token + run * tokens
     tile.tokens = min(tokens, sequence.tokens - run * tokens)
@@ -106,9 +109,13 @@ def _place_tile(job: KeyedJob, plan: Plan, tile: Tile, run: int, across: int) ->
 
 @step
 def list_tiles(job: KeyedJob, plan: Plan, workers: int, full_rows: int, folds: bool) -> None:
-    """A tile's `full_rows` under full load fix the splits, which cost nothing unless the kernel `folds`."""
+    """Fills `plan.tiles`, and cuts each tile's keys into splits.
+
+    Splits follow from `full_rows`, the rows of a full-size tile, so they do not depend on the team's size.
+    `folds` says that the kernel must merge its splits' results, which makes short splits costly.
+    """
     index, sequence = 0, plan.sequence
-    # The tiles of so many heads alternate. Few keep their keys in the L3 cache, and many balance a team.
+    # Tiles of this many head ranges are interleaved. Fewer keep their keys in L3, and more balance the team.
     most_abreast = ceil_div(workers, 2)
     for n in range(sequence_count(job.q, job.cu_seqlens)):
         select_sequence(job, sequence, n)
@@ -133,6 +140,7 @@ def list_tiles(job: KeyedJob, plan: Plan, workers: int, full_rows: int, folds: b
 
 @step
 def list_items(plan: Plan, workers: int) -> None:
+    """Numbers the work items, and spreads each tile that would finish after the rest of the work."""
     remaining, plan.items = 0, 0
     for index in range(plan.count):
         remaining += plan.tiles[index].cost
@@ -157,7 +165,7 @@ def tile_of(plan: Plan, item: int) -> Tile:
 
 @step
 def cut_out_row(lone: Tile, tile: Tile, row: int) -> None:
-    """Makes `lone` a tile of that one row, with the same splits, all in item 0."""
+    """Makes `lone` a tile of only that query row of `tile`, with the same splits, as work item 0."""
     key_head, row = divmod(row, tile.tokens * tile.heads)
     token, head = divmod(row, tile.heads)
     lone.n, lone.first_token = tile.n, tile.first_token + token

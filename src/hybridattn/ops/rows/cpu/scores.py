@@ -88,11 +88,11 @@ def score_keys(
 def score_key_heads(
     job: KeyedJob, worker: Worker, operands: Operands, cohort: Cohort, block: KeyBlock, out: Matrix
 ) -> None:
-    """Stages and scores a streamed block. The few rows of all its key heads fill `out`'s lanes together."""
+    """Stages and scores a streamed block. The query rows of all its key heads share `out`'s lanes."""
     rows = cohort.tokens * cohort.heads
     for key_head in range(cohort.key_heads):
         stage_keys(job, operands, cohort, block, key_head)
-        # What overhangs a key head's last vector is overwritten by the next.
+        # A key head's last vector may run into the next head's columns, which that head then overwrites.
         scores = corner(operands.quad_scores, 0, 4 * key_head * rows)
         _multiply_halves(worker, operands, cohort, scores, block.count, key_head * rows, rows)
     _add_quads(operands, out, block.count, cohort.rows)

@@ -8,9 +8,9 @@ from hybridattn.backends.cpu.tensors import Tensor, float_at
 
 @step
 def share_of_keys(sinks: Tensor, head: int, peak: float, log_total: float) -> float:
-    """The part of a softmax that keys hold beside the head's sink, if their LSE is `peak + log_total`.
+    """The share of the softmax that the keys keep beside the head's sink. Their LSE is `peak + log_total`.
 
-    The two come apart because their sum would round away what a large sink differs by.
+    `peak` is subtracted from the sink first: if both are large, forming the LSE would round away their gap.
     """
     if not sinks.present or peak == -math.inf:
         return 1.0

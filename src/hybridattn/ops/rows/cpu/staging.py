@@ -40,10 +40,11 @@ from hybridattn.ops.rows.cpu.job import KeyedJob
 from hybridattn.ops.rows.cpu.keys import KeyBlock
 from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, Cohort, Sequence, place_of
 
-# The rows of one key head lie a large power of two apart and evict each other. So many queries repay a copy.
+# The rows of one key head lie a large power of two apart, so they evict each other from the CPU's caches.
+# From this many query rows on, copying them into scratch is faster.
 _COPY_FOR_ROWS = 32
 _QUAD_COST = 48  # Adding up a row's quads takes as long as this many multiply-adds.
-_LOOK_AHEAD = 3  # tokens. No hardware prefetcher foresees the rows of a few heads.
+_LOOK_AHEAD = 3  # tokens. The hardware prefetcher does not follow the strided rows of a few heads.
 _REMAINDERS = 2  # A float32 is the exact sum of three bfloat16.
 
 
@@ -110,7 +111,10 @@ def _is_whole(tensor: Tensor, dtype: int) -> bool:
 
 @step
 def choose_format(job: KeyedJob, operands: Operands, sequence: Sequence, rows: int) -> None:
-    """For `rows` queries a key. Quads change the order of sums, so `rows` must follow from the sequence."""
+    """Chooses how queries are packed, when `rows` of them share each key.
+
+    Quads change the order of sums. For batch invariance, `rows` must depend only on the sequence itself.
+    """
     wasted = (whole_vectors(rows) - rows) * packed_depth(operands)
     operands.streamed = sequence.streamed
     operands.quads = sequence.streamed or wasted > _QUAD_COST * whole_vectors(rows)
@@ -195,7 +199,10 @@ def _stage(
     key_head: int,
     copy: bool,
 ) -> Ints:
-    """The addresses of a key head's rows as whole vectors in the matmul's format: `listed`, or `table`."""
+    """A table of the addresses of a key head's rows, in the matmul's format.
+
+    Rows that have that format stay in place, unless `copy` is set. The others are converted into `staged`.
+    """
     shift = key_head * tensor.stride2
     if not copy and _is_whole(tensor, BFLOAT16 if operands.paired or operands.narrow else FLOAT32):
         if shift == 0:
@@ -213,7 +220,10 @@ def _stage(
 
 @step
 def _stage_remainders(operands: Operands, block: KeyBlock, latent_dim: int) -> None:
-    """What bfloat16 loses of FP8 rows. Values need one term of it, and keys both: a logit magnifies it."""
+    """Splits the error of rounding FP8 rows to bfloat16 into two more bfloat16 terms.
+
+    Values need only the first term. Keys need both, because the exponential magnifies a score's error.
+    """
     rest = operands.spare
     for at in range(block.count):
         dequantise(rest, block.mains[at], latent_dim)
@@ -237,7 +247,7 @@ def _stage_fp8(job: KeyedJob, operands: Operands, block: KeyBlock) -> None:
             exact = exact and fits_bfloat16(address, latent_dim)
         _stage_row(operands, rope, rope_of(address, latent_dim), job.q_rope.width)
         operands.mains[at], operands.ropes[at] = address_of(main), address_of(rope)
-    # The remainders of an exact row are zeros, so its score has the same bits beside any other rows.
+    # An exact row's remainders are zeros, so its score keeps its bits when another row needs them.
     operands.remainder_terms = 0 if exact else _REMAINDERS
     if not exact:
         _stage_remainders(operands, block, latent_dim)

@@ -14,29 +14,30 @@ from hybridattn.ops.rows.cpu.job import KeyedJob, group_size, key_head_count
 
 KEY_BLOCK = 96  # the most entries in a block: a multiple of every register tile's height and of every vector
 STRIP = 64  # query rows that are scored at once
-_WIDE_ROW, _WIDE_BLOCK = 320, 42  # Beside its queries, a small L2 cache holds two such blocks of wider rows.
+# Rows wider than 320 take blocks of 42 keys, so that a small L2 cache holds two blocks and the queries.
+_WIDE_ROW, _WIDE_BLOCK = 320, 42
 
-# With no more query rows for each key head, reading a key takes longer than multiplying with it.
+# A sequence with at most this many query rows for each key head is memory-bound, or *streamed*.
 _STREAMED_ROWS = 8
-# A streamed block takes key heads until a token's rows fill this much, and tokens until they all fill that.
+# The most bytes in a streamed block: of one token's key heads, and of all its tokens.
 _STREAMED_TOKEN_BYTES, _STREAMED_BLOCK_BYTES = 8 * 1024, 128 * 1024
 
 
 @record
 class Sequence(Record):
-    may_stream: bool  # The kernel's choice, which `select_sequence` keeps.
+    may_stream: bool  # whether the kernel has a path for streamed sequences
     n: int
     row: int  # of the batch
     first_token: int
     tokens: int
     start: int  # the first key that is not padding
     length: int
-    unit: int  # keys in a unit of the selection
+    unit: int  # keys in a unit: the run of keys that one of the selection's indices stands for
     unit_start: int  # the first key of unit 0
     first_entry: int  # No query of the sequence sees an entry outside of these.
     end_entry: int
     # These three fix the order of sums, so they follow from the sequence's own sizes alone.
-    streamed: bool  # Memory sets its pace, as in decoding with few query heads for each key head.
+    streamed: bool  # memory-bound, as in decoding with few query heads for each key head
     block: int  # entries in a block
     key_heads: int  # whose rows are read in one walk
     # The page last looked up holds keys `page_first` to `page_end`, the first of them in row `page_row`.
@@ -62,7 +63,7 @@ class Cohort(Record):
     first_entry: int
     end_entry: int
     units: int  # the address of its selection
-    unfinished_unit: int  # which comes before those, if the job asks for it
+    unfinished_unit: int  # the query's own, incomplete unit. With `job.unfinished` it is walked first.
     firsts: Floats  # Each row sees the keys from here...
     ends: Floats  # ...to here. Both hold int32.
 
@@ -83,7 +84,7 @@ def new_cohort(worker: Worker, rows: int) -> Cohort:
 
 @inline
 def visible_range(job: KeyedJob, sequence: Sequence, token: int) -> tuple[int, int]:
-    """The first key that a token sees, and the end of them."""
+    """The range [first, end) of keys that a token sees."""
     if job.positions.present:
         position = integer_at(job.positions, sequence.row, token)
         if job.every > 1:
@@ -101,8 +102,8 @@ def _choose_blocks(job: KeyedJob, sequence: Sequence) -> None:
     sequence.block = _WIDE_BLOCK if SMALL_L2 and job.q.width > _WIDE_ROW else KEY_BLOCK
     if sequence.streamed and job.v.present:
         head_bytes = (job.k.width + job.v.width) * item_bytes(job.k.dtype)
-        # A token's key heads lie side by side, so reading them together reads memory in order.
-        # All tokens must then be one cohort, which a window or a selection could part.
+        # A token's key heads are adjacent in memory, so one walk over several of them reads in order. That
+        # needs all tokens in one cohort, which a window or a selection could prevent.
         if job.indices.axes < 4 and (sequence.tokens == 1 or not (job.indices.present or job.window)):
             fitting = min(STRIP // rows, _STREAMED_TOKEN_BYTES // head_bytes)
             sequence.key_heads = max(min(key_head_count(job), fitting), 1)
@@ -149,7 +150,7 @@ def _unfinished_unit(job: KeyedJob, sequence: Sequence, token: int) -> int:
 
 @step
 def _walks_same_keys(job: KeyedJob, sequence: Sequence, key_head: int, token: int) -> bool:
-    """Whether a token can join the one before it, without reading a row that neither of them counts."""
+    """Whether a token can join the previous token's cohort without reading keys that neither sees."""
     earlier_first, earlier_end = visible_range(job, sequence, token - 1)
     first, end = visible_range(job, sequence, token)
     if job.window and (first > earlier_end or earlier_first > end):
@@ -212,7 +213,7 @@ def range_of_row(cohort: Cohort, row: int) -> tuple[int, int]:
 @inline
 def place_of(sequence: Sequence, cohort: Cohort, row: int) -> tuple[int, int, int]:
     """The batch row, token and query head of one of the cohort's rows."""
-    # The tests spare most callers a division.
+    # The conditions spare most callers a division.
     key_head, row = divmod(row, cohort.tokens * cohort.heads) if cohort.key_heads > 1 else (0, row)
     token, head = divmod(row, cohort.heads) if cohort.heads > 1 else (row, 0)
     return sequence.row, cohort.first_token + token, cohort.first_head + key_head * cohort.heads + head

@@ -89,7 +89,7 @@ def next_block(job: KeyedJob, walk: Walk) -> bool:
 
 @step
 def start_whole_walk(job: KeyedJob, walk: Walk) -> None:
-    """Turns the cohort to `job`'s source of rows, and starts a walk through all that it sees of them."""
+    """Starts a walk of the same cohort through all the keys that it sees in `job`, without splits."""
     sequence, cohort = walk.sequence, walk.cohort
     select_sequence(job, sequence, sequence.n)
     find_ranges(job, sequence, cohort)
