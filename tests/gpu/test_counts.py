@@ -7,8 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from simulator.launch import run_launch
+from ahead_of_time import in_compiling_process
+from simulator.launch import run_launch, simulated
 from simulator.program import Program
+from support import kda_inputs, sparse_inputs
+
+import hybridattn
 
 # Block n loops `trips[n]` times. The count reaches the loop through shared memory, as a reduction's would.
 PTX = """
@@ -68,6 +72,29 @@ def test_a_sample_scales_up_to_idle_blocks_and_to_growing_ones(monkeypatch):
     counts, _ = launch_loop(1 + index // 256, sampled=True)
     assert counts.simulated_blocks < 500
     assert counts.read["rows"] == 4096 * 8.5 * 40 * 16
+
+
+def count_whole_and_sampled(op):
+    """A small call's launches that use tensor cores, with every instruction run and with a slice of them."""
+    torch.manual_seed(0)
+    inputs = {
+        "kda": kda_inputs((1, 40), heads=1, key_dim=128, value_dim=128, dtype=torch.bfloat16),
+        "sparse_mla": sparse_inputs(
+            (1, 2), [90], 70, latent=512, rope=64, page_size=16, dtype=torch.bfloat16
+        ),
+    }[op]
+    found = []
+    for sampled in (False, True):
+        with simulated(90, sampled=sampled) as launches:
+            getattr(hybridattn, op)(**inputs, backend="triton")
+        found.append([launch for launch in launches if launch.tensor_flops])
+    return found
+
+
+@pytest.mark.parametrize("op", ["kda", "sparse_mla"])
+def test_skipping_instructions_changes_no_count_of_a_compiled_kernel(op):
+    whole, sampled = in_compiling_process(90, count_whole_and_sampled, op)
+    assert whole and sampled == whole
 
 
 def test_the_command_counts_a_compiled_kernel_at_its_full_size():
