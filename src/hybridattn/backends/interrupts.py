@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def uninterrupted(function: Callable[..., Result], *args: Any) -> Result:
-    """Calls `function`. An interrupt ends the wait for it at once, and lets it finish in the background."""
+    """Calls `function` on another thread. Ctrl-C ends the wait at once, but the call still finishes."""
     if threading.current_thread() is not threading.main_thread():  # No other thread gets signals.
         return function(*args)
     outcome: Future[Result] = Future()

@@ -19,7 +19,7 @@ class Field(NamedTuple):
 
 class Leaf(NamedTuple):
     path: tuple[str, ...]  # the names of the records around it, and its own
-    places: tuple[tuple[type, int], ...]  # each of those records' class, and where in it to go on
+    places: tuple[tuple[type, int], ...]  # for each of those records: its class, and the index to take in it
     kind: type
     optional: bool
 
@@ -104,7 +104,7 @@ def leaf_reader(record: type) -> Callable[[Any], tuple[Any, ...]]:
 
 
 def rebuild(record: type, values: Iterator[Any]) -> Any:
-    """Undoes `flatten`. A record that may be None is None if a tensor that it needs is."""
+    """Undoes `flatten`. An optional record becomes None if one of its required tensors is None."""
     members = []
     for field in fields_of(record):
         member = next(values) if field.members is None else rebuild(field.kind, values)

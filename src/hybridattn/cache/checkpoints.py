@@ -1,4 +1,4 @@
-"""The saved states and windows that later requests resume from, and which goes when slots run out."""
+"""Checkpoints: saved states and windows from which later requests resume, and their eviction policy."""
 
 from collections import OrderedDict
 from collections.abc import Container, Hashable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from hybridattn.cache.free_list import FreeList
 from hybridattn.cache.wishes import ANCHOR, BET, LIKELY, Fork, Openers, Wish, anchor_of, prompt_wishes
 
-_SHARED = 2  # A prefix that so many prompts have gone on from belongs to no single conversation.
+_SHARED = 2  # A checkpoint that this many prompts have continued from is shared, so no turn demotes it.
 
 
 @dataclass(slots=True)
@@ -18,7 +18,7 @@ class _Checkpoint:
     rank: int
     provisional: bool
     owner: int | None  # the row of a live sequence that took it or resumed from it
-    continuations: int  # prompts that went on from it to an anchor of their own
+    continuations: int  # prompts that resumed here and then took an anchor of their own
 
 
 def default_count(sequences: int, pages: int, checkpoint_bytes: int) -> int:
@@ -35,7 +35,7 @@ class Checkpoints:
         self.free = FreeList(slots)
         self._openers = Openers()
         self._at: dict[int, _Checkpoint] = {}  # by page
-        # Pages, the first to go first, by rank and by whether a live sequence owns them.
+        # Eviction queues of pages, next victim first, keyed by rank and by whether a live sequence owns them.
         self._queues: dict[tuple[int, bool], OrderedDict[int, None]] = {
             (rank, owned): OrderedDict() for rank in (BET, LIKELY, ANCHOR) for owned in (False, True)
         }
@@ -63,7 +63,7 @@ class Checkpoints:
         return {pages * page_size: wish for pages, wish in wishes.items() if pages > len(reused)}
 
     def _go_on(self, row: int, reused: Sequence[int], anchor: int) -> None:
-        """A new turn supersedes the checkpoints on its way. They fall by a rank, and go first within it."""
+        """Demotes the checkpoints that a new turn supersedes to the front of the next lower rank's queue."""
         found = [(pages, page) for pages, page in enumerate(reused, 1) if page in self._at]
         resumed, advancing = self._at[reused[-1]], anchor > len(reused)
         resumed.provisional = False
@@ -89,7 +89,7 @@ class Checkpoints:
         queues = self._queues
         likely, anchors, own_anchors = queues[LIKELY, False], queues[ANCHOR, False], queues[ANCHOR, True]
         rest = self.capacity - len(anchors) - len(own_anchors)
-        # Without shares, the leavings of ended conversations would keep every lower rank out for good.
+        # Higher ranks have quotas. Otherwise ended conversations would keep lower ranks out for good.
         victims = (len(likely) > rest - rest // 4 and likely) or queues[BET, False]
         if not victims and rank >= LIKELY:
             victims = (rest < self.capacity // 8 and anchors) or likely or queues[LIKELY, True]
@@ -104,7 +104,7 @@ class Checkpoints:
             checkpoint = _Checkpoint(slot, wish.rank, wish.provisional, owner, _SHARED * wish.shared)
             self._at[page] = checkpoint
             self._queue(checkpoint)[page] = None
-        elif earlier.slot != slot:  # Another sequence has come the same way.
+        elif earlier.slot != slot:  # Another sequence has already saved this prefix.
             self.free.give_back(slot)
             if wish.rank > BET:
                 provisional = wish.provisional and earlier.rank == BET
@@ -112,7 +112,7 @@ class Checkpoints:
                 earlier.provisional = provisional
 
     def outgrow(self, page: int, row: int) -> None:
-        """The sequence in `row` has filled a later page."""
+        """Demotes the provisional checkpoint at `page`: the sequence in `row` has filled a later page."""
         checkpoint = self._at.get(page)
         if checkpoint is not None and checkpoint.provisional and checkpoint.owner == row:
             self._move(page, BET, None)

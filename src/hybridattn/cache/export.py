@@ -31,7 +31,7 @@ def _needed_rows(part: PagedRows, length: int) -> range:
 def _place(
     sequences: Sequences, tensors: Tensors, row: int, part: PagedRows | Slot, length: int
 ) -> int | tuple[Tensor, Tensor]:
-    """The index of a sequence's share in a part's tensor."""
+    """The index of a sequence's own data in a part's tensor."""
     if isinstance(part, Slot):
         return sequences.slots.item(row)
     pages = list(sequences.pages[row])

@@ -1,4 +1,4 @@
-"""The pages, slots or rows that nobody has."""
+"""A free list of pages, slots or rows."""
 
 from collections.abc import Container, Iterator
 from itertools import chain

@@ -133,7 +133,7 @@ class HybridCache:
             self._journal.close()
             return sequence
         except BaseException:
-            # Even after `close`: nobody would free a sequence whose id never arrived.
+            # Undo even after `close`: the caller never got the id, so it could not free the sequence.
             self._journal.open(undo)
             raise
 
@@ -214,7 +214,7 @@ class HybridCache:
         return pages
 
     def evict_unreachable(self) -> None:
-        """Forgets the unheld pages that lead to no checkpoint, since no prompt can resume behind them.
+        """Forgets the unheld pages that no checkpoint follows, since no prompt can reuse them.
 
         Their memory is then used again before any that has never been touched.
         """
@@ -223,7 +223,7 @@ class HybridCache:
             self._journal.run([self._pool.evict_dead_ends])
 
     def held_prefix(self, prompt: Tokens, namespace: Hashable = None) -> int:
-        """How many pages of `prompt` live sequences hold, and `add` would share at no cost in room."""
+        """How many pages of `prompt` `add` would share with live sequences, and so need not allocate."""
         self._journal.settle()
         pages = self._resumable(self._pool.match(read_tokens([prompt])[0][:-1], namespace))
         return sum(page in self._pool.holders for page in pages)
@@ -312,7 +312,7 @@ class HybridCache:
         return BatchBuffers(sizes, tokens, sequences, pages, self._tensors.device)
 
     def _resumable(self, pages: list[int]) -> list[int]:
-        """Cuts matching pages back to the last that a sequence can go on from."""
+        """Cuts a match back to the last page from which a sequence can resume."""
         while self._sizes.forgets and pages and pages[-1] not in self._checkpoints:
             pages.pop()
         return pages

@@ -1,8 +1,8 @@
-"""How a call that was cut short, by an exception or an interrupt at any line, is undone or finished.
+"""Makes the cache's calls atomic: one that an exception or an interrupt cuts short is undone or finished.
 
-The cache's books have two halves. *Facts* are which sequences live, their lengths and pages, the tree of
-prefixes, and the checkpoints. Each changes by one assignment, after the tensors that it vouches for are
-written. *Tallies* (holders, free lists, eviction queues) follow from the facts, and can be counted again.
+The bookkeeping has two halves. *Facts* are which sequences live, their lengths and pages, the tree of
+prefixes, and the checkpoints. Each changes by one assignment, after the tensors that it describes are
+written. *Tallies* (reference counts, free lists, eviction queues) can be recomputed from the facts.
 
 Before a call changes anything, it leaves tasks here that would undo it. To take effect, it replaces them by
 tasks that finish it. Every task may safely run again. If the next call finds tasks, it recounts and runs
@@ -34,7 +34,7 @@ class Journal:
         self._entry: _Entry | None = None
 
     def open(self, tasks: Iterable[Task], sequences: Collection[int] = ()) -> None:
-        """Leaves `tasks` for the case that the call gets no further."""
+        """Registers `tasks` to run if the call is cut short from here on."""
         self._entry = _Entry(deque(tasks), sequences, None)
 
     def wait_for(self, block: Callable[[], object]) -> None:
@@ -46,13 +46,13 @@ class Journal:
         self._entry = None
 
     def run(self, tasks: Iterable[Task], sequences: Collection[int] = ()) -> None:
-        """Runs `tasks` as one: if they start, they finish before the cache is used again."""
+        """Runs `tasks` atomically: once started, they finish before the cache is used again."""
         self._entry = entry = _Entry(deque(tasks), sequences, None)
         _drain(entry.tasks)
         self._entry = None
 
     def settle(self) -> bool:
-        """Deals with what an earlier call left. Returns False inside a step, whose tasks must wait."""
+        """Runs what an interrupted call left. Returns False inside a step, whose tasks must wait."""
         entry = self._entry
         if entry is None:
             return True
@@ -64,7 +64,7 @@ class Journal:
         except Exception:  # The task would fail in every later call too, so its sequences are given up.
             self._lose(entry.sequences)
             entry.tasks.clear()
-        self._recount()  # A task that ran twice has tallied twice.
+        self._recount()  # A task that ran twice has changed the tallies twice.
         self._entry = None
         return True
 

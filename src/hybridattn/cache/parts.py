@@ -1,4 +1,4 @@
-"""The general terms in which a layer says what it keeps. The cache knows no others."""
+"""The parts from which a layer's cache is built: paged rows, state slots and draft logs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from hybridattn.ops.common import checks
 
 
 class Spacing(NamedTuple):
-    """Which rows exist. All rows of one spacing share a page table."""
+    """How often a row is written, and how long it is kept. Rows of one spacing share a page table."""
 
     every: int = 1
     window: int | None = None

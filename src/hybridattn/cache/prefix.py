@@ -1,4 +1,4 @@
-"""Who holds which page, and the tree of prefixes that outlive their sequences."""
+"""Reference-counted pages, and the prefix tree that keeps them after their sequences end."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -90,7 +90,7 @@ class PagePool:
         return pages
 
     def publish(self, page: int, parent: int | None, namespace: Hashable) -> int:
-        """Makes a page that just filled findable. If it has a twin, its holder is moved to that one."""
+        """Adds a full page to the tree. If an equal page is there already, its holder moves to that one."""
         siblings = self._first_pages if parent is None else self.published[parent].children
         key = namespace, self.tokens[page].tobytes()
         twin = siblings.get(key)

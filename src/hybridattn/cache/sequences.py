@@ -39,7 +39,7 @@ def _look_up(values: dict[int, Any], keys: Collection[int]) -> list[Any]:
 
 @dataclass(slots=True)
 class Reuse:
-    """What a sequence needs in order to leave its prefix to later ones."""
+    """What a sequence needs to publish its prefix for later ones."""
 
     namespace: Hashable
     wishes: dict[int, Wish]  # the checkpoints that its prompt asks for, by length
@@ -126,7 +126,7 @@ class Sequences:
         self.writable[row] = kept * self.page_size if kept and self.pool.is_private(pages[-1]) else 0
 
     def plan_room(self, rows: np.ndarray, ends: np.ndarray) -> tuple[list[Tail], list[tuple[int, int]]]:
-        """What `rows` need to grow to `ends`: tails to make their own, and (row, page count) pairs.
+        """What `rows` need to grow to `ends`: shared tails to copy, and (row, page count) pairs.
 
         Raises:
             OutOfPagesError: eviction could not free enough pages.
@@ -140,8 +140,8 @@ class Sequences:
             short.append((row, needed))
             wanted += needed - len(pages)
         if tails:
-            # Where all holders of a page write to it, the last keeps it. That is the one with the most rows
-            # in it, so that its new rows replace none of the others', should the step be undone.
+            # If all holders of a page write to it, the last in this order keeps it and the others copy it.
+            # That holder has the most rows in the page, so it overwrites none that an undo would need.
             tails.sort(key=lambda tail: tail.used)
             writers = Counter(tail.page for tail in tails)
             wanted += sum(min(number, pool.holders[page] - 1) for page, number in writers.items())

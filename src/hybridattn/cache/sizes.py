@@ -81,7 +81,7 @@ class Sizes:
         }
 
         self.recurrent = any(isinstance(part, Slot) for part in self._parts)
-        self.forgets = self.recurrent or bool(self.rings)  # Only pages can be cut at any token.
+        self.forgets = self.recurrent or bool(self.rings)  # States and windows cannot be cut at any token.
         self.own_slots = 2 if max_drafts else 1
         self.first_checkpoint = self.own_slots * sequences
         if checkpoints is None:

@@ -35,7 +35,7 @@ def state_pools(cache: LayerCache, x: Tensor) -> StatePools:
 
 
 def only_slot(batch: Batch, slots: Tensor) -> int | None:
-    """The slot of a step's only token, whose row takes less time to copy than `write_cache` to check."""
+    """The slot of a step's only token. Copying one row directly is faster than `write_cache`'s checks."""
     if (
         torch.compiler.is_compiling()
         or batch.host_lengths is None

@@ -26,9 +26,9 @@ class _Checkpoint(NamedTuple):
 
 
 class Step:
-    """Sequences grow only in the commit, so a step that never ran leaves no unwritten row or state in sight.
+    """Sequences grow only in the commit, so a step that fails never exposes an unwritten row or state.
 
-    Making a step changes nothing. Its `undo_tasks` are right from then on, wherever `prepare` stops.
+    Making a step changes nothing. Its `undo_tasks` are valid from then on, wherever `prepare` stops.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Step:
                 wishes = {length: wish for length, wish in reuse.wishes.items() if start < length <= end}
             for length in range(end // interval * interval, start, -interval):
                 wishes.setdefault(length, _REGULAR)
-            # The last full page, whether the drafts are kept or not.
+            # Save the last full page for both outcomes: all drafts kept, and all rejected.
             for last in (end,) if self._drafts is None else (end, end - self._drafts.item(n)):
                 length = last - last % page_size
                 if length > start and wishes.get(length, _REGULAR) is _REGULAR:
@@ -136,7 +136,7 @@ class Step:
         sequences, sizes, counts, ends = self._sequences, self._tensors.sizes, self._counts, self._ends
         total, size, page_size = len(tokens), len(counts), sequences.page_size
         owners = np.arange(size)
-        if total == size:  # Pure decoding is the common step, and the one that cannot wait.
+        if total == size:  # A fast path for pure decoding, the most common step.
             bounds, lasts, positions = np.arange(size + 1, dtype=np.int32), owners, self._starts
         else:
             bounds = np.zeros(size + 1, np.int32)
@@ -177,7 +177,7 @@ class Step:
         return arrays
 
     def _describe_drafts(self, drafts: np.ndarray, lasts: np.ndarray, save_slots: np.ndarray) -> np.ndarray:
-        """Sees to it that the state before the drafts reaches the spare slot. Returns `draft_slots`."""
+        """Arranges for the state before the drafts to be saved in the spare slot. Returns `draft_slots`."""
         sequences, tensors, rows, counts = self._sequences, self._tensors, self._rows, self._counts
         last_certain = lasts - drafts
         passing = (drafts > 0) & (drafts < counts)  # The kernel passes through that state, and can save it.
@@ -197,7 +197,7 @@ class Step:
             token = lasts.item(checkpoint.place) - (self._ends.item(checkpoint.place) - checkpoint.length)
             if save_slots.item(token) < 0:
                 save_slots[token] = checkpoint.slot
-            else:  # A token saves to one slot, and this one already fills the spare.
+            else:  # This token already saves to the spare slot, so the checkpoint is copied from there.
                 self._also_spare.append(checkpoint)
 
     def skipped_layer(self) -> int | None:
@@ -207,7 +207,7 @@ class Step:
         return self._layers.first_unwritten(self._versions) if self._buffers is None and self.ids else None
 
     def commit_tasks(self) -> list[Task]:
-        """The tensors come first, because the books vouch for them."""
+        """Tensors are written first, because the bookkeeping declares them valid."""
         tensors = self._tensors
         tasks: list[Task] = [self._lease.end]
         for n, _, _, slot in self._also_spare:

@@ -19,7 +19,7 @@ _LARGE_ENTRY = 1 << 18  # bytes. Copying these one by one beats gathering them f
 
 
 class Layers:
-    """The stores that a step lends out, and what the version counters of their tensors say about it."""
+    """The stores that a step lends out. Their tensors' version counters show which layers have run."""
 
     def __init__(self, sizes: Sizes, tensors: Sequence[Mapping[str, Tensor]]) -> None:
         self.tensors = tensors

@@ -82,7 +82,7 @@ class BatchBuffers:
 
 
 def _padding(sizes: Sizes, tokens: int, sequences: int, pages: int) -> Arrays:
-    """A batch in which sequences without keys or a slot own all tokens."""
+    """A batch of padding only: its sequences have no keys and no slot."""
     nowhere, zeros, table = np.full(tokens, -1), np.zeros(sequences), np.zeros((sequences, pages))
     drafts = sizes.recurrent and sizes.max_drafts > 0
     batch = HostBatch(

@@ -1,9 +1,9 @@
 """Where the rows of a window lie: in a ring of pages for each sequence, so that old rows take no memory.
 
 A window's tensors hold the rings, then spare pages, then each checkpoint's copy of its window. Page `p` of a
-sequence lies at place `p % ring` of its ring. A step's first queries still need the rows that its last tokens
-would replace, so the pages that do not fit go to spare ones, and come home when the step commits. A step
-therefore destroys nothing that its sequences would need if it were undone.
+sequence lies at place `p % ring` of its ring. In a long step, the last tokens would overwrite rows that the
+first queries still need. So pages that do not fit go to spare ones, and are copied into the ring when the
+step commits (the *homecoming*). A step thus destroys nothing that an undo would need.
 """
 
 from typing import NamedTuple
@@ -82,7 +82,7 @@ class WindowStep:
             self.homecoming.targets.extend(rings.home(row, kept))
 
     def save(self, n: int, checkpoint: int, length: int) -> Copies:
-        """Sequence `n`'s window at `length`, into a checkpoint. The homecoming would replace some of it."""
+        """The copies that save sequence `n`'s window at `length` to a checkpoint, before the homecoming."""
         pages, targets = self._rings.checkpoint(checkpoint, length)
         return Copies(self._places(n, pages), targets)
 

@@ -23,10 +23,10 @@ class Wish(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """Where a prompt leaves the cached pages. A common system prompt ends at one."""
+    """Where a prompt diverges from the cached pages, as at the end of a common system prompt."""
 
     pages: int
-    branches: int  # the ways in which earlier sequences went on from there
+    branches: int  # how many different continuations earlier sequences had from there
 
 
 class _Ending(NamedTuple):
@@ -38,7 +38,7 @@ class _Ending(NamedTuple):
 class Openers:
     """A chat template ends each prompt with an opener for the answer, which the next turn may drop.
 
-    The cache knows no template. But the opener is what one prompt's end has in common with the last one's.
+    The cache knows no template, so it takes the common ending of the last two prompts as the opener.
     """
 
     def __init__(self) -> None:
@@ -61,17 +61,17 @@ class Openers:
 
 
 def anchor_of(length: int, opener: int, page_size: int) -> int:
-    """The pages before a prompt's anchor. It allows for an opener of a page, even where none has shown."""
+    """The number of pages before a prompt's anchor. The opener is assumed to be at least a page long."""
     return max((length - max(opener, page_size)) // page_size, 1)
 
 
 def prompt_wishes(length: int, anchor: int, fork: Fork, page_size: int, interval: int) -> dict[int, Wish]:
     """The checkpoints that a prompt asks for, by the pages before them."""
     last = length // page_size
-    # Bets on an opener that has not shown yet. Further back, the regular checkpoints serve.
+    # Bets, in case the opener is longer than measured. Further back, the regular checkpoints serve.
     distances = [2, 3, *(2**power for power in range(2, last.bit_length()))]
     wishes = {last - distance: Wish(BET) for distance in distances if distance * page_size < interval}
     wishes |= dict.fromkeys((fork.pages, min(anchor + 1, last), last - 1, last), Wish(LIKELY))
-    if fork.branches > 1:  # One other branch may be no more than a dropped answer.
+    if fork.branches > 1:  # A single other branch may only be an answer that the template dropped.
         wishes[fork.pages] = Wish(ANCHOR, shared=True)
     return wishes | {anchor: Wish(ANCHOR)}

@@ -1,4 +1,4 @@
-"""The calls that `hybridattn check` makes of the CPU's kernels for the rest of a model."""
+"""Cases for `hybridattn check`: the CPU kernels for projections, MLPs, experts, norms and RoPE."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Runs work in a process of its own, so that its peak memory is its own and running out is survived."""
+"""Runs work in a child process, to measure its peak memory alone and to survive its running out."""
 
 import ctypes
 import multiprocessing
@@ -35,9 +35,9 @@ def keep_freed_memory() -> None:
 
 
 def run_isolated(work: Work, job: Job, patched: bool, progress: Progress) -> dict[str, Any]:
-    """The last result of `work(job, patched, progress)`, even if memory runs out after it.
+    """Runs `work(job, patched, progress)`, and returns the last result that it yields before it ends.
 
-    Raises `OutOfMemory` if there is none by then, and another `CommandError` if the work fails.
+    Raises `OutOfMemory` if memory runs out before any result, and another `CommandError` if the work fails.
     """
     result: dict[str, Any] = {}
     try:

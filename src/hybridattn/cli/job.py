@@ -7,7 +7,7 @@ Progress = Callable[[str], None]
 
 
 class CommandError(Exception):
-    """Something that the user can put right. It is shown as one line."""
+    """An error that the user can fix. It is shown as one line."""
 
 
 class OutOfMemory(CommandError):
@@ -31,7 +31,7 @@ class Job:
 
     @property
     def fed_tokens(self) -> int:
-        """The decode steps whose logits are compared. With very few, one near tie would decide."""
+        """The number of decode steps whose logits are compared. With very few, one near tie would decide."""
         return max(self.steps, 8)
 
 

@@ -34,7 +34,7 @@ class Tokens(NamedTuple):
 
 @torch.no_grad()
 def measure(job: Job, patched: bool, progress: Progress) -> Iterator[dict[str, Any]]:
-    """Yields median times, peak memory and logits; then, for stock, the same again with more in it."""
+    """Yields median times, peak memory and logits. For stock, yields again after each extra run."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device = choose_device(job.device)
@@ -68,7 +68,7 @@ def measure(job: Job, patched: bool, progress: Progress) -> Iterator[dict[str, A
     yield result
     if patched:
         return
-    # Each of these can need more memory than the run so far, so each comes after a result that can stand.
+    # The extra runs below may run out of memory, so a result is yielded before each.
     if dtype is not torch.float32 and job.tolerance is None:
         progress("computing the logits in float32")
         result = result | {"exact": run_in_float32(model, tokens)}

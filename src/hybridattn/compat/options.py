@@ -8,5 +8,5 @@ def refuse(option: str, advice: str) -> NoReturn:
 
 
 def refuse_unknown(keywords: dict[str, object]) -> NoReturn:
-    """For what is left in `**kwargs`, which the original may drop without a word."""
+    """Raises for any keyword left in `**kwargs`, which the original library may silently ignore."""
     raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(keywords))}")

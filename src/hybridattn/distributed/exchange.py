@@ -26,7 +26,7 @@ def rank_in(group: Group) -> int:
 
 
 class Call:
-    """One collective call. Ranks that differ in it would wait for each other for ever, or swap garbage."""
+    """One collective call. It checks that ranks agree, since otherwise they would hang or swap garbage."""
 
     def __init__(self, name: str, group: Group) -> None:
         self.name = name
@@ -51,7 +51,7 @@ class Call:
         self._compare()
 
     def sharded(self, **tensors: Any) -> None:
-        """States tensors [B,T,...], or pairs of them, whose T is this rank's own."""
+        """Declares tensors [B,T,...], or pairs of them, whose T may differ between ranks."""
         for name, value in tensors.items():
             parts = value if isinstance(value, tuple | list) else [value]
             for part in parts:
@@ -63,7 +63,7 @@ class Call:
             self._facts[name] = " and ".join(self._describe(part, token_axis=1) for part in parts)
 
     def replicated(self, **arguments: Any) -> None:
-        """States what is the same on every rank. Float tensors are compared by shape alone."""
+        """Declares arguments that every rank must share. Float tensors are compared by shape alone."""
         for name, value in arguments.items():
             if isinstance(value, Tensor):
                 listed = "" if value.is_floating_point() else f" {value.tolist()}"
@@ -73,7 +73,7 @@ class Call:
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, stacked on a new first axis."""
-        # One rank's message may be a constant, but all must meet again in the backward pass.
+        # A rank whose message needs no gradient must still join the backward pass's collective.
         return _AllGather.apply(self.group, tensor, *self._inputs)
 
     def concatenate(self, tensor: Tensor, sizes: Sequence[int], axis: int) -> Tensor:

@@ -114,7 +114,7 @@ def causal_conv1d(
     histories = _held_states(shard, history, history_shape, dtype, x.device)
 
     def advance(before: Tensor | None, inputs: Tensor, tokens: int) -> Tensor:
-        """A shard shorter than the halo lets part of the older history through."""
+        """The history after a shard. A shard shorter than W-1 tokens keeps part of the older history."""
         if before is None:
             return inputs
         new = min(tokens, halo)

@@ -24,7 +24,7 @@ class _Discarded:
 
 
 class _StackHook:
-    """Gives way to today's hook on the first call, because it cannot reach its stack any earlier."""
+    """Replaces itself with the current hook on the first call, when it can first reach its stack."""
 
     softmax_layers: list[Any]
     delta_layers: list[Any]

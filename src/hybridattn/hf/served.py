@@ -12,7 +12,7 @@ PlacedLayer = Callable[[nn.Module], LayerCache]
 
 
 class UnsupportedModelError(ValueError):
-    """Some part of the model cannot run rightly on packed sequences that share a `HybridCache`."""
+    """Some part of the model cannot run correctly on packed sequences that share a `HybridCache`."""
 
 
 class ServedCache:

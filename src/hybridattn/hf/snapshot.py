@@ -1,4 +1,4 @@
-"""Whether anything that could change what some modules compute has changed, their tensors aside.
+"""Detects any change to some modules, other than to their tensors, that could change what they compute.
 
 Python gives every dict a version, which `torch.compile` guards on too. Reading one touches a single line of
 memory, which matters between two passes over weights, when nothing is in the processor's caches.

@@ -14,7 +14,7 @@ from hybridattn.jax.tiling import LANES, MAX_READS, round_up, rows_per_read
 INT32_MAX = 2**31 - 1
 STATIC_HINT = "under jax.jit, name it in static_argnames"
 
-# A number is the size that an axis must have, and a word names an axis of any size.
+# In a shape, a number is the size that an axis must have, and a name stands for any size.
 Axis = int | str
 
 

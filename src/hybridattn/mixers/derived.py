@@ -1,9 +1,10 @@
 """The matrix of a wrapped projection, for the absorbed form of MLA, which cannot call a module.
 
-An adapter, a quantiser or an offloader may keep its numbers in any form, and may change them without a trace:
-writing to `.data` bumps no version. So the module is only ever *called*. Its matrix is its answer to the
-identity, kept if it also predicts its answer to other rows, and for as long as it answers one fixed row with
-the same bits. A change too small to flip one of those bits is below the rounding of the module's own output.
+An adapter, a quantiser or an offloader may keep its numbers in any form, and may change them unseen: writing
+to `.data` bumps no version. So the module is only ever *called*. Its matrix is its output for the identity,
+and is accepted only if it also predicts the output for other rows. It is reused while the module's output for
+one fixed row keeps the same bits. A change too small to flip one of those bits is below the module's own
+rounding.
 """
 
 from typing import Any, NamedTuple
@@ -98,14 +99,14 @@ def _statistics(module: nn.Module, row: Tensor) -> list[Tensor]:
 
 
 def _observes(module: nn.Module) -> bool:
-    # An observer that has seen larger rows ignores this one, but would not ignore made-up ones.
+    # An observer may ignore one real row, so `_remembers_inputs` misses it, yet our probes would change it.
     return any("Observer" in type(part).__name__ for part in module.modules())
 
 
 def _derive(module: nn.Module, rows: Tensor) -> _Derived:
     width = rows.shape[-1]
     trials = torch.randn(1, 1, 1 + _TRIALS, width, generator=torch.Generator().manual_seed(0), device="cpu")
-    # One large channel shows up quantised activations, and rows of other sizes a bias or a clamp.
+    # A probe with one large channel reveals quantised activations. Other scales reveal a bias or a clamp.
     trials[..., 1:3, 0] = width**0.5
     trials[..., 3, :] /= 16
     trials[..., 4, :] *= 16

@@ -137,7 +137,7 @@ def plan_runs(q_nope: Tensor, up_weight: Tensor | None, state: RowState, form: F
 
 
 def _alike(expands: list[bool], lengths: tuple[int, ...]) -> Iterator[slice]:
-    """Runs of one form. Expanding pads a run to its longest sequence, so there lengths must be alike."""
+    """Groups sequences into runs of one form. Expanding pads a run, so there lengths must be similar too."""
     first, shortest, longest = 0, lengths[0], lengths[0]
     for n, length in enumerate(lengths):
         shortest, longest = min(shortest, length), max(longest, length)

@@ -18,7 +18,7 @@ class StatePools(NamedTuple):
     fresh: Tensor | None = None
     cu_seqlens: Tensor | None = None
     save_slots: Tensor | None = None
-    # Is given the convolution's input and output [B,T,C], g and beta, to keep for a rollback.
+    # A callback that keeps the convolution's input and output [B,T,C], g and beta for a rollback.
     record: Callable[[Tensor, Tensor, Tensor, Tensor], None] | None = None
 
 

@@ -1,4 +1,4 @@
-"""How the layers' parameters get their first values, and what the decay's parameters keep through changes."""
+"""Initialises the layers' parameters, and keeps the decay's in float32 and free of weight decay."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def _reset_own_parameters(module: Any) -> None:
 
 @torch.no_grad()
 def _fill_raw_parameters(module: nn.Module) -> None:
-    # Every model initialises its linear layers, many through `.data`, which `_is_raw` could not tell.
+    # Linear layers are left to the model. Many fill them through `.data`, which `_is_raw` cannot see.
     own = [] if isinstance(module, nn.Linear) else list(module.parameters(recurse=False))
     kept = [(parameter, parameter.clone()) for parameter in own if not _is_raw(parameter)]
     if len(kept) < len(own):
@@ -77,7 +77,7 @@ class DecayRates(nn.Module):
 
     @torch.no_grad()
     def reset_own_parameters(self) -> None:
-        """Spreads the channels' memories log-uniformly from 10 to 1,000 tokens, with either gate."""
+        """Draws the decays' time constants log-uniformly from 10 to 1,000 tokens, with either gate."""
         rate = torch.empty_like(self.dt_bias, dtype=torch.float32).uniform_(-3, -1).mul(math.log(10)).exp()
         bias = rate.expm1().log() if self.lower_bound is None else (rate / -self.lower_bound).logit(1e-6)
         self.dt_bias.copy_(bias)

@@ -1,4 +1,4 @@
-"""A request's way through the engine to its reply."""
+"""Submits a request to the engine, and sends its reply."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ _log = logging.getLogger("uvicorn.error")
 
 
 class Exchange(Response):
-    """Its requests are in the engine only while it is being sent, however that ends."""
+    """One reply. Its engine requests live only while it is being sent, however the sending ends."""
 
     def __init__(self, service: Service, body: Body, answers: list[Answer], arrival: float) -> None:
         super().__init__()

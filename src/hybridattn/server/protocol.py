@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from hybridattn.server.errors import ApiError, unsupported
 
 T = TypeVar("T")
-# Stopping at the first fault keeps a long list of them from taking long.
+# Validation stops at the first error, so that a long list of bad items stays cheap.
 Items = Annotated[list[T], Field(min_length=1, fail_fast=True)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -123,7 +123,7 @@ class Body(_Object):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            # Of a union's faults, the deepest is that of the member which the client meant.
+            # A union reports an error for each member. The deepest is for the one that the client meant.
             fault = max(error.errors(include_url=False, include_input=False), key=lambda x: len(x["loc"]))
             path = [str(step) for step in fault["loc"] if "[" not in str(step) and step not in _UNION_MEMBERS]
             if fault["type"] == "extra_forbidden":

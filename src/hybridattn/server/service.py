@@ -1,4 +1,4 @@
-"""What all requests share, and a request's way from its body to the prompts of its answers."""
+"""What all requests share, and the conversion of a request's body into prompts."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +17,8 @@ from hybridattn.server.reading import Reader
 from hybridattn.server.sampling import Sampling
 from hybridattn.server.settings import Settings
 
-_LONG_BODY = (
-    2**16
-)  # bytes. Longer ones are tokenised on a thread of their own, where they delay no short one.
+# Bodies of more bytes are tokenised on a thread of their own, so that they delay no short one.
+_LONG_BODY = 2**16
 
 
 @dataclass

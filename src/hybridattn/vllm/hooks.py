@@ -1,4 +1,4 @@
-"""Puts the plug-in's layers, and its say in the configuration, into vLLM."""
+"""Installs the plug-in's layers and its configuration changes in vLLM."""
 
 import logging
 from functools import cache

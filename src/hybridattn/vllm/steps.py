@@ -56,7 +56,7 @@ class RowStepBuilder(_Builder):
         step = common_attn_metadata
         bounds = step.query_start_loc_cpu.tolist()
         counts = tuple(end - start for start, end in pairwise(bounds))
-        # Without speculation, the bound is the length.
+        # Without speculative decoding, vLLM's upper bound is the exact length.
         lengths = tuple(step.seq_lens_cpu_upper_bound[: step.num_reqs].tolist())
         layout = {
             "cu_seqlens": step.query_start_loc,

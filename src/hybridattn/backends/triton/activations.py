@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-# `exp2` is one instruction, while `exp` spends more on results below 1e-38.
+# `exp2` is one instruction. `exp` adds more to handle results below 1e-38.
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
 def sigmoid_and_slope(x: tl.tensor) -> tl.tuple:
     small = tl.exp2(-tl.abs(x) * LOG2_E)
-    root = tl.rsqrt(1 + small)  # A division would spend more on ranges that cannot occur here.
+    root = tl.rsqrt(1 + small)  # A division would add range checks that are not needed here.
     larger = root * root
     return tl.where(x >= 0, larger, small * larger), small * larger * larger
 

@@ -17,7 +17,7 @@ from hybridattn.backends.triton.views import seal, unseal
 
 class Batch(NamedTuple):
     bounds: Any  # `cu_seqlens`, or None
-    bounds_stride: Any  # sealed
+    bounds_stride: Any  # sealed: encoded by `views.seal`, so that its value never recompiles
     sequences: Any  # sealed
     tokens: Any  # sealed; the size of the token axis
 
@@ -42,7 +42,7 @@ def count_tiles(tokens: Tensor, cu_seqlens: Tensor | None, tile: int) -> int:
 
 @triton.jit
 def _bound(batch: Batch, sequence: tl.tensor) -> tl.tensor:
-    # Nobody has checked the values of a GPU tensor, so they are kept inside the token axis.
+    # Index values on a GPU are unchecked, so they are clamped to the token axis.
     bound = tl.load(batch.bounds + sequence * unseal(batch.bounds_stride)).to(tl.int64)
     return tl.minimum(tl.maximum(bound, 0), unseal(batch.tokens))
 

@@ -12,7 +12,7 @@ class Device(NamedTuple):
     shared_memory: int  # the most bytes that one block may use
 
 
-# Stands in where tensors are not on a GPU. It is the smallest card, so the interpreter sees the most tiles.
+# Used for CPU tensors, in the interpreter. It is the smallest card, so tests cover the most tiles.
 STAND_IN = Device(89, 99 * 1024)
 
 

@@ -27,7 +27,7 @@ def kernel(function: Callable[..., None], jit: Callable[..., Any] = triton.jit) 
 def launch(function: Any, programs: int, device: torch.device, /, **arguments: Any) -> None:
     """Runs `programs` programs on the current stream of `device`, along the one grid axis that is long.
 
-    `arguments` has the kernel's by name, and Triton's options.
+    `arguments` holds the kernel's arguments by name, and Triton's options.
     """
     if programs == 0:
         return
@@ -43,8 +43,8 @@ def launch(function: Any, programs: int, device: torch.device, /, **arguments: A
 
 
 def is_first_call(call: tuple[Any, ...], *widths: Hashable) -> bool:
-    """Whether this kind of call is new. It then launches all its kernels, so no later length compiles one."""
-    if active_trace.get() is not None:  # A plan is made after its call has run.
+    """Whether this kind of call is new. If so, launch every kernel, so no later length has to compile."""
+    if active_trace.get() is not None:  # Only a call that has already run is traced.
         return False
     kind = (_kind_of(call), widths)
     is_new = kind not in KINDS_SEEN

@@ -21,7 +21,7 @@ Results = TypeVar("Results")
 Plan = Callable[[Any, Any], bool | None]
 
 MOST_PLANS = 64  # for each launcher
-_MOST_EFFECTS = 12  # A call with more runs in waves, and takes far longer than its Python.
+_MOST_EFFECTS = 12  # launches and writes. A call with more is so large that its Python time does not matter.
 
 _launchers: list["planned[Any, Any]"] = []
 
@@ -69,13 +69,13 @@ class planned(Generic[Call, Results]):
 
 
 def forget_plans() -> None:
-    """For those who change a constant that launchers read."""
+    """Drops all plans. Call it after changing a constant that launchers read."""
     for launcher in _launchers:
         launcher.plans = ()
 
 
 def record_launch(trace: Trace, function: Any, programs: Any, arguments: dict[str, Any]) -> None:
-    """Adds a launch to a plan. `arguments` has the kernel's by name, and Triton's options."""
+    """Adds a launch to a plan. `arguments` holds the kernel's arguments by name, and Triton's options."""
     if len(trace.effects) >= _MOST_EFFECTS:
         raise _NotPlannedError
     ordered = [
@@ -91,7 +91,7 @@ def record_launch(trace: Trace, function: Any, programs: Any, arguments: dict[st
 
 
 def _guard_variant(argument: Any, annotation: Any) -> Any:
-    """Guards all by which Triton picks a kernel's compiled variant."""
+    """Guards every property of an argument on which Triton specialises a kernel."""
     if isinstance(argument, Traced) and isinstance(argument.value, int):
         return argument if annotation is tl.int64 else argument.fix()
     for leaf in leaves_of(argument):

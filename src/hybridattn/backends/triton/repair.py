@@ -36,7 +36,8 @@ class _RepairedBackend(CUDABackend):
         return f"{super().hash()}-without-{_PROMISES.pattern}"
 
 
-# `triton.compile` takes no back end. This copy of it finds ours under the name by which it looks one up.
+# `triton.compile` has no parameter for the back end. This copy of it has other globals, in which the lookup
+# returns ours.
 _compile = FunctionType(
     compiler.compile.__code__,
     vars(compiler) | {"make_backend": _RepairedBackend},

@@ -104,7 +104,7 @@ class Traced:
         self.trace, self.name, self.value = trace, name, value
 
     def fix(self) -> Any:
-        """The value, which later calls must then share."""
+        """Returns the value, and guards that later calls have the same one."""
         test = "is" if self.value is None or isinstance(self.value, torch.dtype) else "=="
         self.trace.guard(f"{self.name} {test} {self.trace.spell(self.value)}")
         return self.value
@@ -179,7 +179,7 @@ def leaves_of(value: Any) -> Iterator[Any]:
 
 
 def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Has plans call `function` anew each time. It may read no tensor's elements."""
+    """Makes plans call `function` each time instead of tracing it. It must read no tensor's elements."""
 
     @wraps(function)
     def call(*args: _Arguments.args, **named: _Arguments.kwargs) -> _Result:

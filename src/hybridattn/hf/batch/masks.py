@@ -16,7 +16,7 @@ class Visibility(NamedTuple):
     packed: bool = False  # the layout describes the whole batch as one row
     indices: Tensor | None = None  # [B,T,topk], a selection
     dense_below: int = 0  # Queries before this position select all that they see.
-    listed: Tensor | None = None  # bool [B,1,S]: what `order` says for one query, for `as_selection`
+    listed: Tensor | None = None  # bool [B,1,S]: the keys that a lone query sees, for `as_selection`
     served: Any = None  # a `ServedCache`, which has the layout and the earlier rows
 
     def within(self, window: int | None) -> "Visibility":

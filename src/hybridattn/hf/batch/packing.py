@@ -64,7 +64,7 @@ def implied_bounds(keywords: dict[str, Any], batch: int, tokens: int, *, cached:
     if mask is None and not cached and text is not None:
         if not _is_readable(text):
             return _read(_restarts(text[None], None).expand(batch, -1))
-        # With a cache, transformers reads a jump as a gap within one sequence. A fall cannot be that.
+        # With a cache, transformers reads a jump as a gap within one sequence. Only a drop marks a new one.
         steps = text.diff(dim=1)
         if not keywords["use_cache"] or (steps < 0).any() or _restarts(text[None], None).any():
             return position_bounds(text, batch)

@@ -157,7 +157,7 @@ def _needs_no_mask(survey: Survey, step: Step, config: Any, inputs: Tensor) -> b
     implementation = config._attn_implementation
     if not allowed.masks_are_stock(implementation) or not all(map(_is_patched, survey.delta_layers)):
         return False
-    # A patched layer can make the mask itself, but that is worth it only where transformers' could be wrong.
+    # For packed samples a patched layer builds the mask itself, since transformers' may miss boundaries.
     makes_its_own = step.bounds is not None and implementation in ("sdpa", "eager")
     for layer in survey.softmax_layers:
         patch = patch_of(layer)

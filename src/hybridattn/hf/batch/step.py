@@ -81,7 +81,7 @@ class Step:
             return masks.CAUSAL.within(window)
         if window is not None and not self.unbroken:
             return None  # A window counts the padding too.
-        if torch.compiler.is_compiling():  # A length that is a key would be compiled in.
+        if torch.compiler.is_compiling():  # Using the length as a dict key would compile it in.
             return self._padded(device, keys)
         if (device, keys) not in self._found:
             self._found[device, keys] = self._padded(device, keys)

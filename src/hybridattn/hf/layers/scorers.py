@@ -1,4 +1,4 @@
-"""Each family's indexer as far as it differs from the others: how it makes its keys and its queries."""
+"""What differs between the model families' indexers: how each makes its keys and its queries."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -114,9 +114,8 @@ class AveragingScorer(Scorer):
 
     def tokens(self, indexer: Any, keywords: dict[str, Any]) -> Tokens:
         hidden, (cos, sin) = keywords["hidden_states"], keywords["position_embeddings"]
-        heads = indexer.index_qk_proj(hidden).unflatten(
-            2, (-1, indexer.index_head_dim)
-        )  # The last is the key.
+        # The last head is the key.
+        heads = indexer.index_qk_proj(hidden).unflatten(2, (-1, indexer.index_head_dim))
         return Tokens(hidden, heads, cos, sin, None)
 
     def rows(self, indexer: Any, tokens: Tokens) -> Tensor:
@@ -142,7 +141,7 @@ def _stock_rotation(indexer: Any, x: Tensor, cos: Tensor | None, sin: Tensor | N
     return modeling_of(indexer).apply_rotary_pos_emb(x, cos=cos, sin=sin, unsqueeze_dim=2)
 
 
-# Nothing in an indexer's structure shows all of this.
+# Listed by model family, because an indexer's structure does not show these differences.
 SCORERS = {
     "axk2": Scorer(),
     "deepseek_v32": Scorer(),

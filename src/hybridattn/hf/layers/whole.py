@@ -1,4 +1,4 @@
-"""Layers whose stock forward builds T x S masks itself, so that all of it is replaced, with its indexer's.
+"""Layers whose whole forward is replaced, indexer included, because stock's builds T x S masks itself.
 
 Each call is checked before anything is written to the cache. Packed samples are run one after another.
 """

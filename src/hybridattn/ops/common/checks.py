@@ -92,7 +92,7 @@ def has_channels(name: str, shape: torch.Size) -> None:
 
 
 def countable(name: str, width: int) -> None:
-    """Kernels count tokens in 64 bits, but the numbers within one token in 32."""
+    """Checks that one token's numbers fit a 32-bit index. Only tokens are counted in 64 bits."""
     if width > _MOST_CHANNELS:
         raise ValueError(f"{name} has {width} numbers a token, but the kernels take at most {_MOST_CHANNELS}")
 

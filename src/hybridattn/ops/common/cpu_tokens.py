@@ -26,7 +26,7 @@ def span_of(tokens: Tensor, cu_seqlens: Tensor, n: int) -> Span:
 
 @inline
 def longest_sequence(tokens: Tensor, cu_seqlens: Tensor) -> int:
-    """At least 1."""
+    """The tokens of the longest sequence, and at least 1."""
     longest = 1
     for n in range(sequence_count(tokens, cu_seqlens)):
         span = span_of(tokens, cu_seqlens, n)

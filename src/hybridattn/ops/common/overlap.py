@@ -16,7 +16,7 @@ Call = TypeVar("Call", bound=tuple[Any, ...])
 
 
 def refuse_self_overlap(name: str, written: Tensor) -> None:
-    """Each axis must step past all that the axes with smaller strides span, as in any slice or permutation.
+    """Raises unless each stride exceeds the span of all smaller ones, as in any slice or permutation.
 
     The API calls this, since a compiled graph may hand the op a dense copy of the tensor.
     """
@@ -24,7 +24,7 @@ def refuse_self_overlap(name: str, written: Tensor) -> None:
         return
     axes = [(size, stride) for size, stride in zip(written.shape, written.stride()) if size > 1]
     for size, stride in axes:
-        inner_span = (1 - size) * stride  # The loop counts this axis too.
+        inner_span = (1 - size) * stride  # cancels what the loop adds for this axis itself
         for other_size, other_stride in axes:
             if other_stride <= stride:
                 inner_span += (other_size - 1) * other_stride

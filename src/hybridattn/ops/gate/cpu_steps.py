@@ -58,7 +58,7 @@ def rate_of(a_log: Vec) -> Vec:
 
 @step
 def read_head_parameters(gate: Gate, rows: GateRows, head: int) -> None:
-    """Fills in the rates and biases of one head: for each of its channels, or else repeated."""
+    """Fills in one head's rates and biases. With one gate a head, they are repeated along the row."""
     rate = rate_of(splat(float_at(gate.a_log, head)))
     for c in range(0, rows.count, LANES):
         store(rows.rates + c, rate)

@@ -17,7 +17,7 @@ class Indexing(NamedTuple):
     block_size: int
     relu: bool = True
     head_groups: int = 0  # runs of heads that each select alone. 0 is one run, and gives the result no axis.
-    local_units: int = 0  # The last so many units that a query sees are always chosen.
+    local_units: int = 0  # This many of the last units that a query sees are always chosen.
 
 
 class Indexed(NamedTuple):

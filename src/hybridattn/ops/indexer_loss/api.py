@@ -99,7 +99,7 @@ def indexer_kl_loss(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     call = Targeting(queries, keys, layout, visibility, selection, sinks, checks.finite("scale", scale))
     with torch.no_grad():
-        target = _TARGET(choose_backend(backend, q), call).out.detach()  # from tangents too
+        target = _TARGET(choose_backend(backend, q), call).out.detach()  # `detach` drops tangents too.
     ignored = target == 0
     no_key = ignored.all(-1, keepdim=True)
     predicted = scores.to(target.dtype).masked_fill(no_key, 0).log_softmax(-1).masked_fill(ignored, 0)

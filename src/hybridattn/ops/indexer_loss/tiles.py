@@ -79,7 +79,8 @@ def indexer_target(call: Targeting, results: PerUnit) -> None:
         logits = scores.sub_(peaks).mul_(abs(call.scale)).masked_fill_(tile.hidden[:, None], -torch.inf)
         probabilities = logits.softmax(2)
         if sinks is not None:
-            # Each head counts by the share that its sink leaves. Logarithms keep tiny shares apart from 0.
+            # Each head is weighted by the share that its sink leaves, in log space so tiny shares do not
+            # underflow.
             lead = peaks[..., 0] * abs(call.scale) - sinks + logits.logsumexp(2)
             shares = torch.nn.functional.logsigmoid(lead).softmax(1)
             probabilities *= shares[..., None]

@@ -99,7 +99,7 @@ def latent_attention(
         and (form == "absorbed" or (form is None and tokens == 1))
         and (torch.compiler.is_compiling() or batch * tokens <= cost.FEWEST_TOKENS)
     ):
-        # A decode step has nothing to choose or cut, and `mla` checks the rest of it.
+        # A decode step needs no choice of form and no tiles, and `mla` does the remaining checks.
         out, lse = absorb(call)
     else:
         out, lse = assemble(_tiles(call, form, dense_below, max_seq_len), tokens, heads, return_lse)
@@ -135,7 +135,8 @@ def _tiles(call: Call, form: Form | None, dense_below: int, max_seq_len: int | N
         )
         return
     cached = keys - tokens
-    dense = early = max(dense_below - cached, 0)  # how many select all, and how many skip the sparse kernel
+    # `dense` queries select every key. `early` ones skip the sparse kernel.
+    dense = early = max(dense_below - cached, 0)
     if form is None and _can_mask(call):
         rope_dim = 0 if call.q_rope is None else call.q_rope.shape[3]
         early = max(
@@ -163,7 +164,7 @@ def _can_split(call: Call, dense_below: int) -> bool:
 
 
 def _can_mask(call: Call) -> bool:
-    """A mask has a CPU kernel only, and no gradient, which `expand` may want for weights of its own."""
+    """Whether a selection may run as a mask, which has only a CPU kernel and passes no gradient."""
     learns = call.up.expand is not None and torch.is_grad_enabled()
     has_kernel = call.q_nope.is_cpu and call.keywords["backend"] != "triton"
     return has_kernel and not learns and cost.may_cut(*call.inputs())

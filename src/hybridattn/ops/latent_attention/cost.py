@@ -60,7 +60,7 @@ def tile_size(like: Tensor) -> int:
 
 
 def may_cut(*inputs: Tensor | None) -> bool:
-    """Cutting by size would compile anew for each length, and saves nothing if autograd keeps every piece."""
+    """Whether to work in tiles: not while compiling (a graph for each length), nor if autograd keeps them."""
     # Inside a transform, a tensor does not show whether it wants a gradient.
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False

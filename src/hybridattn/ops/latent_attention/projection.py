@@ -13,7 +13,7 @@ Expand = Callable[[Tensor], Tensor]
 
 
 class UpProjection(NamedTuple):
-    """No method copies a matrix: it is far larger than the tokens of a short prompt."""
+    """The up-projection's matrices. They are far larger than a short prompt, so no method copies them."""
 
     key_up: Tensor | None  # [H,Kn,R]. None leaves only the expanded form.
     value_up: Tensor | None  # [H,V,R]

@@ -14,7 +14,7 @@ class _Listed(NamedTuple):
     out: Tensor
 
 
-# The members' number says whether groups overlap.
+# The kernel infers `overlap` from the number of members.
 _FORWARD = Kernel("hybridattn.ops.pooling.cpu_kernel:forward", Tokens, _Listed, unused=["overlap"])
 _BACKWARD = Kernel(
     "hybridattn.ops.pooling.cpu_kernel:backward", PoolingBackward, MemberGradients, unused=["overlap"]

@@ -35,7 +35,7 @@ class BackwardJob(Inputs):
 @record
 class Work(Record):
     width: int
-    # Of the member in hand.
+    # Of the member being read.
     x: Floats
     logits: Floats
     bias: Floats
@@ -58,7 +58,7 @@ def _new_work(worker: Worker, width: int) -> Work:
 
 @step
 def _read_member(job: Inputs, work: Work, row: int, member: int) -> bool:
-    """Returns whether it exists."""
+    """Reads one member of a row into `work`. Returns False if there is no such member."""
     slot, width = integer_at(job.members, row, member), work.width
     if slot < 0:
         return False
@@ -98,7 +98,7 @@ def _pool_row(job: Inputs, work: Work, row: int) -> None:
             else:
                 add_scaled(work.pooled, work.x, 1.0, width)
     for c in range(0, width, LANES):
-        # The largest weight is 1, so only a total without any is raised.
+        # The largest weight is 1, so the floor only affects a row without members.
         total = at_least(load(work.totals + c) if job.logits.present else splat(float(count)), splat(1.0))
         store(work.totals + c, total)
         store(work.pooled + c, load(work.pooled + c) / total)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hybridattn.ops.rows.records import Layout
 
-ALL_GROUPS = -1  # that there is room for. A count that followed the length would be compiled into graphs.
+ALL_GROUPS = -1  # as `groups`: all that fit. An actual count would be compiled into graphs.
 
 
 class Tokens(NamedTuple):

@@ -9,7 +9,7 @@ SCALE_GROUP = 128
 LATENT_MULTIPLE = 16
 LARGEST_E4M3 = 448.0
 
-# Caches that were given rows which wanted gradients. Autograd cannot follow bytes, so attention asks here.
+# FP8 caches whose rows required gradients. Autograd cannot follow uint8, so attention checks this set.
 LOST_GRADIENTS: WeakSet[torch.UntypedStorage] = WeakSet()
 
 

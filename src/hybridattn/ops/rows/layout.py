@@ -10,7 +10,7 @@ from torch import Tensor
 from hybridattn.ops.common.checks import INDICES, count_sequences, expect, leading, range_lengths
 from hybridattn.ops.rows.records import MOST_KEYS, Keys, Layout, Queries, Visibility
 
-_FEW_PAGES = 64  # Python checks so many in the time that NumPy takes to start.
+_FEW_PAGES = 64  # Up to this many, a Python loop checks them faster than NumPy.
 
 
 class KeyedCall(Protocol):

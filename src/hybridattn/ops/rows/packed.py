@@ -11,12 +11,12 @@ Packed = TypeVar("Packed", bound=Tensor | tuple[Tensor, Tensor])
 
 
 def may_look_into(tensor: Tensor) -> bool:
-    """Whether its values can be read without stalling a GPU, and without being fixed in a trace."""
+    """Whether a tensor's values can be read without stalling a GPU, or being baked into a trace."""
     return tensor.is_cpu and not (is_watched() and (torch.compiler.is_compiling() or unfollowed_mode()))
 
 
 def longest_packed(bounds: Tensor, rows: int) -> int:
-    """A bound on the lengths of sequences packed in `rows` rows. It is exact where looking stalls nothing."""
+    """A bound on the lengths of sequences packed in `rows` rows. It is exact if the host may read them."""
     if not may_look_into(bounds) or len(bounds) < 2:
         return rows
     return min(max(int(bounds.diff().max()), 0), rows)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# Of a sequence, and of a selection. Kernels count keys in 32 bits, and a last tile may overhang.
+# The limit for a sequence and for a selection. Kernels count keys in 32 bits, and a last tile may overhang.
 MOST_KEYS = 2**31 - 2**24
 
 

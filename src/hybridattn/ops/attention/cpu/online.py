@@ -55,9 +55,7 @@ class Partial(NamedTuple):
 
     maxima: Floats
     totals: Floats  # of the weights, for the LSE
-    divisors: (
-        Floats  # The totals of the weights as the values met them, which dot products round to bfloat16.
-    )
+    divisors: Floats  # the totals after dot products have rounded the weights to bfloat16
     values: Matrix
 
 

@@ -1,4 +1,4 @@
-"""A band of channels on its way through a sequence, for the CPU's convolution and its gradient."""
+"""Convolves a *band* (a range of channels) along a sequence, for the CPU's forward and backward kernels."""
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
 from hybridattn.backends.cpu.passes import whole_row

@@ -1,7 +1,7 @@
 """The causal convolution's gradients in Triton.
 
-Beside the window of inputs slides a window of their gradients. Each output adds to all of them, and the
-oldest is then complete. A run continues past its end until its last input has left the window.
+A window of the inputs' gradients slides along with the window of inputs. Each output adds to all of them,
+which completes the oldest. A run continues past its end until its last input has left the window.
 """
 
 import triton

@@ -59,7 +59,7 @@ class Work(Walk):
     products: Matrix  # [keys, a strip of rows]
     weights: Floats  # for each row
     lane_sums: Floats  # a vector for each key
-    floor: float  # of a product
+    floor: float  # the least value of a product: 0 under ReLU
 
 
 @inline
@@ -70,13 +70,13 @@ def _score_room(sequence: Sequence) -> int:
 
 @inline
 def _groups(job: Job) -> int:
-    """Each token has so many rows of scores."""
+    """The rows of scores for each token: one for each group of heads."""
     return max(job.head_groups, 1)
 
 
 @inline
 def _padded_heads(job: KeyedJob) -> int:
-    """A token's rows: whole vectors, or a whole fraction of one."""
+    """The heads of a token, padded to whole vectors or to a divisor of one vector."""
     rows = whole_vectors(job.q.size2)
     while rows <= LANES and rows // 2 >= max(job.q.size2, 1):
         rows //= 2
@@ -135,7 +135,7 @@ def _store_scores(lane_sums: Floats, out: Floats, count: int) -> None:
     for key in range(0, count & -LANES, LANES):
         store(out + key, row_sums(lane_sums + key * LANES))
     if count % LANES:
-        # What follows belongs to the next block, which another worker may have written already.
+        # Write no further: the next block's scores follow, and another worker may have written them.
         tail = lane_sums + (count & -LANES) * LANES
         store(tail, row_sums(tail))
         for key in range(count % LANES):

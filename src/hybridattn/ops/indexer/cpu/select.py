@@ -15,7 +15,7 @@ _COUNT_RUN = 1 << 20  # A float32 counts this far exactly.
 
 @primitive
 def _ranked(builder: ir.IRBuilder, rank: int) -> float:
-    """The float that lies `rank` floats above zero, or below it."""
+    """The `rank`-th float32 above zero, or below it for a negative `rank`."""
     size = call(builder, "llvm.abs.i32", I32, builder.trunc(rank, I32), ir.IntType(1)(0))
     value = builder.bitcast(size, F32)
     return builder.select(builder.icmp_signed("<", rank, I64(0)), builder.fneg(value), value)
@@ -61,7 +61,7 @@ def select_best(scores: Floats, count: int, first_unit: int, out: int, topk: int
     There must be room for two more vectors behind the scores.
     """
     fill(scores + count, math.nan, 2 * LANES)
-    # At least `topk` scores reach `low`, if as many exist, and the `above` that reach `high` are too few.
+    # Invariant: at least `topk` scores (or all) are >= `low`. Fewer, `above` of them, are >= `high`.
     low, high, above = -_INFINITY, _INFINITY + 1, 0
     while high - low > 1:
         middle = (low + high) >> 1

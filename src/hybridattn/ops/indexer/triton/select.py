@@ -1,8 +1,9 @@
 """The exact top k of one query's ranks, in ascending order of units and with ties going to the lower unit.
 
-The ranks are read twice, whatever they are. Folded into columns, the k-th largest of the columns' maxima is a
-floor that at least k units reach, and usually few more. Those candidates are listed in order; the k-th
-largest among them is the threshold. No step depends on timing.
+The ranks are read twice, whatever their values. The first pass folds them into columns and takes each
+column's maximum. The k-th largest maximum is a floor that at least k units reach, and usually few more. The
+second pass lists those candidates in order, and the k-th largest of them is the threshold. No step depends on
+timing.
 """
 
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ def select_units(
     ranks = Ranks(pointer, low // piece, tl.cdiv(high, piece))
     pieces: tl.constexpr = block_size // piece
     first_unit, end_unit = low // block_size, tl.cdiv(high, block_size)
-    if local_units > 0:  # They take no part, and are added at the end.
+    if local_units > 0:  # Local units are not ranked. They are appended at the end.
         end_unit, topk = end_unit - local_units, topk - local_units
     column = tl.arange(0, _COLUMNS)
 
@@ -57,7 +58,7 @@ def select_units(
     for start in tl.range(first_unit, end_unit, _COLUMNS, num_stages=3):
         unit = start + column
         count = _append(candidates, count, unit, _rank_units(ranks, unit, unit < end_unit, pieces) >= floor)
-    tl.debug_barrier()  # Candidates are read by other threads than wrote them.
+    tl.debug_barrier()  # Threads read candidates that other threads wrote.
 
     _, leading = _load_candidates(ranks, candidates, 0, count, pieces)
     threshold = tl.maximum(_kth_largest(leading, ranks, candidates, count, topk, pieces), 1)
