@@ -22,7 +22,14 @@ def assert_on_tensor_cores(kernels, architecture):
 @each_architecture
 def test_serving_with_split_sequences_and_saved_states(architecture):
     kernels = compile_case(architecture, serve, FEW_HEADS, 8192, 7, torch.bfloat16, True)
-    assert [x.name for x in kernels] == ["_decode", "_prepare", "summarise", "chain", "_scan", "_replay"]
+    assert [x.name for x in kernels] == [
+        "_decode",
+        "prepare_per_channel",
+        "summarise",
+        "chain",
+        "_scan",
+        "_replay",
+    ]
     assert_fits(kernels, architecture, spill_limit=SPILL_LIMIT)
     assert_on_tensor_cores(kernels, architecture)
 
@@ -33,7 +40,8 @@ def test_serving_with_split_sequences_and_saved_states(architecture):
 )
 def test_training(architecture, model):
     kernels = compile_case(architecture, train, model)
-    assert [x.name for x in kernels] == ["_decode", "_prepare", "_scan", "_scan", "_scan", "_gradients"]
+    prepare = "prepare_per_head" if model == "Qwen3.5" else "prepare_per_channel"
+    assert [x.name for x in kernels] == ["_decode", prepare, "_scan", "_scan", "_scan", "_gradients"]
     assert_fits(kernels, architecture, spill_limit=SPILL_LIMIT)
     assert_on_tensor_cores(kernels, architecture)
     assert not any(x.narrow_loads for x in kernels[1:])

@@ -120,7 +120,7 @@ def test_a_plan_gives_the_same_bits_on_other_lengths(ops):
     assert_same_bits(ops.mla(**inputs), planned)
 
 
-def test_a_plan_copies_a_strided_pool_in_before_its_kernel_and_back_after(ops):
+def test_a_plan_updates_a_transposed_pool_in_place(ops):
     for _ in range(2):
         inputs = pool_inputs("kda_update", [1, 2], [3, 0])
         expected = copy_of(inputs)

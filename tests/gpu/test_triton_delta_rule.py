@@ -5,19 +5,23 @@ from functools import cache
 import pytest
 import torch
 from support import (
+    VIEWS,
     assert_close,
     assert_same_bits,
     conv_inputs,
     copy_of,
+    device_of,
     ints,
     kda_inputs,
     norm_inputs,
     pool_inputs,
     tokens_of,
+    view_of,
     without,
 )
 from torch.nn.functional import normalize
 
+import hybridattn
 from hybridattn.backends.triton.device import Device
 from hybridattn.ops.kda.triton import tiling as triton_tiling
 
@@ -79,11 +83,12 @@ def test_a_sequence_is_split_by_its_own_length(ops, length):
     assert_same_bits(ops.kda(**alone), (out[:, 37:], states[1:]))
 
 
+@pytest.mark.parametrize("per_head", [False, True])
 @pytest.mark.parametrize("stacked", [False, True])
-def test_the_scans_of_hopper_and_of_other_cards(ops, retune, stacked):
+def test_the_scans_of_hopper_and_of_other_cards(ops, retune, stacked, per_head):
     choose = triton_tiling.choose_tiling
     retune(triton_tiling, "choose_tiling", lambda *shape: choose(*shape)._replace(stacked=stacked))
-    ops.check("kda", lasting([70, 9], dtype=torch.float16, key_dim=40, value_dim=72))
+    ops.check("kda", lasting([70, 9], dtype=torch.float16, key_dim=40, value_dim=72, per_head=per_head))
 
 
 def test_only_few_heads_are_split():
@@ -95,9 +100,10 @@ def test_only_few_heads_are_split():
 
 
 @pytest.mark.parametrize(("beta", "g"), [(1, 0), (1.99, -0.01)])
-def test_bfloat16_on_nearly_equal_keys(ops, beta, g):
+@pytest.mark.parametrize("per_head", [False, True])
+def test_bfloat16_on_nearly_equal_keys(ops, beta, g, per_head):
     # The shared suite leaves bfloat16 out in the interpreter, but these kernels widen their operands there.
-    inputs = kda_inputs((1, 100), heads=1, dtype=torch.bfloat16, state=True)
+    inputs = kda_inputs((1, 100), heads=1, dtype=torch.bfloat16, per_head=per_head, state=True)
     inputs["k"][:] = normalize(torch.randn(32) + 0.01 * torch.randn(100, 1, 32), dim=-1) * 0.995
     inputs["beta"][:], inputs["g"][:] = beta, g
     assert_close(ops.check("kda", inputs)[1], ops.kda(**{**inputs, **as_float32(inputs)})[1], 5e-4)
@@ -112,6 +118,48 @@ def test_gradients_that_mostly_cancel(ops, beta, state):
     inputs["beta"][:], inputs["g"][:] = beta, -0.01
     inputs["initial_state"] *= state
     ops.check_gradients("kda", {**inputs, "qk_l2norm": True}, through=[0])
+
+
+@pytest.mark.parametrize("gate", [-5.0, -5.4, -7.0, -20.0])
+@pytest.mark.parametrize("size", [1.0, 1e-12, 1e-30, 1e36])
+def test_blocks_that_decay_to_the_end_of_float32(ops, gate, size):
+    """Around -5.3 a token, or sooner for small queries, a block's last tokens need the cuts."""
+    inputs = kda_inputs((1, 40), **SMALL, dtype=torch.bfloat16, state=True)
+    inputs["g"][..., 1:], inputs["q"] = gate, inputs["q"] * size
+    ops.check("kda", inputs)
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.parametrize("first", [5, 15, 16, 27])
+def test_later_strong_gates_change_no_earlier_bits(ops, per_head, first):
+    inputs = kda_inputs((1, 40), heads=1, dtype=torch.float16, per_head=per_head, state=True)
+    before = ops.kda(**inputs)[0]
+    inputs["g"][:, first:] = -200
+    assert_same_bits(ops.check("kda", inputs)[0][:, :first], before[:, :first])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("keys", "values"), [(1e17, 1e36), (1e17, 1e-30), (1e-15, 1)])
+def test_one_gate_a_head_keeps_products_in_range_until_their_factors(ops, dtype, keys, values):
+    inputs = kda_inputs((1, 40), heads=1, group=2, dtype=dtype, per_head=True, state=True)
+    sizes = {"q": keys, "k": keys, "v": values, "initial_state": values}
+    ops.check(
+        "kda", inputs | {name: inputs[name] * size for name, size in sizes.items()} | {"qk_l2norm": True}
+    )
+
+
+@pytest.mark.parametrize("style", [*VIEWS, "transposed"])
+def test_no_pool_is_copied(ops, style):
+    inputs = pool_inputs("kda_update", [1, 20], [2, 0])
+    inputs = {name: x.to(device_of("triton")) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    pool = inputs["states"]
+    inputs["states"] = pool.mT.contiguous().mT if style == "transposed" else view_of(pool, style)
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        hybridattn.kda_update(**inputs, backend="triton")
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert list(pool.shape) not in copied
 
 
 def as_float32(inputs):

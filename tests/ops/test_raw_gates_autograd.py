@@ -18,9 +18,9 @@ def test_gradients(kernels, dtype, per_head, lower_bound, limit):
     assert {"g", "g[1]", "g[2]", "beta"} <= found.keys()
 
 
-def test_the_cpu_makes_one_call_and_stores_no_log_decay(cpu_kernels):
+def test_one_call_stores_no_log_decay(kernels):
     inputs = differentiable(with_raw_gates(sample("kda")))
-    called = ops_called(lambda: cpu_kernels.kda(**inputs))
+    called = ops_called(lambda: kernels.kda(**inputs))
     assert {name for name in called if "hybridattn::" in name or "sigmoid" in name} == {"hybridattn::kda"}
 
 

@@ -39,9 +39,9 @@ def test_a_raw_gate_gives_the_bits_of_kda_gate(cpu_kernels, dtype, per_head, bia
 
 @per_head_or_not
 @pytest.mark.parametrize("style", VIEWS)
-def test_views_equal_contiguous_copies(cpu_kernels, per_head, style):
+def test_views_equal_contiguous_copies(kernels, per_head, style):
     inputs = with_raw_gates(kda_inputs([1, 20], per_head=per_head))
-    assert_same_bits(cpu_kernels.kda(**as_views(inputs, style)), cpu_kernels.kda(**inputs))
+    assert_same_bits(kernels.kda(**as_views(inputs, style)), kernels.kda(**inputs))
 
 
 def test_summaries_take_them_too(ops):

@@ -132,13 +132,13 @@ def test_a_strided_pool_is_written_in_place_and_its_gaps_survive(ops, name, styl
 
 @pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (32, 80), (48, 24)])
 @pytest.mark.parametrize("lengths", [[1], [1, 1, 2, 3, 7, 16, 40, 0]], ids=str)
-def test_a_pool_stored_as_values_by_keys_gives_the_same_bits(cpu_kernels, lengths, key_dim, value_dim):
+def test_a_pool_stored_as_values_by_keys_gives_the_same_bits(kernels, lengths, key_dim, value_dim):
     slots = list(range(len(lengths)))
     inputs = pool_inputs("kda_update", lengths, slots, pool_size=10, key_dim=key_dim, value_dim=value_dim)
     inputs.update(fresh=ints(slots) == 1, save_slots=torch.full((1, sum(lengths)), -1))
     inputs["save_slots"][0, min(8, sum(lengths) - 1)] = 9
     transposed = {**inputs, "states": inputs["states"].mT.contiguous().mT}
-    assert_same_bits(cpu_kernels.kda_update(**transposed), cpu_kernels.kda_update(**inputs))
+    assert_same_bits(kernels.kda_update(**transposed), kernels.kda_update(**inputs))
     assert_same_bits(transposed["states"], inputs["states"])
 
 

@@ -18,9 +18,10 @@ from hybridattn.backends.triton.operands import exact_product, load_operand, ope
 from hybridattn.backends.triton.pools import slots_of
 from hybridattn.backends.triton.views import View, aligned, at, view
 from hybridattn.ops.kda.call import BackwardCall, Gradients
-from hybridattn.ops.kda.triton.chunks import count_chunks, first_chunk, prepare_chunks
+from hybridattn.ops.kda.triton.chunks import count_chunks, first_chunk
 from hybridattn.ops.kda.triton.cuts import cut_masks, gate_operand, is_behind_cut
 from hybridattn.ops.kda.triton.gates import Betas, Gates, load_betas
+from hybridattn.ops.kda.triton.prepare import prepare_chunks
 from hybridattn.ops.kda.triton.scan import Trail, scan
 from hybridattn.ops.kda.triton.tokens import Pass, inverse_norms, load_rows, scratch_rows, tokens_of
 

@@ -12,8 +12,9 @@ from hybridattn.backends.triton.batches import (
 from hybridattn.backends.triton.operands import store_operand
 from hybridattn.backends.triton.pools import Slots, find_slot
 from hybridattn.backends.triton.views import View, at, only_if
-from hybridattn.ops.kda.triton.advance import Prepared, forward_step, reverse_step
-from hybridattn.ops.kda.triton.chunks import first_chunk
+from hybridattn.ops.kda.triton.advance import forward_step, load_factors, reverse_step
+from hybridattn.ops.kda.triton.chunks import Chunks, first_chunk
+from hybridattn.ops.kda.triton.states import States, state_cells
 from hybridattn.ops.kda.triton.steps import replay_slot
 from hybridattn.ops.kda.triton.tokens import scratch_rows
 
@@ -47,34 +48,30 @@ def _tokens_of(span: _Span, chunk: tl.tensor, tiling: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _load_ahead(
-    decays: tl.tensor,
+    chunks: Chunks,
     values: View | None,
     stretch: Stretch,
     span: _Span,
     chunk: tl.tensor,
     tiling: tl.constexpr,
 ) -> tl.tuple:
-    """A chunk's decay and values. The compiler prefetches only the operands of products."""
+    """A chunk's factors and values. The compiler prefetches only the operands of products."""
     head, column, row = stretch.head, stretch.column, span.row
-    key, inside = tl.arange(0, tiling.key_tile), (chunk >= 0) & (chunk * tiling.chunk < span.length)
-    decay = tl.load(
-        decays + ((span.first_chunk + chunk) * tiling.heads + head) * tiling.key_tile + key,
-        only_if(inside, key >= 0),
-        0.0,
-    )
-    tile = decay
+    inside = (chunk >= 0) & (chunk * tiling.chunk < span.length)
+    factors = load_factors(chunks, (span.first_chunk + chunk, head), inside, tiling)
+    tile = factors[0]
     if values is not None:
         token, present = _tokens_of(span, chunk, tiling)
         in_tile = present[None, :] & (column < tiling.value_dim)[:, None]
         tile = tl.load(at(values, (row, token[None, :], head, column[:, None])), in_tile, 0.0)
-    return decay, tile
+    return factors, tile
 
 
 @triton.jit
 def carry(
     state: tl.tensor,
     stretch: Stretch,
-    chunks: Prepared,
+    chunks: Chunks,
     values: View | None,
     batch: Batch,
     slots: Slots,
@@ -82,7 +79,7 @@ def carry(
     tiling: tl.constexpr,
     reverse: tl.constexpr,
     out: View | None = None,
-    pool: View | None = None,
+    pool: States | None = None,
     trail_states: tl.tensor | None = None,
     trail_updates: tl.tensor | None = None,
 ) -> tl.tensor:
@@ -96,14 +93,14 @@ def carry(
     direction: tl.constexpr = -1 if reverse else 1
     chunk = tl.cast(count - 1 if reverse else 0, tl.int64)
     span = _Span(row, start + begin, end - begin, first)
-    ahead = _load_ahead(chunks.decays, values, stretch, span, chunk, tiling)
+    ahead = _load_ahead(chunks, values, stretch, span, chunk, tiling)
     # Hoisted out of the loop, the addresses of saved states would take the registers of the state itself.
     for step in tl.range(count, disable_licm=slots.saved is not None):
         chunk = tl.cast(count - 1 - step if reverse else step, tl.int64)
-        decay, tile = ahead
-        ahead = _load_ahead(chunks.decays, values, stretch, span, chunk + direction, tiling)
+        factors, tile = ahead
+        ahead = _load_ahead(chunks, values, stretch, span, chunk + direction, tiling)
         token, present = _tokens_of(span, chunk, tiling)
-        number = (first + chunk) * tiling.heads + head
+        place, number = (first + chunk, head), (first + chunk) * tiling.heads + head
         if trail_states is not None:
             size: tl.constexpr = tiling.padded_values * tiling.key_tile
             cells = column[:, None] * tiling.key_tile + key[None, :]
@@ -115,10 +112,12 @@ def carry(
                 tl.store(pointers, state, in_state)
 
         if reverse:
-            state, updates = reverse_step(state, tile, decay, chunks, number, values is not None, tiling)
+            state, updates = reverse_step(state, tile, factors, chunks, place, values is not None, tiling)
             result = updates
         else:
-            state, updates, result = forward_step(state, tile, decay, chunks, number, out is not None, tiling)
+            state, updates, result = forward_step(
+                state, tile, factors, chunks, place, out is not None, tiling
+            )
         if out is not None:
             in_tile = present[None, :] & (column < tiling.value_dim)[:, None]
             tl.store(
@@ -133,17 +132,17 @@ def carry(
 
 @triton.jit
 def state_tile(
-    states: View, slot: tl.tensor, head: tl.tensor, column: tl.tensor, tiling: tl.constexpr
+    states: States, slot: tl.tensor, head: tl.tensor, column: tl.tensor, tiling: tl.constexpr
 ) -> tl.tuple:
     """Pointers to some columns of a state, as [value, key], and their mask."""
     key = tl.arange(0, tiling.key_tile)[None, :]
     mask = (key < tiling.key_dim) & (column[:, None] < tiling.value_dim)
-    return at(states, (slot, head, key, column[:, None])), mask
+    return state_cells(states, slot, head, key, column[:, None]), mask
 
 
 @triton.jit
 def first_state(
-    states: View | None,
+    states: States | None,
     slots: Slots,
     sequence: tl.tensor,
     head: tl.tensor,

@@ -29,11 +29,16 @@ def is_behind_cut(token: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def base_two(log_decays: tl.tensor) -> tl.tensor:
+    """Finite base-2 gates. A decay of exp(-128) is zero already, and -inf times a mask's zero is NaN."""
+    gates = log_decays.to(tl.float32)
+    return tl.maximum(gates, -128.0, tl.PropagateNan.ALL) * LOG2_E
+
+
+@triton.jit
 def gate_operand(log_decays: tl.tensor, planes: tl.constexpr) -> tl.tuple:
     """Base-2 gates, to be summed over spans by a product with their mask.
 
-    A difference of running sums would lose the weak gates that follow a strong one. A decay of exp(-128) is
-    zero already, and -inf would not survive being multiplied by a mask.
+    A difference of running sums would lose the weak gates that follow a strong one.
     """
-    gates = log_decays.to(tl.float32)
-    return operand(tl.where(gates < -128, -128.0, gates) * LOG2_E, planes)
+    return operand(base_two(log_decays), planes)

@@ -9,8 +9,9 @@ from hybridattn.backends.triton.plans import planned
 from hybridattn.backends.triton.pools import slots_of
 from hybridattn.backends.triton.views import aligned
 from hybridattn.ops.kda.call import Call, Results, UpdateCall, UpdateResults
-from hybridattn.ops.kda.triton.chunks import prepare_chunks
+from hybridattn.ops.kda.triton.prepare import prepare_chunks
 from hybridattn.ops.kda.triton.scan import scan
+from hybridattn.ops.kda.triton.states import layout_of
 from hybridattn.ops.kda.triton.steps import replay_saved_chunks, step_short_sequences
 from hybridattn.ops.kda.triton.tiling import SHORTEST_CHUNKED
 from hybridattn.ops.kda.triton.tokens import Pass, tokens_of
@@ -19,24 +20,21 @@ from hybridattn.ops.kda.triton.tokens import Pass, tokens_of
 @planned
 def kda(call: Call, results: Results) -> None:
     out = None if call.tokens.q is None else results.out
-    start = None if call.initial_state is None else aligned(call.initial_state)
-    _run(call, Pass(aligned(call.tokens.v), out, start, results.final_state, slots_of(results.final_state)))
+    final = results.final_state
+    _run(call, Pass(aligned(call.tokens.v), out, call.initial_state, final, slots_of(final)))
 
 
 @planned
 def kda_update(call: UpdateCall, results: UpdateResults) -> None:
     pool = call.pool
-    states = aligned(pool.states)
-    slots = slots_of(states, pool.slots, pool.fresh, pool.save_slots)
-    _run(call, Pass(aligned(call.tokens.v), results.out, states, states, slots))
-    if states is not pool.states:
-        pool.states.copy_(states)
+    slots = slots_of(pool.states, pool.slots, pool.fresh, pool.save_slots)
+    _run(call, Pass(aligned(call.tokens.v), results.out, pool.states, pool.states, slots))
 
 
 def _run(call: Call | UpdateCall, run: Pass) -> None:
     tokens = tokens_of(call.tokens)
     longest = tokens.k.shape[1]
-    first_call = call.tokens.v.numel() > 0 and is_first_call(call, tokens.tiling)
+    first_call = call.tokens.v.numel() > 0 and is_first_call(call, tokens.tiling, layout_of(run.first_states))
     if first_call or tokens.cu_seqlens is not None or longest < SHORTEST_CHUNKED:
         step_short_sequences(tokens, run)
     if first_call or longest >= SHORTEST_CHUNKED:

@@ -16,10 +16,10 @@ from hybridattn.backends.triton.blocks import Blocks, blocks_of
 from hybridattn.backends.triton.launch import kernel, launch, program_index
 from hybridattn.backends.triton.pools import Slots, find_slot
 from hybridattn.backends.triton.views import View, only_if, view
-from hybridattn.ops.kda.triton.advance import Prepared
 from hybridattn.ops.kda.triton.carry import Stretch, carry, first_state, state_tile
 from hybridattn.ops.kda.triton.chunks import Chunks
 from hybridattn.ops.kda.triton.segments import chain, find_segment, summarise
+from hybridattn.ops.kda.triton.states import States, states_of
 from hybridattn.ops.kda.triton.tokens import Pass, Tokens
 
 
@@ -55,7 +55,7 @@ def scan(
             readers=blocks_of(chunks.readers, rows, tiling.bulk_loads),
             writes=blocks_of(chunks.writes, tiling.chunk, tiling.bulk_loads),
             solvers=blocks_of(chunks.solvers, rows, tiling.bulk_loads),
-            decays=chunks.decays,
+            factors=chunks.factors,
             values=view(run.values),
             shortest=shortest,
             reverse=reverse,
@@ -63,6 +63,7 @@ def scan(
             **own,
             num_warps=tiling.scan_warps,
             num_stages=tiling.reverse_stages if reverse else tiling.scan_stages,
+            enable_fp_fusion=False,
         )
 
     starts = None
@@ -79,10 +80,11 @@ def scan(
                 k.device,
                 maps=maps,
                 starts=starts,
-                first_states=view(run.first_states),
+                first_states=states_of(run.first_states),
                 **common,
                 num_warps=8,
                 num_stages=1,
+                enable_fp_fusion=False,
             )
     launch_carry(
         _scan,
@@ -90,8 +92,8 @@ def scan(
         with_output=run.out is not None,
         starts=starts,
         out=view(run.out),
-        first_states=view(run.first_states),
-        last_states=view(run.last_states),
+        first_states=states_of(run.first_states),
+        last_states=states_of(run.last_states),
         trail_states=None if trail is None else trail.states,
         trail_updates=None if trail is None else trail.updates,
     )
@@ -102,7 +104,7 @@ def _scan(
     readers: Blocks,
     writes: Blocks,
     solvers: Blocks,
-    decays: tl.tensor,
+    factors: tl.tensor,
     values: View | None,
     batch: Batch,
     slots: Slots,
@@ -111,8 +113,8 @@ def _scan(
     reverse: tl.constexpr,
     starts: tl.tensor | None,
     out: View | None,
-    first_states: View | None,
-    last_states: View | None,
+    first_states: States | None,
+    last_states: States | None,
     trail_states: tl.tensor | None,
     trail_updates: tl.tensor | None,
 ) -> None:
@@ -144,7 +146,7 @@ def _scan(
     state = carry(
         state,
         stretch,
-        Prepared(readers, writes, solvers, decays),
+        Chunks(readers, writes, solvers, factors),
         values,
         batch,
         slots,

@@ -17,8 +17,9 @@ from hybridattn.backends.triton.launch import kernel, program_index
 from hybridattn.backends.triton.operands import operand, product
 from hybridattn.backends.triton.pools import Slots
 from hybridattn.backends.triton.views import View, unseal
-from hybridattn.ops.kda.triton.advance import Prepared
 from hybridattn.ops.kda.triton.carry import Stretch, carry, first_state
+from hybridattn.ops.kda.triton.chunks import Chunks
+from hybridattn.ops.kda.triton.states import States
 
 
 @triton.jit
@@ -44,7 +45,7 @@ def summarise(
     readers: Blocks,
     writes: Blocks,
     solvers: Blocks,
-    decays: tl.tensor,
+    factors: tl.tensor,
     values: View | None,
     batch: Batch,
     slots: Slots,
@@ -69,7 +70,7 @@ def summarise(
     state = carry(
         state,
         stretch,
-        Prepared(readers, writes, solvers, decays),
+        Chunks(readers, writes, solvers, factors),
         values,
         batch,
         slots,
@@ -85,7 +86,7 @@ def summarise(
 def chain(
     maps: tl.tensor,
     starts: tl.tensor,
-    first_states: View | None,
+    first_states: States | None,
     batch: Batch,
     slots: Slots,
     tiling: tl.constexpr,

@@ -1,4 +1,8 @@
-"""The delta rule a token at a time, in float32: for decoding, and for states saved inside a chunk."""
+"""The delta rule a token at a time, in float32: for decoding, and for states saved inside a chunk.
+
+Which thread holds which number follows from the strides of the pool. So that the bits do not, sums over keys
+are fixed trees, and the compiler may fuse no multiply with an add.
+"""
 
 from typing import Any
 
@@ -10,8 +14,11 @@ from hybridattn.backends.triton.launch import cdiv, kernel, launch, program_inde
 from hybridattn.backends.triton.pools import Slots, find_slot, saved_slot
 from hybridattn.backends.triton.views import View, at, only_if, view
 from hybridattn.ops.kda.triton.gates import Betas, Gates, load_betas, log_decays
+from hybridattn.ops.kda.triton.states import States, state_cells, states_of
 from hybridattn.ops.kda.triton.tiling import SHORTEST_CHUNKED
 from hybridattn.ops.kda.triton.tokens import NORM_EPSILON, Pass, Tokens, decay_terms
+
+RUN = tl.constexpr(16)  # keys of a state that are loaded at once
 
 
 def step_short_sequences(tokens: Tokens, run: Pass) -> None:
@@ -23,8 +30,8 @@ def step_short_sequences(tokens: Tokens, run: Pass) -> None:
         tokens,
         run,
         out=view(run.out),
-        first_states=view(run.first_states if has_first else run.last_states),
-        last_states=view(run.last_states),
+        first_states=states_of(run.first_states if has_first else run.last_states),
+        last_states=states_of(run.last_states),
         has_first=int(has_first),
     )
 
@@ -32,7 +39,7 @@ def step_short_sequences(tokens: Tokens, run: Pass) -> None:
 def replay_saved_chunks(tokens: Tokens, run: Pass) -> None:
     """Fills the save slots of chunked sequences, from the states that the scan left in `replay_slot`."""
     chunks = count_tiles(tokens.k, tokens.cu_seqlens, tokens.tiling.chunk)
-    _launch(_replay, chunks, tokens, run, pool=view(run.last_states))
+    _launch(_replay, chunks, tokens, run, pool=states_of(run.last_states))
 
 
 def _launch(function: Any, stretches: int, tokens: Tokens, run: Pass, **own: Any) -> None:
@@ -46,6 +53,8 @@ def _launch(function: Any, stretches: int, tokens: Tokens, run: Pass, **own: Any
         slots=run.slots,
         shortest_chunked=SHORTEST_CHUNKED,
         **own,
+        num_warps=tiling.step_warps,
+        enable_fp_fusion=False,
     )
 
 
@@ -56,28 +65,86 @@ def replay_slot(slots: Slots, row: tl.tensor, token: tl.tensor, mask: tl.tensor)
 
 
 @triton.jit
+def _load_state(
+    states: States,
+    cells: tl.tuple,
+    wanted: tl.tensor,
+    first: tl.constexpr,
+    count: tl.constexpr,
+    tiling: tl.constexpr,
+) -> tl.tensor:
+    """`count` keys of a state from the `first` on, as [run of keys, key in the run, column], or zeros.
+
+    Each run has a load of its own. Whatever the strides, a thread then holds the same cells of every run.
+    """
+    if count == RUN:
+        pointers, mask = _run_cells(states, cells, first, tiling)
+        tile = tl.reshape(tl.load(pointers, only_if(wanted, mask), 0.0), (1, RUN, tiling.step_tile))
+    else:
+        low = _load_state(states, cells, wanted, first, count // 2, tiling)
+        high = _load_state(states, cells, wanted, first + count // 2, count // 2, tiling)
+        tile = tl.reshape(tl.permute(tl.join(low, high), 3, 0, 1, 2), (count // RUN, RUN, tiling.step_tile))
+    return tile
+
+
+@triton.jit
+def _store_state(
+    states: States,
+    cells: tl.tuple,
+    wanted: tl.tensor,
+    first: tl.constexpr,
+    tile: tl.tensor,
+    tiling: tl.constexpr,
+) -> None:
+    half: tl.constexpr = tile.shape[0] // 2
+    if half == 0:
+        pointers, mask = _run_cells(states, cells, first, tiling)
+        tl.store(pointers, tl.reshape(tile, (RUN, tiling.step_tile)), only_if(wanted, mask))
+    else:
+        low, high = tl.split(tl.permute(tl.reshape(tile, (2, half, RUN, tiling.step_tile)), 1, 2, 3, 0))
+        _store_state(states, cells, wanted, first, low, tiling)
+        _store_state(states, cells, wanted, first + half * RUN, high, tiling)
+
+
+@triton.jit
+def _along_keys(vector: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
+    return tl.reshape(vector, (tiling.key_tile // RUN, RUN))[:, :, None]
+
+
+@triton.jit
+def _sum_keys(terms: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
+    """Sums [keys..., column] by adding the halves of the keys again and again."""
+    levels: tl.constexpr = tiling.key_levels
+    width: tl.constexpr = terms.shape[-1]
+    for level in tl.static_range(levels):
+        terms = tl.sum(tl.reshape(terms, (2, tiling.key_tile >> (level + 1), width)), 0)
+    return tl.reshape(terms, [width])
+
+
+@triton.jit
 def _locate(tiling: tl.constexpr) -> tl.tuple:
-    """This program's sequence or chunk; its head, keys and columns of the state; and the mask of those."""
+    """This program's sequence or chunk, its head, and its keys and columns of the state."""
     tiles: tl.constexpr = (tiling.value_dim + tiling.step_tile - 1) // tiling.step_tile
     program = program_index()
     key = tl.arange(0, tiling.key_tile)
     column = (program % tiles).to(tl.int32) * tiling.step_tile + tl.arange(0, tiling.step_tile)
-    mask = (key < tiling.key_dim)[:, None] & (column < tiling.value_dim)[None, :]
-    return program // (tiles * tiling.heads), (program // tiles % tiling.heads, key, column), mask
+    return program // (tiles * tiling.heads), program // tiles % tiling.heads, key, column
 
 
 @triton.jit
-def _cells(states: View, slot: tl.tensor, cells: tl.tuple) -> tl.tensor:
-    head, key, column = cells
-    return at(states, (slot, head, key[:, None], column[None, :]))
+def _run_cells(states: States, cells: tl.tuple, first: tl.constexpr, tiling: tl.constexpr) -> tl.tuple:
+    slot, head, column = cells
+    key = tl.arange(0, RUN)[:, None] + first
+    mask = (key < tiling.key_dim) & (column < tiling.value_dim)[None, :]
+    return state_cells(states, slot, head, key, column[None, :]), mask
 
 
 @triton.jit
 def _load_key(tensor: View, index: tl.tuple, l2norm: tl.constexpr, tiling: tl.constexpr) -> tl.tensor:
     vector = tl.load(at(tensor, index), index[3] < tiling.key_dim, 0.0).to(tl.float32)
     if l2norm:
-        vector *= tl.rsqrt(tl.sum(vector * vector, 0) + NORM_EPSILON)
-    return vector
+        vector *= tl.rsqrt(_sum_keys((vector * vector)[:, None], tiling) + NORM_EPSILON)
+    return _along_keys(vector, tiling)
 
 
 @triton.jit
@@ -98,9 +165,9 @@ def _step(
     gates = tl.load(at(g.stored, (row, token, head, key)), key < tiling.key_dim, 0.0)
     # A decay that was rounded first would err the same way at every token.
     leading, rest = decay_terms(log_decays(g, gates, head, key, tiling.key_dim))
-    state = tl.fma(state, leading[:, None], state * rest[:, None])
-    update = strength * (values - tl.sum(keys[:, None] * state, 0))
-    return tl.fma(keys[:, None], update[None, :], state)
+    state = tl.fma(state, _along_keys(leading, tiling), state * _along_keys(rest, tiling))
+    update = strength * (values - _sum_keys(keys * state, tiling))
+    return tl.fma(keys, update[None, None, :], state)
 
 
 @kernel
@@ -114,32 +181,33 @@ def _decode(
     l2norm: tl.constexpr,
     v: View,
     out: View | None,
-    first_states: View,
-    last_states: View,
+    first_states: States,
+    last_states: States,
     has_first: tl.int64,
     slots: Slots,
     shortest_chunked: tl.int64,
     tiling: tl.constexpr,
 ) -> None:
-    sequence, cells, in_state = _locate(tiling)
-    head, key, column = cells
+    sequence, head, key, column = _locate(tiling)
     row, start, length = sequence_span(batch, sequence)
     if length >= shortest_chunked:
         return
     slot, live, resumes = find_slot(slots, sequence)
-    state = tl.load(_cells(first_states, slot, cells), only_if(resumes & (has_first != 0), in_state), 0.0)
+    state = _load_state(
+        first_states, (slot, head, column), resumes & (has_first != 0), 0, tiling.key_tile, tiling
+    )
     for offset in range(length):
         token = start + offset
         state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, tiling)
         if q is not None:
             queries = _load_key(q, (row, token, head // tiling.group, key), l2norm, tiling)
-            result = tl.where(live, scale * tl.sum(queries[:, None] * state, 0), 0.0)
+            result = tl.where(live, scale * _sum_keys(queries * state, tiling), 0.0)
             tl.store(at(out, (row, token, head, column)), result, column < tiling.value_dim)
         if slots.saved is not None:
             saved = saved_slot(slots, row, token, live)
-            tl.store(_cells(last_states, saved, cells), state, only_if(saved >= 0, in_state))
+            _store_state(last_states, (saved, head, column), saved >= 0, 0, state, tiling)
     tl.debug_barrier()  # Every warp has read the slot before any writes it.
-    tl.store(_cells(last_states, slot, cells), state, only_if(live, in_state))
+    _store_state(last_states, (slot, head, column), live, 0, state, tiling)
 
 
 @kernel
@@ -152,13 +220,12 @@ def _replay(
     scale: float,
     l2norm: tl.constexpr,
     v: View,
-    pool: View,
+    pool: States,
     slots: Slots,
     shortest_chunked: tl.int64,
     tiling: tl.constexpr,
 ) -> None:
-    number, cells, in_state = _locate(tiling)
-    head, key, column = cells
+    number, head, key, column = _locate(tiling)
     sequence, begin = find_tile(batch, number, tiling.chunk)
     row, start, length = sequence_span(batch, sequence)
     _slot, live, _resumes = find_slot(slots, sequence)
@@ -167,10 +234,10 @@ def _replay(
     slot = replay_slot(slots, row, start + offsets, present)
     if slot < 0:
         return
-    state = tl.load(_cells(pool, slot, cells), in_state, 0.0)
+    state = _load_state(pool, (slot, head, column), slot >= 0, 0, tiling.key_tile, tiling)
     tl.debug_barrier()  # Every warp has read the slot before any writes it.
     for offset in range(tl.minimum(length - begin, tiling.chunk)):
         token = start + begin + offset
         state = _step(state, (row, token, head, key, column), k, v, g, beta, l2norm, tiling)
         saved = saved_slot(slots, row, token, live)
-        tl.store(_cells(pool, saved, cells), state, only_if(saved >= 0, in_state))
+        _store_state(pool, (saved, head, column), saved >= 0, 0, state, tiling)

@@ -24,15 +24,23 @@ class Tiling(NamedTuple):
     group: int  # value heads for each key head
     key_dim: int
     value_dim: int
+    per_head: bool  # whether a head has one gate, not one for each key channel
     planes: int  # of an operand: 2 in bfloat16, or 1 in float32
+    reader_heads: int  # Value heads with one gate each share the readers of their key head.
+    reader_planes: int
     chunk: int  # tokens
     levels: int  # log2(chunk)
     key_tile: int  # covers the whole key
+    key_levels: int  # log2(key_tile)
+    key_slab: int  # key channels that are prepared at once
+    prepare_registers: int
+    prepare_stages: int
     value_tile: int  # state columns that one program scans
     value_tiles: int
     padded_values: int
     value_slab: int  # state columns that a chunk's gradients take in at once
     step_tile: int  # state columns that one program advances token by token
+    step_warps: int
     segment: int  # tokens; 0 if no sequence is split
     shortest_split: int
     chain_slab: int  # rows of a segment's transition that are applied at once
@@ -50,21 +58,28 @@ class Tiling(NamedTuple):
         return torch.float32 if self.planes == 1 else torch.bfloat16
 
 
-def tiling_for(k: Tensor, v: Tensor) -> Tiling:
+def tiling_for(k: Tensor, v: Tensor, per_head: bool) -> Tiling:
     key_heads, key_dim, heads, value_dim = map(int, (*k.shape[2:], *v.shape[2:]))
-    return choose_tiling(key_heads, key_dim, heads, value_dim, k.dtype, describe(k.device))
+    return choose_tiling(key_heads, key_dim, heads, value_dim, k.dtype, describe(k.device), per_head)
 
 
 @cache
 def choose_tiling(
-    key_heads: int, key_dim: int, heads: int, value_dim: int, dtype: torch.dtype, device: Device
+    key_heads: int,
+    key_dim: int,
+    heads: int,
+    value_dim: int,
+    dtype: torch.dtype,
+    device: Device,
+    per_head: bool = False,
 ) -> Tiling:
     if key_dim > WIDEST_KEY:
         raise ValueError(f"k has {key_dim} channels, but the Triton kernels take at most {WIDEST_KEY}")
     planes = 1 if dtype is torch.float32 else 2
     key_tile = tile_width(key_dim)
     chunk = 32 if key_tile <= 128 else 16
-    prepared_width = 3 * key_tile + 2 * chunk  # numbers that a scan reads for each token
+    reader_planes = 1 if per_head and dtype is torch.bfloat16 else planes
+    prepared_bytes = 2 * (3 * key_tile * reader_planes + 2 * chunk * planes)  # for each token, in bfloat16
     # A program's part of the state stays in registers, 16 columns to a warp.
     value_tile = min(tile_width(value_dim), 64 if key_tile <= 128 else 16)
     value_tiles = cdiv(value_dim, value_tile)
@@ -72,7 +87,7 @@ def choose_tiling(
     def count_stages(workspace: int) -> int:
         if planes == 1 or key_tile > 128:
             return 1
-        buffers = (device.shared_memory - workspace) // (chunk * (4 * prepared_width + 2 * value_tile))
+        buffers = (device.shared_memory - workspace) // (chunk * (prepared_bytes + 2 * value_tile))
         # Warp-group products read a stage while later ones load; older instructions copy it to registers.
         return min(buffers + (device.architecture not in range(90, 120)), 3)
 
@@ -81,15 +96,23 @@ def choose_tiling(
         group=heads // key_heads,
         key_dim=key_dim,
         value_dim=value_dim,
+        per_head=per_head,
         planes=planes,
+        reader_heads=key_heads if per_head else heads,
+        reader_planes=reader_planes,
         chunk=chunk,
         levels=chunk.bit_length() - 1,
         key_tile=key_tile,
+        key_levels=key_tile.bit_length() - 1,
+        key_slab=min(key_tile, 32 if per_head else 16),
+        prepare_registers=255,
+        prepare_stages=2,
         value_tile=value_tile,
         value_tiles=value_tiles,
         padded_values=value_tiles * value_tile,
         value_slab=min(value_tile, chunk),
-        step_tile=min(tile_width(value_dim, least=1), 4096 // key_tile),
+        step_tile=min(tile_width(value_dim, least=1), max(2048 // key_tile, 16)),
+        step_warps=cdiv(key_tile, 128),
         segment=SEGMENT if heads * value_tiles <= MOST_PROGRAMS_TO_SPLIT else 0,
         shortest_split=FEWEST_SEGMENTS * SEGMENT,
         chain_slab=min(key_tile, 8192 * planes // key_tile),

@@ -37,12 +37,12 @@ class Pass(NamedTuple):
 
 
 def tokens_of(given: call.Tokens) -> Tokens:
-    k = given.k
-    tiling, batch = tiling_for(k, given.v), batch_of(k, given.cu_seqlens)
+    k, gates = given.k, gates_of(given)
+    tiling, batch = tiling_for(k, given.v, gates.per_head.value), batch_of(k, given.cu_seqlens)
     arguments = {
         "q": None if given.q is None else view(aligned(given.q)),
         "k": view(aligned(k)),
-        "g": gates_of(given),
+        "g": gates,
         "beta": betas_of(given),
         "batch": batch,
         "scale": given.scale,
