@@ -194,15 +194,16 @@ def adapter_gradients(model, autocast=False):
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_lora_trains_on_the_kernels(dropout, patch_first):
-    model = build("llama")
+@pytest.mark.parametrize(("name", "dropout"), [("llama", 0.0), ("llama", 0.3), ("qwen3_next", 0.0)])
+def test_lora_trains_on_the_kernels(name, dropout, patch_first):
+    model = build(name)
     stock = lora(copy.deepcopy(model), lora_dropout=dropout).train()
     model = lora(hybridattn.patch(model) if patch_first else model, lora_dropout=dropout).train()
     found, called = adapter_gradients(model if patch_first else hybridattn.patch(model))
     assert relative_error(found, adapter_gradients(stock)[0]) < 1e-4
     fused = ("add_low_rank_backward", "gated_silu_backward", "rms_norm_backward", "rotate")
-    assert called >= {f"hybridattn::{name}" for name in fused}
+    assert called >= {f"hybridattn::{op}" for op in fused}
+    assert ("hybridattn::train_experts_backward" in called) == (name == "qwen3_next")
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.integrations import moe
 
-from hybridattn.hf.blocks.block import Block, inference_dtype
+from hybridattn.hf.blocks.block import Block
 from hybridattn.hf.blocks.mlp import are_fit, is_silu
 from hybridattn.hf.source import family_of, is_stock_code
-from hybridattn.ops.feed_forward.api import Matrices, mix_experts
+from hybridattn.ops.feed_forward.api import Matrices, mix_experts, train_experts
+from hybridattn.ops.linear.api import product_dtype
 from hybridattn.ops.routing.api import Routing
 
 _NAME = "hybridattn"
@@ -23,14 +25,16 @@ def _obstacle(module: Any) -> str | None:
     gate = getattr(module._apply_gate, "__func__", None)
     if not (module.has_gate and gate is moe._default_apply_gate and is_silu(module._modules.get("act_fn"))):
         return "its experts are not gated by plain SiLU"
-    return None if module._parameters.keys() == {"gate_up_proj", "down_proj"} else "its weights are wrapped"
+    weights = {*module._parameters, *module._modules.get("parametrizations", ())}  # as LoRA makes them
+    return None if weights == {"gate_up_proj", "down_proj"} else "its weights are wrapped"
 
 
 def _on_kernel(module: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor | None:
     if _obstacle(module) or x.ndim != 2 or chosen.ndim != 2 or chosen.is_floating_point():
         return None
-    joined, down = module._parameters["gate_up_proj"], module._parameters["down_proj"]
-    if inference_dtype(x, joined, down) is None or inference_dtype(shares) is None:
+    joined, down = module.gate_up_proj, module.down_proj
+    dtype = product_dtype(x, joined, down)  # It differs from that of x under autocast.
+    if dtype is None or product_dtype(shares) is None:
         return None
     if module.is_transposed:
         joined, down = joined.mT, down.mT
@@ -38,8 +42,10 @@ def _on_kernel(module: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor
     matrices = Matrices(gate, up, down)
     if not (are_fit(matrices, x) and chosen.shape == shares.shape and chosen.shape[0] == x.shape[0]):
         return None
-    dtype = inference_dtype(x, joined)  # It differs from that of x under autocast.
-    return mix_experts(x.to(dtype), matrices, Routing(shares, chosen.long())).to(x.dtype)
+    routing = Routing(shares, chosen.long())
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, joined, down, shares)):
+        return train_experts(x.to(dtype), joined, down, routing).to(x.dtype)
+    return mix_experts(x.to(dtype), matrices, routing).to(x.dtype)
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

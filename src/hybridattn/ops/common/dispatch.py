@@ -94,13 +94,14 @@ def _are_plain(tensors: list[Any]) -> bool:
     return _PLAIN_TENSORS.issuperset(map(type, tensors)) and not (
         tensors[0].is_meta
         or any(map(Tensor.is_neg, tensors))
-        or (torch._C._current_graph_task_id() >= 0 and any(map(_is_symbolic_gradient, tensors)))
+        or (torch._C._current_graph_task_id() >= 0 and _has_symbolic_gradient(tensors))
     )
 
 
-def _is_symbolic_gradient(tensor: Tensor) -> bool:
+def _has_symbolic_gradient(tensors: list[Tensor]) -> bool:
     """A backward pass may carry a batch of gradients as one tensor, or zeros that have no memory."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor) or tensor._is_zerotensor()
+    is_batch = torch._C._functorch.is_legacy_batchedtensor
+    return any(map(is_batch, tensors)) or any(map(Tensor._is_zerotensor, tensors))
 
 
 class Operator(Generic[Call, Results]):
@@ -114,7 +115,9 @@ class Operator(Generic[Call, Results]):
             op, where `torch.compile` does not trace it.
         gradient: takes `(backend, call, results, the results' gradients)`, and returns the gradients of the
             call's leaves by name. `results` is None unless `keeps_results`.
-        forgets: leaves and results that `gradient` does not read. They are not kept, and reach it as None.
+        has_byproducts: whether the results after the first are made only for `gradient`, which gets them and
+            not the first. They have no gradients.
+        forgets: leaves that `gradient` does not read. They are not kept, and reach it as None.
         twice_differentiable: whether the reference stands in for `gradient` under `create_graph`.
         writes: the leaf that is written in place.
     """
@@ -130,6 +133,7 @@ class Operator(Generic[Call, Results]):
         check_values: Callable[[Call], None] | None = None,
         gradient: Callable[[Backend, Call, Any, Results], Mapping[str, Tensor | None]] | None = None,
         keeps_results: bool = False,
+        has_byproducts: bool = False,
         forgets: Collection[str] = (),
         twice_differentiable: bool = False,
         writes: str | None = None,
@@ -137,16 +141,14 @@ class Operator(Generic[Call, Results]):
         self.name = name
         self._call_type, self._results_type = call, cast(Any, results)
         self._module, self._allocate, self._check_values = module, allocate, check_values
-        self._gradient, self._keeps_results = gradient, keeps_results
+        self._gradient, self._keeps_results = gradient, keeps_results or has_byproducts
+        self._has_byproducts = has_byproducts
         self._twice_differentiable = twice_differentiable
         self._launchers: dict[str, Callable[[Call, Results], None]] = {}
         self._fields, self._leaves = records.fields_of(call), list(records.leaves_of(call))
         self._positions = records.by_name(self._leaves)
-        # Counted through the leaves, the back end and the results.
-        names = self._positions | {
-            x: len(self._leaves) + 1 + n for n, x in enumerate(self._results_type._fields)
-        }
-        self._forgotten = [names[name] for name in forgets]
+        self._is_flat = all(field.members is None for field in self._fields)
+        self._forgotten = [self._positions[name] for name in forgets]
         self._written = None if writes is None else self._leaves[self._positions[writes]]
         self._read_leaves = records.leaf_reader(call)
         if self._written is not None:
@@ -177,8 +179,8 @@ class Operator(Generic[Call, Results]):
                 if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
                     return self._run(backend, call, tensors)
                 if self._written is None:
-                    leaves = records.flatten(self._fields, call)
-                    return self._as_results(_Direct.apply((self, call, tensors), *leaves, backend))
+                    leaves = call if self._is_flat else records.flatten(self._fields, call)
+                    return self._as_results(_apply_directly((self, call, tensors), *leaves, backend))
         args = *records.flatten(self._fields, call), backend
         if self._written is not None:
             return self._as_results(self._write(call, args))
@@ -263,6 +265,10 @@ class Operator(Generic[Call, Results]):
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         values = [*inputs, *(self._as_results(output) if self._keeps_results else ())]
+        if self._has_byproducts:
+            values[len(inputs)] = None
+            ctx.mark_non_differentiable(*output[1:])
+            ctx.set_materialize_grads(False)
         for position in self._forgotten:
             values[position] = None
         ctx.values = [Tensor if isinstance(value, Tensor) else value for value in values]
@@ -274,10 +280,16 @@ class Operator(Generic[Call, Results]):
         saved, count = iter(ctx.saved_tensors), len(self._leaves)
         values = [next(saved) if value is Tensor else value for value in ctx.values]
         args, backend = values[:count], values[count]
-        call = records.rebuild(self._call_type, iter(args))
+        call = (
+            cast(Any, self._call_type)(*args)
+            if self._is_flat
+            else records.rebuild(self._call_type, iter(args))
+        )
         results = self._as_results(values[count + 1 :]) if self._keeps_results else None
         gradients: list[Tensor | None] = [None] * (count + 1)
         needed = ctx.needs_input_grad[-len(gradients) :]
+        if result_gradients[0] is None:
+            return tuple(gradients)
         if self._twice_differentiable and torch.is_grad_enabled():
             return self._differentiate_reference([*args, backend], needed, result_gradients)
         for name, gradient in self._gradient(
@@ -316,6 +328,10 @@ class _Direct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *result_gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.operator._backward(ctx, *result_gradients)
+
+
+# `Function.apply` would first look through every argument for the leftovers of a transform.
+_apply_directly = super(torch.autograd.Function, _Direct).apply  # type: ignore[misc]
 
 
 class _Transformed(torch.autograd.Function):

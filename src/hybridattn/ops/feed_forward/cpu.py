@@ -1,4 +1,4 @@
-"""Launches the CPU kernel of MLPs and experts."""
+"""Launches the CPU kernels of MLPs and experts."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,16 @@ from torch import Tensor
 
 from hybridattn.backends.cpu.launch import Kernel
 from hybridattn.backends.cpu.pages import prefer_huge_pages
-from hybridattn.ops.feed_forward.api import ExpertsCall, MlpCall, Results
+from hybridattn.ops.feed_forward.api import (
+    BackwardCall,
+    ExpertsCall,
+    Gradients,
+    Matrices,
+    MlpCall,
+    Results,
+    TrainingCall,
+    TrainingResults,
+)
 from hybridattn.ops.rms_norm.cpu import NORM_FIELDS
 
 
@@ -16,8 +25,25 @@ class _Totals(NamedTuple):
 
 
 _NAME = "hybridattn.ops.feed_forward.cpu_kernel:forward"
-_MLP = Kernel(_NAME, MlpCall, Results, renamed=NORM_FIELDS, absent=("shares", "experts", "totals"))
-_EXPERTS = Kernel(_NAME, ExpertsCall, Results, _Totals, absent=("branch", *NORM_FIELDS))
+_MLP = Kernel(
+    _NAME, MlpCall, Results, renamed=NORM_FIELDS, absent=("shares", "experts", "totals", "projected")
+)
+_EXPERTS = Kernel(_NAME, ExpertsCall, Results, _Totals, absent=("branch", "projected", *NORM_FIELDS))
+_TRAINING = Kernel(_NAME, ExpertsCall, TrainingResults, _Totals, absent=("branch", *NORM_FIELDS))
+_BACKWARD = Kernel(
+    "hybridattn.ops.feed_forward.cpu_backward:backward",
+    BackwardCall,
+    Gradients,
+    _Totals,
+    renamed={
+        "x": "grad_out",
+        "out": "grad_x",
+        "up": "transposed_down",
+        "down": "transposed_gate_up",
+        "pick_shares": "shares",
+    },
+    absent=("gate", "branch", "shares", *NORM_FIELDS),
+)
 
 
 def mlp(call: MlpCall, results: Results) -> None:
@@ -25,6 +51,21 @@ def mlp(call: MlpCall, results: Results) -> None:
 
 
 def mix_experts(call: ExpertsCall, results: Results) -> None:
-    totals = _Totals(torch.empty_like(results.out, dtype=torch.float32))
+    _EXPERTS(call, results, _totals_for(results.out), size=results.out.numel() * call.matrices.down.shape[-1])
+
+
+def train_experts(call: TrainingCall, results: TrainingResults) -> None:
+    apart = ExpertsCall(call.x, Matrices._make((*call.gate_up.chunk(2, 1), call.down)), call.routing)
+    _TRAINING(apart, results, _totals_for(results.out), size=results.out.numel() * call.down.shape[-1])
+
+
+def train_experts_backward(call: BackwardCall, gradients: Gradients) -> None:
+    _BACKWARD(
+        call, gradients, _totals_for(gradients.grad_x), size=call.projected.numel() * call.grad_out.shape[1]
+    )
+
+
+def _totals_for(out: Tensor) -> _Totals:
+    totals = _Totals(torch.empty_like(out, dtype=torch.float32))
     prefer_huge_pages(totals)
-    _EXPERTS(call, results, totals, size=results.out.numel() * call.matrices.down.shape[-1])
+    return totals

@@ -26,7 +26,6 @@ from hybridattn.backends.cpu.tensors import (
     Tensor,
     count_rows,
     float_at,
-    integer_at,
     nth_row,
     prefetch_row,
     read_row,
@@ -57,6 +56,7 @@ from hybridattn.ops.linear.cpu.groups import (
     read_words,
     round_to_words,
     slice_row,
+    sort_picks,
     token_rows,
 )
 from hybridattn.ops.linear.cpu.product import Space, block_size, multiply, new_space, sums_of_token
@@ -75,6 +75,7 @@ class Job(Normed):
     experts: Tensor
     out: Tensor
     totals: Tensor
+    projected: Tensor  # [T,K,2F]: for training, each pick's gate and up before the activation
 
 
 @record
@@ -85,25 +86,6 @@ class Work(Record):
     picks: Ints  # token * top_k + rank, sorted by expert
     scales: Floats  # of the norm
     spare: Floats
-
-
-@step
-def _sort_picks(job: Job, work: Work, experts: int) -> None:
-    """A counting sort. Every worker makes its own, which is quicker than waiting for one."""
-    tokens, top_k, ends = job.experts.size0, job.experts.size1, work.ends
-    for expert in range(experts + 2):
-        ends[expert] = 0
-    for token in range(tokens):
-        for rank in range(top_k):
-            ends[integer_at(job.experts, token, rank) + 1] += 1
-    for expert in range(experts + 1):
-        ends[expert + 1] += ends[expert]
-    # Each entry now starts its expert's run, and moves to its end as the run fills.
-    for token in range(tokens):
-        for rank in range(top_k):
-            expert = integer_at(job.experts, token, rank)
-            work.picks[ends[expert]] = token * top_k + rank
-            ends[expert] += 1
 
 
 @inline
@@ -120,21 +102,24 @@ def _read_residual(job: Job, out: Floats, spare: Floats, token: int, column: int
 
 
 @step
-def _pack(job: Job, worker: Worker, work: Work) -> None:
+def pack(job: Job, worker: Worker, work: Work) -> None:
     batch, width = work.batch, job.x.width
     slices = ceil_div(batch.longest, LANES)
     for item in claim(worker, batch.count * slices):
         group, start = batch.groups[item // slices], item % slices * LANES
         if start < group.tokens:
             for member in range(start, min(start + LANES, group.tokens)):
-                row, token = slice_row(batch, group, member), _token_of(job, work, group, member)
+                row, token = (
+                    slice_row(batch, inputs_of(batch, group), member),
+                    _token_of(job, work, group, member),
+                )
                 if job.branch.present:
                     _read_residual(job, row, work.spare, token, 0, width)
                     normalise(job, row, work.scales)
                     round_to_words(row, width, group.paired)
                 else:
                     read_words(row, nth_row(job.x, token), width, group.paired)
-            close_slice(batch, group, start)
+            close_slice(batch, inputs_of(batch, group), start)
 
 
 @step
@@ -159,7 +144,17 @@ def _store_hidden(hidden: Packed, values: Matrix, first: int, outputs: int) -> N
 
 
 @step
-def _activate(job: Job, worker: Worker, batch: Round, space: Space) -> None:
+def _keep_projected(job: Job, work: Work, group: Group, sums: Matrix, column: int, outputs: int) -> None:
+    for member in range(group.tokens):
+        if member + LANES < group.tokens:
+            prefetch_row(nth_row(job.projected, work.picks[group.first + member + LANES], column), outputs)
+        row = nth_row(job.projected, work.picks[group.first + member], column)
+        write_row(row, sums_of_token(work.space, sums, group.few, member, outputs), outputs)
+
+
+@step
+def _activate(job: Job, worker: Worker, work: Work) -> None:
+    batch, space = work.batch, work.space
     size = block_size(worker, batch, batch.hidden_width, batch.count)
     blocks = ceil_div(batch.hidden_width, size)
     items = batch.count * blocks
@@ -173,6 +168,9 @@ def _activate(job: Job, worker: Worker, batch: Round, space: Space) -> None:
             )
         gates = multiply(worker, space, space.sums, inputs_of(batch, group), gate, up)
         values = multiply(worker, space, space.more_sums, inputs_of(batch, group), up, upcoming)
+        if job.projected.present:
+            _keep_projected(job, work, group, gates, first, gate.outputs)
+            _keep_projected(job, work, group, values, batch.hidden_width + first, gate.outputs)
         rows, columns = (group.tokens, gate.outputs) if group.few else (gate.outputs, group.tokens)
         for row in range(rows):
             for at in range(0, columns, LANES):
@@ -192,7 +190,8 @@ def _deliver(job: Job, work: Work, group: Group, sums: Matrix, column: int, outp
             sums_of_token(work.space, sums, group.few, member, outputs),
         )
         if job.experts.present:
-            share = float_at(job.shares, token, work.picks[group.first + member] - token * job.experts.size1)
+            rank = work.picks[group.first + member] - token * job.experts.size1
+            share = float_at(job.shares, token, rank) if job.shares.present else 1.0
             read_row(spare[0], nth_row(target, token, column), outputs)
             add_scaled(spare[0], result, share, outputs)
             result = spare[0]
@@ -203,7 +202,7 @@ def _deliver(job: Job, work: Work, group: Group, sums: Matrix, column: int, outp
 
 
 @step
-def _project_down(job: Job, worker: Worker, work: Work) -> None:
+def project_down(job: Job, worker: Worker, work: Work) -> None:
     batch, size = work.batch, block_size(worker, work.batch, job.out.width, 1)
     blocks = ceil_div(job.out.width, size)
     for block in claim(worker, blocks):
@@ -219,42 +218,60 @@ def _project_down(job: Job, worker: Worker, work: Work) -> None:
             _deliver(job, work, group, sums, block * size, weights.outputs)
 
 
-@kernel
-def forward(job: Job, worker: Worker) -> None:
-    tokens, outputs, experts = count_rows(job.x), job.out.width, job.down.size0 if job.experts.present else 1
+@inline
+def _count_experts(job: Job) -> int:
+    return job.down.size0 if job.experts.present else 1
+
+
+@step
+def new_work(job: Job, worker: Worker) -> Work:
     work = Work(new_record(worker))
     work.batch, work.space = new_round(worker, job.x, job.down.width), new_space(worker)
-    work.ends, work.picks = (
-        new_ints(worker, experts + 2),
-        new_ints(worker, job.experts.size0 * job.experts.size1),
-    )
-    work.scales, work.spare = new_floats(worker, job.x.width), new_floats(worker, max(job.x.width, outputs))
+    work.ends = new_ints(worker, _count_experts(job) + 2)
+    work.picks = new_ints(worker, job.experts.size0 * job.experts.size1)
+    work.scales = new_floats(worker, job.x.width)
+    work.spare = new_floats(worker, max(job.x.width, job.out.width))
+    return work
+
+
+@step
+def clear_totals(job: Job, worker: Worker, work: Work) -> None:
+    fill(work.spare, 0.0, job.out.width)
+    for token in range(worker.rank, job.totals.size0, worker.size):
+        write_row(row_of(job.totals, token), work.spare, job.out.width)
+
+
+@step
+def write_totals(job: Job, worker: Worker, work: Work) -> None:
+    next_phase(worker)
+    for token in range(worker.rank, job.totals.size0, worker.size):
+        totals = view_row(work.spare, row_of(job.totals, token), job.out.width)
+        write_row(row_of(job.out, token), totals, job.out.width)
+
+
+@kernel
+def forward(job: Job, worker: Worker) -> None:
+    experts, work = _count_experts(job), new_work(job, worker)
     if not has_memory(worker):
         return
     admit(work.batch, job.gate)
     admit(work.batch, job.up)
     admit(work.batch, job.down)
-    work.ends[0] = tokens
+    work.ends[0] = count_rows(job.x)
     if job.branch.present:
         read_scales(job, work.scales)
     if job.experts.present:
-        _sort_picks(job, work, experts)
-        fill(work.spare, 0.0, outputs)
-        for token in range(worker.rank, tokens, worker.size):
-            write_row(row_of(job.totals, token), work.spare, outputs)
+        sort_picks(job.experts, work.ends, work.picks, experts)
+        clear_totals(job, worker, work)
     done = 0
     while done < work.ends[experts - 1]:
         if done:
             next_phase(worker)
         done = fill_round(work.batch, done, work.ends, experts)
-        _pack(job, worker, work)
+        pack(job, worker, work)
         next_phase(worker)
-        _activate(job, worker, work.batch, work.space)
+        _activate(job, worker, work)
         next_phase(worker)
-        _project_down(job, worker, work)
+        project_down(job, worker, work)
     if job.experts.present:
-        next_phase(worker)
-        for token in range(worker.rank, tokens, worker.size):
-            write_row(
-                row_of(job.out, token), view_row(work.spare, row_of(job.totals, token), outputs), outputs
-            )
+        write_totals(job, worker, work)

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from hybridattn.ops.common.dispatch import Backend, Operator
 from hybridattn.ops.common.modes import is_watched, unfollowed_mode
-from hybridattn.ops.linear.call import Call, JoinedCall, Results
+from hybridattn.ops.common.results import dense_like
+from hybridattn.ops.linear.call import Call, JoinedCall, OuterCall, Results
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN = (Tensor, nn.Parameter)
 # With AMX, and on Arm, PyTorch has matrix instructions that the kernel lacks. They win from a few tokens on.
 _TAKES_ANY_SIZE = platform.machine() == "x86_64" and not torch.cpu._is_amx_tile_supported()
-_HAS_BFLOAT16_MATMUL = torch.cpu._is_avx512_bf16_supported()
 _FEW_TOKENS = 16
 
 
@@ -94,11 +94,16 @@ def multiply(x: Tensor, weight: Tensor) -> Tensor:
     return _LINEAR("cpu", Call(x, weight, None)).out
 
 
-def _sum_over_tokens(grad: Tensor, x: Tensor) -> Tensor:
-    """`grad.T @ x`. The kernel needs a transposed copy, which PyTorch's bfloat16 dot products do not."""
-    if grad.dtype is torch.bfloat16 and _HAS_BFLOAT16_MATMUL:
-        return grad.T @ x
-    return multiply(grad.T.contiguous(), x.T)
+def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor, owners: Tensor | None = None) -> Tensor:
+    """From a projection's input and its result's gradient. It lies by rows or columns as `weight` does."""
+    if weight.stride(-2) < weight.stride(-1):
+        return _OUTER("cpu", OuterCall(x, grad, owners, weight.mT)).out.mT
+    return _OUTER("cpu", OuterCall(grad, x, owners, weight)).out
+
+
+def _outer_gradient(_: Backend, call: OuterCall, _results: None, grads: Results) -> dict[str, Tensor]:
+    """Without owners: the experts take their second derivatives from their reference."""
+    return {"grad": multiply(call.x, grads.out), "x": multiply(call.grad, grads.out.mT)}
 
 
 def _gradient(_: Backend, call: Call, _results: None, grads: Results) -> dict[str, Tensor]:
@@ -108,7 +113,7 @@ def _gradient(_: Backend, call: Call, _results: None, grads: Results) -> dict[st
     if x.requires_grad:
         found["x"] = multiply(grad, weight.mT)
     if weight.requires_grad and weight.ndim == 2:
-        found["weight"] = _sum_over_tokens(grad.flatten(0, -2), x.flatten(0, -2))
+        found["weight"] = weight_gradient(weight, grad, x)
     elif weight.requires_grad:
         by_output = grad.flatten(0, 1).permute(2, 1, 0).contiguous()  # [O,H,tokens]
         found["weight"] = multiply(by_output[None], x.flatten(0, 1).permute(1, 2, 0))[0].transpose(0, 1)
@@ -118,4 +123,13 @@ def _gradient(_: Backend, call: Call, _results: None, grads: Results) -> dict[st
 
 
 _LINEAR = Operator("linear", Call, Results, module="linear.{}", allocate=_allocate, gradient=_gradient)
+_OUTER = Operator(
+    "outer_sums",
+    OuterCall,
+    Results,
+    module="linear.{}",
+    allocate=lambda call: Results(dense_like(call.weight)),
+    gradient=_outer_gradient,
+    forgets=("weight",),
+)
 _JOINED = Operator("joined_linear", JoinedCall, Results, module="linear.{}", allocate=_allocate_joined)

@@ -23,5 +23,14 @@ class JoinedCall(NamedTuple):
     sixth: Tensor | None = None
 
 
+class OuterCall(NamedTuple):
+    """The sum over tokens of `grad[t] (outer) x[t]`, or with `owners` one such sum for each of them."""
+
+    grad: Tensor  # [...,O]
+    x: Tensor  # [...,I]
+    owners: Tensor | None  # [T,K], for operands [T,K,*]. One past the last stands for none.
+    weight: Tensor  # [O,I] or [owners,O,I]. The result has its shape and dtype.
+
+
 class Results(NamedTuple):
     out: Tensor  # in the dtype of x

@@ -71,8 +71,8 @@ _ADD = Operator(
     module="low_rank.{}",
     allocate=_allocate,
     gradient=_gradient,
-    keeps_results=True,
-    forgets=("base", "out"),
+    has_byproducts=True,
+    forgets=("base",),
 )
 _BACKWARD = Operator(
     "add_low_rank_backward",

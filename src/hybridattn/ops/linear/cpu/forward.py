@@ -55,8 +55,8 @@ def _pack(job: Job, worker: Worker, batch: Round) -> None:
             first = group.first - group.owner * _count_tokens(job.x)
             for token in range(start, min(start + LANES, group.tokens)):
                 row = _token_row(job.x, first + token, group.owner, 0)
-                read_words(slice_row(batch, group, token), row, job.x.width, group.paired)
-            close_slice(batch, group, start)
+                read_words(slice_row(batch, inputs_of(batch, group), token), row, job.x.width, group.paired)
+            close_slice(batch, inputs_of(batch, group), start)
 
 
 @step

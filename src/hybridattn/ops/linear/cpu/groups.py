@@ -20,6 +20,7 @@ from hybridattn.backends.cpu.tensors import (
     FLOAT32,
     Row,
     Tensor,
+    integer_at,
     is_dense,
     item_bytes,
     read_row,
@@ -128,7 +129,7 @@ def new_round(worker: Worker, x: Tensor, hidden_width: int) -> Round:
     batch.capacity = max(_ROUND_BYTES, max(batch.most_tokens // PANEL * panel_bytes, unpaired_bytes))
     batch.pool = shared_bytes(worker, batch.capacity)
     batch.groups = Group(private_bytes(worker, _MOST_GROUPS * _GROUP_BYTES))
-    batch.square = new_matrix(worker, LANES, x.width)
+    batch.square = new_matrix(worker, LANES, max(x.width, hidden_width))
     return batch
 
 
@@ -143,6 +144,25 @@ def admit(batch: Round, weight: Tensor) -> None:
     batch.streams_pairs = batch.streams_pairs and is_dense(weight, BFLOAT16) and weight.width % PAIR == 0
     dtype, whole = BFLOAT16 if batch.narrow else FLOAT32, (weight.width * weight.step | stride) & 3 == 0
     batch.in_words = batch.in_words and is_dense(weight, dtype) and whole and stride >= weight.step
+
+
+@step
+def sort_picks(chosen: Tensor, ends: Ints, picks: Ints, experts: int) -> None:
+    """Lists `token * top_k + rank` by expert. Every worker sorts for itself, rather than wait for one."""
+    tokens, top_k = chosen.size0, chosen.size1
+    for expert in range(experts + 2):
+        ends[expert] = 0
+    for token in range(tokens):
+        for rank in range(top_k):
+            ends[integer_at(chosen, token, rank) + 1] += 1
+    for expert in range(experts + 1):
+        ends[expert + 1] += ends[expert]
+    # Each entry now starts its expert's run, and moves to its end as the run fills.
+    for token in range(tokens):
+        for rank in range(top_k):
+            expert = integer_at(chosen, token, rank)
+            picks[ends[expert]] = token * top_k + rank
+            ends[expert] += 1
 
 
 @step
@@ -193,12 +213,13 @@ def read_words(out: Floats, row: Row, count: int, paired: bool) -> None:
 
 
 @inline
-def slice_row(batch: Round, group: Group, token: int) -> Floats:
-    return token_rows(inputs_of(batch, group))[token] if group.few else batch.square[token % LANES]
+def slice_row(batch: Round, packed: Packed, token: int) -> Floats:
+    return token_rows(packed)[token] if packed.few else batch.square[token % LANES]
 
 
 @step
-def close_slice(batch: Round, group: Group, first_token: int) -> None:
-    if not group.few:
-        panel = panel_at(inputs_of(batch, group), first_token, 0)
-        transpose(panel, batch.square, LANES, words_in(batch.width, group.paired))
+def close_slice(batch: Round, packed: Packed, first_token: int) -> None:
+    if not packed.few:
+        transpose(
+            panel_at(packed, first_token, 0), batch.square, LANES, words_in(packed.width, packed.paired)
+        )

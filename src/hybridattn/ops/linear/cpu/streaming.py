@@ -98,6 +98,9 @@ def _add_columns(dtype: int, sums: Matrix, packed: Packed, weights: Weights) -> 
     """For a weight with dense columns, taken four at a time."""
     for token in range(packed.tokens):
         fill(sums[token], 0.0, weights.outputs)
+    # Short pieces of long columns form no stream, so more of them must be on their way.
+    piece = weights.outputs * item_bytes(dtype)
+    lead = max(4, 4096 // piece) if piece < weights.step else 4
     for first in range(0, packed.width, 4):
         column, step = weights.address + first * weights.step, weights.step
         for token in range(packed.tokens):
@@ -105,7 +108,7 @@ def _add_columns(dtype: int, sums: Matrix, packed: Packed, weights: Weights) -> 
             x0, x1, x2, x3 = splat(x[0]), splat(x[1]), splat(x[2]), splat(x[3])
             for at in range(0, weights.outputs, LANES):
                 if token == 0:
-                    for ahead in range(4, 8):
+                    for ahead in range(lead, lead + 4):
                         prefetch(column + ahead * step + at * item_bytes(dtype))
                 total = fma(load_as(dtype, column, at), x0, load(out + at))
                 total = fma(load_as(dtype, column + step, at), x1, total)
