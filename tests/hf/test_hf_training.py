@@ -1,11 +1,15 @@
 """Training a patched model, and packed batches."""
 
+import copy
+import pickle
 from itertools import pairwise
 
 import pytest
 import torch
 from hf_models import ALL, MAIN, assert_same, build_pair, padding, prompts, shared_pair
-from support import relative_error
+from support import ops_called, relative_error
+
+import hybridattn
 
 BOUNDS = (0, 13, 14, 31, 40)
 
@@ -94,6 +98,39 @@ def test_gradients_match(name, checkpointing):
     batch = {"attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100), "use_cache": False}
     errors = errors_by_name(*(gradients(model, model(ids, **batch).loss) for model in (patched, stock)))
     assert max(errors.values()) < 1e-4, errors
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{}, {"num_items_in_batch": torch.tensor(7)}, {"shift_labels": prompts().flip(1)}, {"ignore_index": 5}],
+    ids=lambda keywords: "".join(keywords),
+)
+@torch.no_grad()
+def test_the_loss_is_stocks(keywords):
+    (stock, patched), labels = shared_pair("llama"), prompts()
+    labels[0, 3] = keywords.get("ignore_index", -100)
+    inputs = {"logits": stock(prompts()).logits, "labels": labels, "vocab_size": stock.config.vocab_size}
+    assert_same(patched.loss_function(**inputs, **keywords), stock.loss_function(**inputs, **keywords))
+    assert "hybridattn::cross_entropy" in ops_called(lambda: patched.loss_function(**inputs, **keywords))
+
+
+@pytest.mark.parametrize("change", ["type", "function", "cross_entropy"])
+@pytest.mark.parametrize("copy_of", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@torch.no_grad()
+def test_another_loss_is_honoured(change, copy_of, monkeypatch):
+    (stock, patched), ids = map(copy_of, shared_pair("llama")), prompts()
+    before = patched(ids, labels=ids).loss
+    for model in (stock, patched):
+        if change == "type":
+            model.loss_type = "ForMaskedLM"
+        elif change == "function":
+            model.loss_function = lambda logits, **_: logits.mean()
+        else:
+            monkeypatch.setattr(torch.nn.functional, "cross_entropy", lambda logits, *_, **__: logits.mean())
+    expected = stock(ids, labels=ids).loss
+    assert abs(expected - before) > 1e-3
+    assert_same(patched(ids, labels=ids).loss, expected)
+    assert vars(hybridattn.unpatch(patched)).keys() == vars(stock).keys()
 
 
 @pytest.mark.parametrize("name", ["kimi_linear", "glm_moe_dsa"])

@@ -1,14 +1,20 @@
-"""The gradients of the rest of a model (adapters, activations, norms and RoPE) against float64."""
+"""The gradients of the rest of a model (adapters, experts, norms, RoPE and the loss) against float64."""
+
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, assert_same_bits
+from support import GRADIENT_TOLERANCE, assert_close, assert_same_bits
 
 from hybridattn.ops.activation.api import gated_silu
+from hybridattn.ops.cross_entropy.api import cross_entropy
+from hybridattn.ops.feed_forward.api import train_experts
+from hybridattn.ops.linear.api import weight_gradient
 from hybridattn.ops.low_rank.api import add_low_rank
 from hybridattn.ops.rms_norm.api import Norm, rms_norm
 from hybridattn.ops.rope.api import rotate
+from hybridattn.ops.routing.api import Routing
 from hybridattn.testing import blocks
 
 
@@ -21,7 +27,8 @@ def check(op, formula, *inputs):
     seed = torch.randn(out.shape[::-1]).to(out.dtype).permute(*reversed(range(out.ndim)))
     for gradient in (seed, seed.contiguous()):
         found = torch.autograd.grad(out, inputs, gradient, retain_graph=True)
-        assert_close(found, torch.autograd.grad(exact, wide, gradient, retain_graph=True))
+        expected = torch.autograd.grad(exact, wide, gradient, retain_graph=True)
+        assert_close(found, expected, GRADIENT_TOLERANCE[out.dtype])
     if out.dtype is torch.float32:
         assert_close(penalty_gradients(out, inputs), penalty_gradients(exact, wide), 1e-4)
 
@@ -70,10 +77,65 @@ def test_a_low_rank_update_keeps_tokens_apart_and_its_result_may_be_edited():
     assert_close(x.grad, (6 * up.double().sum(0) @ down.double()).expand(30, -1))
 
 
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(0, 2, 1), (5, 8, 3), (40, 70, 6), (500, 2, 2)])
+@pytest.mark.parametrize(
+    ("width", "hidden", "transposed"), [(64, 96, False), (37, 21, False), (48, 208, True)]
+)
+def test_experts(tokens, experts, top_k, width, hidden, transposed, dtype):
+    x, shares = torch.randn(tokens, width).to(dtype), torch.rand(tokens, top_k).to(dtype)
+    shapes = (2 * hidden, width), (width, hidden)
+    weights = [(torch.randn(experts, *shape) / shape[1] ** 0.5).to(dtype) for shape in shapes]
+    # Some tokens choose an expert twice, and some the one that stands for none.
+    chosen = torch.randint(experts + 1, (tokens, top_k))
+
+    def formula(x, gate_up, down, shares):
+        gate, up = torch.einsum("ti,efi->etf", x, gate_up).chunk(2, 2)
+        each = (shares * (chosen == torch.arange(experts)[:, None, None])).sum(2, keepdim=True)
+        return torch.einsum("etf,eof->to", F.silu(gate) * up * each, down)
+
+    weights = [weight.mT.contiguous().mT if transposed else weight for weight in weights]
+    check(
+        lambda x, a, b, shares: train_experts(x, a, b, Routing(shares, chosen)), formula, x, *weights, shares
+    )
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"), [(1, 1, 1), (3, 200, 400), (601, 208, 448), (300, 7, 35)]
+)
+def test_a_weights_gradient(tokens, outputs, inputs, dtype):
+    grad, x = torch.randn(1, tokens, outputs).to(dtype), torch.randn(1, tokens, inputs).to(dtype)
+    for weight in (torch.empty(outputs, inputs), torch.empty(inputs, outputs, dtype=dtype).T):
+        found = weight_gradient(weight, grad, x)
+        assert found.dtype is weight.dtype and found.is_contiguous() == weight.is_contiguous()
+        assert_close(found, grad[0].double().T @ x[0].double())
+
+
 @pytest.mark.parametrize("shape", [(3, 7), (2, 40, 600), (1, 0, 8)])
 def test_gated_silu(shape, dtype):
     gate, up = (3 * torch.randn(shape)).to(dtype), torch.randn(shape).to(dtype) / 3
     check(gated_silu, lambda gate, up: F.silu(gate) * up, gate, up)
+
+
+@pytest.mark.parametrize("classes", [2, 37, 2500])
+def test_cross_entropy(classes, dtype):
+    logits, labels = (3 * torch.randn(9, classes)).to(dtype), torch.randint(classes, (9,))
+    labels[2] = -100
+    formula = partial(F.cross_entropy, target=labels, reduction="none")
+    if dtype is torch.float32:
+        check(lambda x: cross_entropy(x, labels, -100), formula, logits.clone())
+    logits[0], logits[1, : labels[1]] = logits[0] + 1e4, -torch.inf
+    logits, wide = logits.detach().requires_grad_(), logits.detach().double().requires_grad_()
+    losses, exact = cross_entropy(logits, labels, -100), formula(wide)
+    assert_close(losses, exact)
+    assert_close(torch.autograd.grad(losses.sum(), logits), torch.autograd.grad(exact.sum(), wide))
+
+
+@pytest.mark.parametrize("label", [-1, 5])
+def test_a_label_that_is_no_class_is_refused(label):
+    with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
+        cross_entropy(torch.zeros(2, 5), torch.tensor([0, label]), -100)
 
 
 def test_gated_silu_of_huge_gates():

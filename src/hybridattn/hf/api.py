@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hybridattn.hf.batch.stack import Stack
 from hybridattn.hf.kinds import LAYERS, kind_for, patch_module, refusal
+from hybridattn.hf.loss import fuse_loss, restore_loss
 from hybridattn.hf.patches import Patch, install, patch_of, uninstall
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -77,6 +78,7 @@ def unpatch(model: Model) -> Model:
     for _, module in _modules(model):
         if patch_of(module) is not None:
             uninstall(module)
+        restore_loss(module)
     return model
 
 
@@ -109,6 +111,7 @@ def share_notices(model: nn.Module) -> None:
 def _patch_modules(module: nn.Module) -> None:
     if not type(module).__module__.startswith("hybridattn.nn"):  # Those layers call the kernels themselves.
         patch_module(module)
+        fuse_loss(module)
         for child in module.children():
             _patch_modules(child)
 

@@ -1,0 +1,1 @@
+"""The loss of a language model, for whole models on the CPU."""
