@@ -39,12 +39,13 @@ def check_forward(kernels, architecture, latent=True):
     assert_streams_into_tensor_cores(kernels[1], ("wgmma", "mma.sync"))
 
 
-def check_training(kernels, architecture, latent=True):
+def check_training(kernels, architecture, latent=True, sums=("key_gradients",)):
     check_forward(kernels[:3], architecture, latent)
-    assert [x.name for x in kernels[3:]] == ["query_gradients", "key_gradients"]
+    assert [x.name for x in kernels[3:]] == ["find_deltas", "query_gradients", *sums]
     assert_fits(kernels[3:], architecture, spill_limit=BACKWARD_SPILL_LIMIT)
-    assert_streams_into_tensor_cores(kernels[3], large_tiles_use(architecture))
-    assert_streams_into_tensor_cores(kernels[4], ("wgmma", "mma.sync"))
+    assert_streams_into_tensor_cores(kernels[4], large_tiles_use(architecture))
+    for kernel in kernels[5:]:
+        assert_streams_into_tensor_cores(kernel, ("wgmma", "mma.sync"))
 
 
 @each_architecture
@@ -82,9 +83,17 @@ def test_training_grouped_queries():
     check_training(compile_case(90, train_grouped, 32), 90, latent=False)
 
 
-@pytest.mark.parametrize(("architecture", "deterministic"), [(89, True), (90, False), (90, True)])
+@pytest.mark.parametrize(("architecture", "deterministic"), [(89, True), (80, False), (90, True)])
 def test_training_sparse_mla(architecture, deterministic):
-    check_training(compile_case(architecture, train_sparse, 64, deterministic), architecture)
+    kernels = compile_case(architecture, train_sparse, 128, deterministic)
+    check_training(kernels, architecture, sums=["selected_gradients"] * 2)
+
+
+def test_training_sparse_mla_takes_one_kernel_on_hopper():
+    _deltas, kernel = compile_case(90, train_sparse, 64)[3:]
+    assert kernel.name == "sparse_gradients_on_hopper"
+    assert_fits([kernel], 90, spill_limit=FORWARD_SPILL_LIMIT)
+    assert_streams_into_tensor_cores(kernel, "wgmma")
 
 
 @each_architecture
@@ -119,7 +128,7 @@ def test_a_case_that_launches_nothing_fails():
         (serve_dense, 3),
         (serve_sparse, 3),
         (serve_grouped, 3),
-        (train_expanded, 5),
+        (train_expanded, 6),
         (train_sparse, 5),
         (index, 2),
         (write_and_merge, 4),

@@ -8,6 +8,7 @@ from hybridattn.ops.attention.records import (
     Attention,
     AttentionBackward,
     AttentionGradients,
+    is_contended,
     over_recent,
 )
 from hybridattn.ops.common.dispatch import Backend, Operator
@@ -36,13 +37,22 @@ def _allocate(call: Attention) -> Attended:
 
 
 def _allocate_gradients(call: AttentionBackward) -> AttentionGradients:
-    """Queries' gradients are written. Those of keys and values are added to, so they are float32."""
-    lse, queries, recent = call.lse, call.forward.queries, call.forward.recent
-    keys = *call.forward.keys, *((None, None) if recent is None else (recent.main, recent.rope))
-    new_sums = lse.new_zeros if call.zeroed else lse.new_empty
+    """Gradients that are added to are float32."""
+    lse, queries, keys, recent = call.lse, call.forward.queries, call.forward.keys, call.forward.recent
+
+    def like(rows: Tensor | None, written_once: bool) -> Tensor:
+        if rows is None or rows.dtype is torch.uint8:
+            return lse.new_empty(0)
+        return (rows if written_once else lse).new_empty(*rows.shape)
+
     return AttentionGradients(
-        *(lse.new_empty(0) if x is None else x.new_empty(*x.shape) for x in queries),
-        *(new_sums(0 if x is None or x.dtype is torch.uint8 else x.shape) for x in keys),
+        like(queries.main, True),
+        like(queries.rope, True),
+        like(keys.main, call.written_once),
+        like(keys.rope, False),
+        like(keys.values, call.written_once),
+        like(None if recent is None else recent.main, False),
+        like(None if recent is None else recent.rope, False),
     )
 
 
@@ -64,11 +74,8 @@ def _gradient(
         lead = (lse - call.sinks).nan_to_num(-torch.inf, torch.inf, -torch.inf)  # of the keys over the sink
         grad_sinks = -((grad_out.float() * out).sum(-1) * torch.sigmoid(-lead)).sum((0, 1))
         grad_out = grad_out * torch.sigmoid(lead)[..., None]
-    # Kernels subtract delta from products with the rounded gradient, so it is taken from the rounded one too.
-    grad_out = grad_out.to(dtype)
-    on_gpu = backend == "triton"
-    delta = (grad_out * out.float()).sum(-1) if on_gpu else lse.new_empty(0)
-    found = _BACKWARD(backend, AttentionBackward(call, lse, grad_out, out, delta, grads.lse, zeroed=on_gpu))
+    written_once = backend == "triton" and not is_contended(call)
+    found = _BACKWARD(backend, AttentionBackward(call, lse, grad_out.to(dtype), out, grads.lse, written_once))
     return {
         "queries_main": found.grad_q,
         "queries_rope": found.grad_q_rope,

@@ -33,25 +33,30 @@ def over_recent(call: Attention, recent: Recent) -> Attention:
     )
 
 
+def is_contended(call: Attention) -> bool:
+    """Whether a key's gradient comes from places that need not lie together: shared pages, or selections."""
+    return call.layout.page_table is not None or call.selection.indices is not None
+
+
 class Attended(NamedTuple):
     out: Tensor  # [B,T,H,V]
     lse: Tensor  # float32 [B,T,H], without the sink
 
 
 class AttentionBackward(NamedTuple):
-    """With P the softmax of the keys alone, a logit's gradient is `P (grad_out . v - delta + grad_lse)`."""
+    """With P the softmax of the keys alone, a logit's gradient is `P (grad_out . (v - out) + grad_lse)`."""
 
     forward: Attention
     lse: Tensor
     grad_out: Tensor  # in the queries' dtype, times the share of the softmax that the sink leaves
     out: Tensor
-    delta: Tensor  # float32 [B,T,H]: grad_out . out. It is empty for the CPU's kernel, which works it out.
     grad_lse: Tensor
-    zeroed: bool  # Whether the sums start as zeros. The CPU's launcher clears them itself.
+    # Whether each main half of a key, and each value, has one writer, which rounds its gradient to its dtype.
+    written_once: bool
 
 
 class AttentionGradients(NamedTuple):
-    """Each is empty if its input is absent or FP8. Those of keys and values are float32 sums."""
+    """Each is empty if its input is absent or FP8. Launchers clear those that they add to."""
 
     grad_q: Tensor
     grad_q_rope: Tensor

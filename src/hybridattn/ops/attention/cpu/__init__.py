@@ -45,7 +45,7 @@ _BACKWARD = Kernel(
     _Sums,
     Partition,
     absent=["nothing"],
-    unused=["float32_out", "delta", "zeroed"],
+    unused=["float32_out", "written_once"],
     renamed=operand_fields("forward_")
     | {f"recent_{name}": f"forward_recent_{name}" for name in Recent._fields},
 )

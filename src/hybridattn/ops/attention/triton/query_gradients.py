@@ -1,17 +1,12 @@
-"""The gradients of attention's queries. Their kernel also leaves each row's statistics for that of the keys.
-
-A weight is recomputed as `exp2((score - anchor) * scale * LOG2_E - offset)`, and its logit's gradient is
-`weight * (pull - delta)`, where the *pull* is the product of the output's gradient with the key's value.
-"""
+"""The gradients of attention's queries. Their kernel leaves statistics or factors for that of the keys."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from hybridattn.backends.triton.activations import LOG2_E
 from hybridattn.backends.triton.launch import kernel
-from hybridattn.backends.triton.views import at, is_given, only_if
+from hybridattn.backends.triton.views import is_given, only_if, unseal
 from hybridattn.ops.attention.triton.scores import (
     RECENT_STAGES,
     Halves,
@@ -25,11 +20,22 @@ from hybridattn.ops.attention.triton.scores import (
     score,
     unchain,
 )
+from hybridattn.ops.attention.triton.selected_gradients import GRAD_SCORES, WEIGHTS, Factors, factors_at
+from hybridattn.ops.attention.triton.statistics import (
+    Statistics,
+    Stored,
+    Upstream,
+    inherit_statistics,
+    measure,
+    nothing_measured,
+    replace_statistics,
+    store_statistics,
+    through_softmax,
+    with_lse_gradient,
+)
 from hybridattn.ops.attention.triton.tiling import Tiling
-from hybridattn.ops.attention.triton.work import Softmax, weigh
-from hybridattn.ops.merge.triton import normalise
 from hybridattn.ops.rows.triton.source import Sequence, Source, open_sequence
-from hybridattn.ops.rows.triton.tiles import Place, Rows, Slab, load_tile, multiply, store_tile
+from hybridattn.ops.rows.triton.tiles import Rows, Slab, load_tile, multiply, store_tile
 from hybridattn.ops.rows.triton.visibility import (
     QueryTile,
     Sight,
@@ -40,36 +46,6 @@ from hybridattn.ops.rows.triton.visibility import (
     sees,
     walk_of,
 )
-
-# Above these, for float32 and for 16-bit inputs, an LSE has too few bits left for the weights.
-_LARGE_LSE, _LARGE_LSE_IN_16_BITS = tl.constexpr(32.0), tl.constexpr(1024.0)
-
-
-class Upstream(NamedTuple):
-    """What the call knows of each query: views [B,T,H], and the sinks."""
-
-    lse: Any
-    delta: Any
-    grad_lse: Any
-    sinks: Any
-    closing: None = None
-
-
-class Statistics(NamedTuple):
-    """For each row of a tile."""
-
-    anchor: Any
-    offset: Any
-    delta: Any
-
-
-class Stored(NamedTuple):
-    """Views [B,T,H] of every query's `Statistics`."""
-
-    anchor: Any
-    offset: Any
-    delta: Any
-    closing: None = None
 
 
 class _Tile(NamedTuple):
@@ -104,34 +80,6 @@ def scores_and_pulls(
     return unchain(scores, sequence, tiling), unchain(pulls, sequence, tiling)
 
 
-@triton.jit
-def through_softmax(
-    x: Operands,
-    scores: tl.tensor,
-    pulls: tl.tensor,
-    seen: tl.tensor,
-    rows: Statistics,
-    query_axis: tl.constexpr,
-) -> tl.tuple:
-    """The weights, and the gradients of the products of queries with keys."""
-    key_axis: tl.constexpr = 1 - query_axis
-    exponents = (scores - tl.expand_dims(rows.anchor, key_axis)) * (x.scale * LOG2_E)
-    weights = tl.where(seen, tl.exp2(exponents - tl.expand_dims(rows.offset, key_axis)), 0.0)
-    grad_logits = weights * (pulls - tl.expand_dims(rows.delta, key_axis))
-    return weights, tl.where(seen, grad_logits * (x.scale * x.sign), 0.0)
-
-
-@triton.jit
-def load_statistics(statistics: Stored, place: Place) -> Statistics:
-    """Rows that are not live get weights of zero."""
-    index = (place.page, place.row, place.head)
-    return Statistics(
-        tl.load(at(statistics.anchor, index), place.live, 0.0),
-        tl.load(at(statistics.offset, index), place.live, float("inf")),
-        tl.load(at(statistics.delta, index), place.live, 0.0),
-    )
-
-
 @kernel
 def query_gradients(
     x: Operands,
@@ -143,11 +91,13 @@ def query_gradients(
     upstream: Upstream,
     grad_q: Rows,
     grad_q_rope: Rows,
+    factors: Factors,  # None unless selected keys get gradients
     recent_x: Operands,  # None without a second source, like the next two
     recent_source: Source,
     recent_sight: Sight,
 ) -> None:
-    number, token, head_block, slab = find_query_tile(source, tiles, tiling)
+    first_task = unseal(factors.first_task) if is_given(factors) else 0
+    number, token, head_block, slab = find_query_tile(source, tiles, tiling, first_task)
     sequence = open_sequence(source, number)
     if token < sequence.queries:
         queries = queries_at(sight, sequence, token, head_block, tl.arange(0, tiling.rows), tiling)
@@ -159,15 +109,14 @@ def query_gradients(
         rows = _find_statistics(
             x, source, sight, recent_x, recent_source, recent_sight, tile, upstream, tiling
         )
-        for field in tl.static_range(3):
-            pointers = at(statistics[field], (place.page, place.row, place.head))
-            tl.store(pointers, rows[field], only_if(slab == 0, place.live))
+        if slab == 0:
+            store_statistics(statistics, place, rows)
         totals = tl.zeros(q.main.shape, tl.float32), tl.zeros(q.rope.shape, tl.float32)
-        totals = _sum_over_keys(totals, x, source, sight, tile, rows, slab, None, tiling)
+        totals = _sum_over_keys(totals, x, source, sight, tile, rows, factors, slab, None, tiling)
         if is_given(recent_source):
             other = _turn_to(recent_source, recent_sight, tile)
             totals = _sum_over_keys(
-                totals, recent_x, recent_source, recent_sight, other, rows, slab, RECENT_STAGES, tiling
+                totals, recent_x, recent_source, recent_sight, other, rows, None, slab, RECENT_STAGES, tiling
             )
         total, rope_total = totals
         store_tile(grad_q, place, slab, total)
@@ -203,12 +152,10 @@ def _remeasure(
     sums: tl.tuple, x: Operands, source: Source, sight: Sight, tile: _Tile, tiling: Tiling
 ) -> tl.tuple:
     """Adds a source's keys to the rows' softmax, and to their weighted sums of pulls."""
-    softmax, total_pull = sums
     for entry in tl.range(tile.walk.first, tile.walk.end, tiling.keys, num_stages=1):
         _k, seen, scores, pulls = _meet_keys(x, source, sight, tile, entry, tiling)
-        weights, kept, softmax = weigh(tl.where(seen, scores, -float("inf")), softmax, x.scale, tl.float32)
-        total_pull = total_pull * kept + tl.sum(tl.where(seen, weights * pulls, 0.0), 1)
-    return softmax, total_pull
+        sums = measure(sums, x, scores, pulls, seen)
+    return sums
 
 
 @triton.jit
@@ -225,25 +172,14 @@ def _find_statistics(
 ) -> Statistics:
     """Most rows take theirs from the forward pass. Those with large logits walk their keys once more."""
     place = tile.queries.place
-    index = (place.page, place.row, place.head)
-    lse = tl.load(at(upstream.lse, index), place.live, float("inf"))
-    anchor, offset = tl.zeros(lse.shape, tl.float32), lse * LOG2_E
-    delta = tl.load(at(upstream.delta, index), place.live, 0.0)
-    limit: tl.constexpr = _LARGE_LSE if tile.q.main.dtype == tl.float32 else _LARGE_LSE_IN_16_BITS
-    large = (tl.abs(lse) > limit) & (tl.abs(lse) < float("inf"))
+    rows, large = inherit_statistics(upstream, place, tile.q.main.dtype)
     if tl.max(large.to(tl.int32), 0) > 0:
-        sums = _remeasure(
-            (Softmax(anchor - float("inf"), anchor, anchor), anchor), x, source, sight, tile, tiling
-        )
+        sums = _remeasure(nothing_measured(rows), x, source, sight, tile, tiling)
         if is_given(recent_source):
             other = _turn_to(recent_source, recent_sight, tile)
             sums = _remeasure(sums, recent_x, recent_source, recent_sight, other, tiling)
-        softmax, total_pull = sums
-        factor, _lse = normalise(softmax.peak, x.scale, softmax.mass, upstream.sinks, place.head, place.live)
-        anchor = tl.where(large, softmax.peak, anchor)
-        offset = tl.where(large, tl.log2(tl.where(large, softmax.mass, 1.0)), offset)
-        delta = tl.where(large, total_pull * factor, delta)
-    return Statistics(anchor, offset, delta - tl.load(at(upstream.grad_lse, index), place.live, 0.0))
+        rows = replace_statistics(rows, large, sums, x, upstream, place)
+    return with_lse_gradient(rows, upstream, place)
 
 
 @triton.jit
@@ -254,6 +190,7 @@ def _sum_over_keys(
     sight: Sight,
     tile: _Tile,
     rows: Statistics,
+    factors: Factors,
     slab: tl.tensor,
     stages: tl.constexpr,
     tiling: Tiling,
@@ -262,7 +199,12 @@ def _sum_over_keys(
     total, rope_total = totals
     for entry in tl.range(tile.walk.first, tile.walk.end, tiling.keys, num_stages=stages):
         k, seen, scores, pulls = _meet_keys(x, source, sight, tile, entry, tiling)
-        _weights, grad_scores = through_softmax(x, scores, pulls, seen, rows, 0)
+        weights, grad_scores = through_softmax(x, scores, pulls, seen, rows, 0)
+        if is_given(factors):
+            task, place = tl.program_id(0) // (tiling.slabs * tiling.group_blocks), tile.queries.place
+            entries, stored = entry + tl.arange(0, tiling.keys), only_if(slab == 0, place.live)[:, None]
+            tl.store(factors_at(factors, task, WEIGHTS, place, entries, tiling), weights, stored)
+            tl.store(factors_at(factors, task, GRAD_SCORES, place, entries, tiling), grad_scores, stored)
         if tiling.slabs > 1:
             k = load_keys(x, k.place, slab)
         total = multiply(grad_scores, k.main, total)

@@ -136,17 +136,32 @@ def recent_arguments(call: Attention, inputs: Inputs, tiling: Tiling) -> dict[st
 
 
 @triton.jit
-def find_query_tile(source: Source, tiles: tl.tensor, tiling: Tiling) -> tl.tuple:
+def find_query_tile(source: Source, tiles: tl.tensor, tiling: Tiling, first_task: tl.tensor = 0) -> tl.tuple:
     """This program's sequence, first token, block of heads and slab of channels.
 
     Programs that read the same keys run side by side, and the last queries, which see the most, run first.
     """
     program = tl.program_id(0) // tiling.slabs
-    tile, head_block = program // tiling.group_blocks, program % tiling.group_blocks
+    task, block = program // tiling.group_blocks + first_task, program % tiling.group_blocks
+    number, token, head_block = query_tile_of(source, tiles, task, block, tiling)
+    return number, token, head_block, tl.program_id(0) % tiling.slabs
+
+
+@triton.jit
+def query_tile_of(
+    source: Source, tiles: tl.tensor, task: tl.tensor, block: tl.tensor, tiling: Tiling
+) -> tl.tuple:
+    """A `task` is a tile of tokens for one key head, and `block` is counted within that head's group."""
     if tiling.key_heads > 1:
-        tile, head_block = tile % tiles, head_block + (tile // tiles).to(tl.int32) * tiling.group_blocks
-    number, token = find_tile(source.queries, tiles - 1 - tile, tiling.tokens)
-    return number, token.to(tl.int32), head_block, tl.program_id(0) % tiling.slabs
+        task, key_head = tile_and_key_head(task, tiles, tiling)
+        block += key_head * tiling.group_blocks
+    number, token = find_tile(source.queries, tiles - 1 - task, tiling.tokens)
+    return number, token.to(tl.int32), block
+
+
+@triton.jit
+def tile_and_key_head(number: tl.tensor, tiles: tl.tensor, tiling: Tiling) -> tl.tuple:
+    return number % tiles, (number // tiles).to(tl.int32)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from hybridattn.backends.triton.device import Device
 from hybridattn.backends.triton.launch import cdiv, tile_width
 
-Job = Literal["decode", "prefill", "query gradients", "key gradients"]
+Job = Literal["decode", "prefill", "query gradients", "key gradients", "selected gradients"]
 
 _SMALLEST = 16
 _ENOUGH_PROGRAMS = 256  # for one sequence to fill a GPU
@@ -53,7 +53,7 @@ class Tiling(NamedTuple):
     decodes: Any
     most_splits: Any  # of a decoded sequence's keys
     shortest_split: Any
-    on_hopper: Any  # whether the kernel is the warp-specialised one in `hopper`
+    on_hopper: Any  # whether the kernel is one of those in Gluon
     few_rows: Any  # whether a product has under 16 rows for each warp
     warps: Any
     stages: Any
@@ -69,13 +69,18 @@ def choose_tiling(shape: Shape, job: Job, device: Device) -> Tiling:
         slabs = max(slabs, cdiv(shape.key_dim, key_tile), cdiv(shape.rope_dim, rope_tile))
     query_width = key_tile + (rope_tile if shape.rope_dim else 0)
     in_slabs = shape.key_dim > key_tile or shape.rope_dim > rope_tile or shape.value_dim > value_tile
-    latent = key_tile == 512 and not (shape.own_values or in_slabs or shape.windowed)
-    on_hopper = latent and device.architecture == 90 and job in ("decode", "prefill")
+    latent = key_tile == 512 and not (shape.own_values or in_slabs)
+    on_hopper = latent and device.architecture == 90 and _has_latent_kernel(shape, job)
     if on_hopper:
-        rows, keys, warps, prefetched, rope_tile = 64, 64, 4, 0, 64
+        rows, keys, warps, prefetched, rope_tile = 64, 64, 8 if job == "query gradients" else 4, 0, 64
+    elif job == "selected gradients":
+        # With more heads in a tile there are fewer atomic sums. `key_tile` is the slab of any gradient.
+        most_rows = (64 if shape.itemsize == 2 else 16) * (2 if device.shared_memory > 128 * 1024 else 1)
+        rows, key_tile = min(tile_width(shape.group), most_rows), 256 // shape.itemsize
+        keys, warps, prefetched = 32 if shape.integer_sums else 64, 4, 1
     else:
         rows, keys, warps, prefetched = _fit(shape, job, device, query_width, value_tile, in_slabs)
-    if job.endswith("gradients") and shape.itemsize == 4:
+    if job in ("query gradients", "key gradients") and shape.itemsize == 4:
         # Large float32 scores must round alike in both kernels, so both multiply tiles of one shape.
         other: Job = "query gradients" if job == "key gradients" else "key gradients"
         other_rows, other_keys, _, _ = _fit(shape, other, device, query_width, value_tile, in_slabs)
@@ -85,7 +90,7 @@ def choose_tiling(shape: Shape, job: Job, device: Device) -> Tiling:
     tile_heads = rows if shape.selects else min(rows, shape.group)
     group_blocks = cdiv(shape.group, tile_heads)
     # Triton spreads its stages evenly over a chain of loads: unit, page, row.
-    chain = 1 if job == "key gradients" else 1 + shape.paged + shape.selects
+    chain = 1 if job in ("key gradients", "selected gradients") else 1 + shape.paged + shape.selects
     return Tiling(
         heads=shape.heads,
         key_heads=shape.key_heads,
@@ -110,6 +115,13 @@ def choose_tiling(shape: Shape, job: Job, device: Device) -> Tiling:
         warps=warps,
         stages=1 + prefetched * chain,
     )
+
+
+def _has_latent_kernel(shape: Shape, job: Job) -> bool:
+    """Whether one of Hopper's kernels for latents does this job."""
+    if job.endswith("gradients"):
+        return job == "query gradients" and shape.selects and not (shape.fp8 or shape.integer_sums)
+    return not shape.windowed
 
 
 def _channels(width: int, widest: int) -> int:
