@@ -40,6 +40,13 @@ def test_a_later_process_loads_kernels_without_numba_and_repairs_damaged_ones(tm
     assert start(tmp_path) == LOADED
 
 
+def test_only_the_kernel_that_is_called_is_compiled_and_logging_can_silence_that(tmp_path):
+    prelude = "import logging; logging.getLogger('hybridattn').setLevel(logging.ERROR)"
+    assert start(tmp_path, prelude) == (COMPILED[0], 0)
+    compiled = {path.name.split(".")[2] for path in tmp_path.rglob("*.o")}
+    assert compiled == {"cpu", "gate"}  # the bridge, and the op
+
+
 def test_a_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     assert start(tmp_path / "file" / "folder") == COMPILED

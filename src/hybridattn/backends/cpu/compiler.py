@@ -7,8 +7,8 @@ A hit here imports neither Numba nor the kernel's source.
 import ctypes
 import hashlib
 import json
+import logging
 import os
-import sys
 import threading
 import uuid
 from contextlib import suppress
@@ -102,4 +102,6 @@ def _store(path: Path, content: bytes) -> None:
 
 @cache
 def _announce() -> None:
-    print(f"hybridattn: compiling CPU kernels ({target.describe()}), once for this machine", file=sys.stderr)
+    logging.getLogger("hybridattn").warning(
+        "hybridattn: compiling CPU kernels (%s), once for this machine", target.describe()
+    )
