@@ -1,5 +1,7 @@
 """Which tokens each row pools. Every back end works from this one list, and so knows no layout."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -39,29 +41,32 @@ def list_members(call: Pooling) -> Tensor:
     (batch, groups, _), room = result_shape(call), _room(call)
     pages, page_size, _ = x.shape
     _, lengths, _, bounds = layout
+    if not (pages and room and count_sequences(call) and batch * groups):
+        return x.new_full((batch * groups, every * (1 + overlap)), -1, dtype=torch.int64)
+    placed = any(index is not None for index in (*layout, call.seq_starts, call.first_groups))
+    if not (placed or overlap) and groups * every == room:  # Whole groups follow each other.
+        return torch.arange(pages * room, device=x.device).view(-1, every)
     offsets = torch.arange(-every if overlap else 0, every, device=x.device)
-    if not (pages and room and count_sequences(call)):
-        return offsets.new_full((batch * groups, len(offsets)), -1)
-    group = torch.arange(groups, device=x.device)[None, :, None]
+    group = torch.arange(groups, device=x.device).view(1, groups, 1)
+    end: Any = room
     if bounds is None:
-        n, end = torch.arange(batch, device=x.device)[:, None, None], group.new_full((), room)
+        n = torch.arange(batch, device=x.device).view(batch, 1, 1)
     else:
         firsts = bounds.long() // every
         n = torch.searchsorted(firsts[1:-1], group, right=True)
         group, end = group - firsts[n], bounds.diff()[n]
     if lengths is not None:
-        end = lengths[n].minimum(end)
+        end = lengths[n].long().clamp(max=end)
     if call.first_groups is not None:
         group = group + call.first_groups[n].clamp(max=room)
     start = 0 if call.seq_starts is None else call.seq_starts[n]
     first = group * every + start
     token = first + offsets
     page, row = places_of(layout, page_size, n, token.clamp(0, room - 1))
-    # Nobody has checked the values of a GPU's index tensors.
-    inside = (page >= 0) & (page < pages) & (row >= 0) & (row < page_size)
-    return torch.where(
-        inside & (first + every <= end) & (token >= start), page * page_size + row, -1
-    ).flatten(0, 1)
+    counts = (first <= end - every) & (token >= start)
+    if not x.is_cpu:  # Nobody has checked the values of a GPU's index tensors.
+        counts = counts & (page >= 0) & (page < pages) & (row >= 0) & (row < page_size)
+    return torch.where(counts, page * page_size + row, -1).flatten(0, 1)
 
 
 def halves_of_members(tokens: Tokens, members: Tensor) -> Tensor:
