@@ -15,7 +15,7 @@ from hybridattn import Engine
 from hybridattn.engine import PromptTooLongError, RequestError, api
 from hybridattn.engine.lookup import Lookup
 from hybridattn.engine.options import read_options
-from hybridattn.engine.sampling import Sampler
+from hybridattn.engine.sampling import Sampler, best_tokens
 
 PROMPT, OTHER = random_prompts(11, 19)
 SAMPLED = {"do_sample": True, "max_new_tokens": 8, "top_p": 0.9}
@@ -202,3 +202,11 @@ def test_a_long_batch_shows_its_progress(monkeypatch, capsys):
 )
 def test_lookup_continues_the_longest_match(tokens, guess):
     assert Lookup(drafts=3, longest_match=2).guess(tokens, 10) == guess
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("shift", [0, -100])
+def test_the_best_tokens_are_the_first_largest_logits_of_either_sign(dtype, shift):
+    logits = (torch.randn(5, 3000, generator=torch.Generator().manual_seed(0)) + shift).to(dtype)
+    logits[1, 7], logits[2, :9], logits[3, 2900] = torch.inf, -torch.inf, logits[3].max()
+    assert best_tokens(logits) == logits.argmax(1).tolist()

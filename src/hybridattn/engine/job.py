@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -35,13 +36,16 @@ class Job:
         """Appends the token that follows from `logits[row]`, whose argmax is `best`."""
         request, sampler, tokens = self.request, self.sampler, self.tokens
         assert sampler is not None
-        token = best if sampler.is_plain and best is not None else sampler.choose(logits[row], tokens)
+        token = best if sampler.is_plain else None
+        reads_logits = token is None or self.logprobs is not None or self.keeps_logits or sampler.criteria
+        own: Any = logits[row].float() if reads_logits else None
+        token = sampler.choose(own, tokens) if token is None else token
         if self.logprobs is not None:
-            request.logprobs.append(logprobs_of(logits[row], token, self.logprobs))
+            request.logprobs.append(logprobs_of(own, token, self.logprobs))
         if self.keeps_logits:
-            request.logits.append(logits[row].clone())
+            request.logits.append(own.clone())
         tokens.append(token)
         request.tokens.append(token)
-        if token in sampler.ends or (sampler.criteria and sampler.meets_criteria(logits[row], tokens)):
+        if token in sampler.ends or (sampler.criteria and sampler.meets_criteria(own, tokens)):
             return "stop"
         return "length" if len(tokens) >= self.max_length else None

@@ -65,7 +65,7 @@ class Runner:
         return max(stated, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", 0)))
 
     def logits(self, batch: Batch, wanted: list[int]) -> Tensor:
-        """Runs a step. Returns float32 [len(wanted),V]: no other token goes through the head."""
+        """Runs a step. Returns [len(wanted),V]: no other token goes through the head."""
         places, tokens = self._places, batch.tokens.shape[1]
         keep = 0 if len(wanted) == tokens else torch.tensor(wanted, dtype=torch.long, device=self.device)
 
@@ -76,7 +76,7 @@ class Runner:
         logits, asked = self._forward(batch.tokens, batch.positions, keep, cache)
         if len(asked) != len(places):
             self._expect_all(asked)
-        return logits[0].float()
+        return logits[0]
 
     def _forward(
         self, tokens: Tensor, positions: Tensor, keep: Tensor | int, cache: ServedCache

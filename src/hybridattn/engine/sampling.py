@@ -27,8 +27,16 @@ _TINY = 1e-30
 
 
 def best_tokens(logits: Tensor) -> list[int]:
-    """The argmax of each row of float32 [N,V]. On a CPU, only NumPy's is vectorised."""
-    return (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
+    """The argmax of each row of [N,V]. On a CPU, only NumPy's is vectorised."""
+    if not logits.is_cpu:
+        return logits.argmax(1).tolist()
+    if logits.itemsize == 2:
+        # Positive floats are ordered like their bits, which saves a float32 copy of a batch's logits.
+        bits = logits.view(torch.int16).numpy()
+        best = bits.argmax(1)
+        if (bits[np.arange(len(best)), best] > 0).all():
+            return best.tolist()
+    return logits.float().numpy().argmax(1).tolist()
 
 
 def logprobs_of(logits: Tensor, token: int, count: int) -> Logprobs:
@@ -86,7 +94,7 @@ class Sampler:
         for process in self._first:
             scores = process(ids, scores)
         if not self._samples:
-            return best_tokens(scores.float())[0]
+            return best_tokens(scores)[0]
         survivors = None
         if self._on_survivors is not None:
             survivors, steps = _survivors(scores[0], self._on_survivors)
