@@ -37,5 +37,5 @@ def patch_module(module: nn.Module) -> None:
     """Patches `module` itself, and none of its children, if some kind takes it."""
     if patch_of(module) is None:
         for kind in (*LAYERS, *BLOCKS):
-            if kind.kind_of(module) and refusal(module, kind) is None:
-                return install(module, kind)
+            if kind.kind_of(module) and refusal(module, kind) is None and install(module, kind):
+                return

@@ -38,6 +38,8 @@ class Patch:
 
     # Whether the user hears of it when this kind runs as stock.
     tells: ClassVar[bool] = False
+    # False if, in making the patch, a probe has found that the module computes something else after all.
+    fits = True
 
     @staticmethod
     def kind_of(module: Any) -> str | None:
@@ -183,10 +185,13 @@ def patch_of(module: nn.Module) -> Any:
     return module.__dict__.get(_KEY)
 
 
-def install(module: nn.Module, kind: type[Patch]) -> None:
+def install(module: nn.Module, kind: type[Patch]) -> bool:
+    """Returns whether the patch fits the module, which is otherwise left as it is."""
     patch = kind(module)
-    patch.attach(vars(module))
-    patch._claim(vars(module))
+    if patch.fits:
+        patch.attach(vars(module))
+        patch._claim(vars(module))
+    return patch.fits
 
 
 def uninstall(module: nn.Module) -> None:

@@ -96,13 +96,13 @@ class DecoderLayer(Block):
 
     @staticmethod
     def unrecognised(module: Any) -> str | None:
-        known = probes.reads_only(module, _SETTINGS) and _find_wiring(module) is not None
+        known = probes.reads_only(module, _SETTINGS)
         return None if known else "it is an unknown variant of the decoder layer"
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.wiring: Any = _find_wiring(module)
-        self.replays = Replays()
+        self.fits, self.replays = self.wiring is not None, Replays()
 
     @staticmethod
     def is_reached_directly(module: Any) -> bool:

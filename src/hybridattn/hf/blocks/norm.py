@@ -35,12 +35,12 @@ class RmsNorm(Block):
 
     @staticmethod
     def unrecognised(module: Any) -> str | None:
-        known = probes.reads_only(module, _EPSILONS) and _find_offset(module) is not None
-        return None if known else "it is not a plain RMS norm"
+        return None if probes.reads_only(module, _EPSILONS) else "it is not a plain RMS norm"
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        (self.eps_name,), self.offset = _EPSILONS & vars(module).keys(), _find_offset(module) or 0.0
+        (self.eps_name,), offset = _EPSILONS & vars(module).keys(), _find_offset(module)
+        self.fits, self.offset = offset is not None, offset or 0.0
 
     def norm_for(self, module: Any, x: Tensor) -> Norm | None:
         """What the module would do to `x`, if a kernel can do it. `torch.compile` fuses norms itself."""
