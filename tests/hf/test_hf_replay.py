@@ -255,6 +255,20 @@ def test_beam_search_finds_the_stock_beams(name, replays):
     assert replays and torch.equal(found, expected)
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "deepseek_v3"])
+def test_a_prompt_of_one_token_is_replayed_into_an_empty_cache(name, replays):
+    stock, patched = pair_of(name)
+    for batch in 1, 1, 1, 1, 2, 1:
+        ids = torch.randint(2, VOCAB, (batch, 4))
+        replays.clear()
+        first = patched(ids[:, :1])
+        later = patched(ids[:, 1:], cache=first.cache)
+        assert_same(torch.cat([first.logits, later.logits], 1), stock(ids).logits)
+    replays.clear()
+    patched(ids[:, :1])
+    assert len(replays) == 2
+
+
 def test_every_layers_hidden_states_can_be_asked_for(replays):
     found = []
     for model in pair_of("qwen3_5"):
@@ -287,6 +301,18 @@ def test_threads_that_share_a_model_do_not_share_intermediate_results(replays):
     assert replays
     for n, logits in enumerate(expected):
         assert_same_bits(found[n], logits)
+
+
+def test_a_replay_of_large_jobs_has_the_same_bits_at_any_thread_count(replays, monkeypatch):
+    model, ids = pair_of("qwen3_5", hidden_size=256, head_dim=256, rope_parameters=None)[1], prompts(4, 140)
+    threads = torch.get_num_threads()
+    try:
+        logits = decode(model, ids, lambda step: torch.set_num_threads(1 + step % 3), first=132)[0]
+    finally:
+        torch.set_num_threads(threads)
+    assert replays
+    monkeypatch.setattr(replay, "_MOST_TOKENS", 0)
+    assert_same_bits(logits, decode(model, ids, first=132)[0])
 
 
 def test_a_thread_with_too_little_scratch_runs_each_kernel_once(replays):

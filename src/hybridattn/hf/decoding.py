@@ -9,11 +9,12 @@ from torch import Tensor
 from hybridattn.cache import KeyValueStore, LayerCache
 from hybridattn.cache.states import state_pools
 from hybridattn.hf.batch.step import Step
-from hybridattn.hf.growing import ChannelsLastLayer, GrowingLayer, GrowingWindowLayer
+from hybridattn.hf.growing import ChannelsLastLayer, GrowingLayer, GrowingWindowLayer, let_grow
 from hybridattn.hf.served import ServedCache
 from hybridattn.hf.source import is_stock_code
 from hybridattn.hf.states import decoding_pools
 
+_FEW_KEYS = 128
 _FIXED: dict[int, int] = {}
 _GROWING_ROWS = {0: 2, 1: 2}  # keys and values, [B,G,S,D]
 _GROWING_TABLE = {0: 1}  # a page table, [N,max_pages]
@@ -28,8 +29,8 @@ class Decoding(NamedTuple):
 
 
 def _magnitude(keys: int) -> int:
-    """A tape keeps its choice between one thread and all, so it is renewed when the keys have quadrupled."""
-    return keys.bit_length() // 2
+    """A tape keeps its choice between one thread and all, so it is renewed when many keys have quadrupled."""
+    return max(keys, _FEW_KEYS).bit_length() // 2
 
 
 def stored_states(cache: Any, index: int, hidden: Tensor, taps: int) -> Decoding | None:
@@ -38,6 +39,14 @@ def stored_states(cache: Any, index: int, hidden: Tensor, taps: int) -> Decoding
     if pools is None or type(stored) is not ChannelsLastLayer:
         return None
     return Decoding(None, pools[:3], pools[:2], _FIXED, stored.count_token)
+
+
+def prepare_first_token(cache: Any, index: int, no_rows: tuple[Tensor, Tensor]) -> None:
+    """Lets `stored_rows` serve an empty cache, given keys and values of the layer's shapes without rows."""
+    let_grow(cache, index)
+    stored: Any = cache.layers[index] if index < len(cache.layers) else None
+    if type(stored) in (GrowingLayer, GrowingWindowLayer) and not stored.is_initialized:
+        stored.make_room(*no_rows)
 
 
 def stored_rows(
@@ -56,8 +65,10 @@ def stored_rows(
     seen = step.visibility(keys.device, length, window)
     if seen is None or seen.order is not None:
         return None
-    kind = window, _magnitude(length), len(tables), *seen.layout
-    return Decoding(kind, (keys, values, *tables, *seen.layout.values()), (), _GROWING_ROWS, keep)
+    # A view of a single row does not show which of its axes will grow, so a first token has its own tape.
+    size, growing = (_magnitude(length), _GROWING_ROWS) if length > 1 else (0, _FIXED)
+    kind = window, size, len(tables), *seen.layout
+    return Decoding(kind, (keys, values, *tables, *seen.layout.values()), (), growing, keep)
 
 
 def _decoding_layer(cache: ServedCache, module: Any) -> LayerCache | None:

@@ -37,16 +37,21 @@ class _Buffer:
         capacity, kept = length + max(length // 4, _FEWEST_SPARE_ROWS), rows.shape[-2]
         self.rows = rows.new_empty(*rows.shape[:-2], capacity, rows.shape[-1])
         prefer_huge_pages((self.rows,))
-        self.rows[..., :kept, :] = rows
-        self.rows[..., kept:, :] = 0
+        if kept:
+            self.rows.narrow(-2, 0, kept).copy_(rows)
+        self.rows.narrow(-2, kept, capacity - kept).zero_()
         self.capacity, self.end = capacity, kept
         self.views: list[tuple[weakref.ref[Tensor], int]] = []  # each with its end
 
     def start_of(self, rows: Tensor, length: int) -> int | None:
         """Where `rows` begin in the buffer, if they lie in it and may be extended to `length`."""
         own = self.rows
-        start, rest = divmod(rows.data_ptr() - own.data_ptr(), own.shape[-1] * own.itemsize or 1)
-        if rest or not 0 <= start <= self.capacity - length or rows.stride() != own.stride():
+        if not self.end and not rows.shape[-2]:  # Empty tensors have no address.
+            start, alike = 0, rows.shape[-1] == own.shape[-1] and rows.dtype is own.dtype
+        else:
+            start, rest = divmod(rows.data_ptr() - own.data_ptr(), own.shape[-1] * own.itemsize or 1)
+            alike = not rest and rows.stride() == own.stride()
+        if not (alike and 0 <= start <= self.capacity - length):
             return None
         if rows.shape[:-2] != own.shape[:-2] or (
             own.is_inference() and not torch.is_inference_mode_enabled()
@@ -174,14 +179,21 @@ class GrowingLayer(_InPlace, DynamicLayer):
     def _keep(self, keys: Tensor, values: Tensor, new: int) -> None:
         self._keys, self._values = keys, values
 
+    def make_room(self, keys: Tensor, values: Tensor) -> None:
+        """Gives a layer that has never been written its buffers. The arguments have no rows."""
+        self.lazy_initialization(keys, values)
+        self._keys, self._values = keys, values
+        self._buffers.update(keys=_Buffer(keys, 1), values=_Buffer(values, 1))
+
     def next_rows(self) -> tuple[Tensor, Tensor, Callable[[], None]] | None:
         """What `update` would return for one token, if the buffers have room. The last rows are unwritten.
 
         Nothing changes until the third result is called, which does all else that `update` would.
         """
         key_buffer, value_buffer = self._buffers.get("keys"), self._buffers.get("values")
-        if key_buffer is None or value_buffer is None or not (cached := self._keys.shape[-2]):
+        if key_buffer is None or value_buffer is None:
             return None
+        cached = self._keys.shape[-2]
         key_start = key_buffer.start_of(self._keys, cached + 1)
         value_start = value_buffer.start_of(self._values, cached + 1)
         if key_start is None or value_start is None or self._values.shape[-2] != cached:

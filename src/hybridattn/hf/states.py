@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 
 from hybridattn.cache import Spec
 from hybridattn.cache.states import CachedRows
@@ -80,7 +81,14 @@ class _CachedDeltaState(CarriedState):
         self.cache.layers[self.index].cumulative_length_linear.add_(tokens - kept)
 
     def keep_states(self, states: list[Tensor]) -> None:
-        self.cache.update_recurrent_state(states if self.stepped else states[-1], self.index)
+        stored, state = self.cache.layers[self.index], states[-1]
+        plain = type(self.cache) is DynamicCache and type(stored) is LinearAttentionLayer
+        is_first = plain and not stored.is_recurrent_states_initialized[0]
+        if is_first and state.is_cpu and not stored.record_past and may_write_in_place():
+            # The cache would fill a tensor of its own with zeros, and copy this one over it.
+            stored.recurrent_states[0], stored.is_recurrent_states_initialized[0] = state, True
+        else:
+            self.cache.update_recurrent_state(states if self.stepped else state, self.index)
 
 
 def row_state(seen: Visibility, module: Any, rows: tuple[Tensor, ...], spec: Callable[[], Spec]) -> RowState:

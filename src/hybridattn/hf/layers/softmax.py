@@ -20,7 +20,7 @@ from hybridattn.hf.batch.masks import Visibility
 from hybridattn.hf.batch.packing import is_continuous_batch
 from hybridattn.hf.batch.step import Step, step_of
 from hybridattn.hf.blocks.rotary import with_fused_rotation
-from hybridattn.hf.decoding import Decoding, served_rows, stored_rows
+from hybridattn.hf.decoding import Decoding, prepare_first_token, served_rows, stored_rows
 from hybridattn.hf.growing import let_grow
 from hybridattn.hf.patches import Patch, patch_of
 from hybridattn.hf.served import ServedCache
@@ -80,6 +80,8 @@ class SoftmaxLayer(Patch):
         # Reading `layer_idx` in a call would make `torch.compile` compile each layer on its own.
         types = getattr(module.config, "layer_types", None) or ()
         self.layer_type = types[module.layer_idx] if module.layer_idx in range(len(types)) else None
+        # Empty keys and values, shaped like those of the last one-token prompt.
+        self.no_rows: tuple[Tensor, Tensor] | None = None
 
     def attend(
         self,
@@ -131,6 +133,8 @@ class SoftmaxLayer(Patch):
             return served_rows(cache, module, step.window_of(self.layer_type), tables)
         if step.tokens != 1 or not _is_stand_in(step, keywords.get("attention_mask")):
             return None
+        if step.keys == 1 and self.no_rows is not None and self.no_rows[0].shape[0] == step.batch:
+            prepare_first_token(cache, module.layer_idx, self.no_rows)
         return stored_rows(cache, module.layer_idx, step, step.window_of(self.layer_type), tables)
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,6 +178,8 @@ def _attention(
     if seen is None:
         return _attend_as_stock(module, patch, step, query, keys, values, mask, keywords)
 
+    if not torch.compiler.is_compiling() and step.keys == 1 and keys.is_cpu and not torch.is_grad_enabled():
+        patch.no_rows = _without_rows(keys), _without_rows(values)
     tensors = [query.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)]
     dtype = attention_dtype(query)
     tensors = [x if x.dtype is dtype else x.to(dtype) for x in tensors]
@@ -181,6 +187,11 @@ def _attention(
         tensors = [x.flatten(0, 1)[None] for x in tensors]
     out = patch.attend(module, tensors[0], tensors[1], tensors[2], seen, keywords)
     return out.reshape(batch, tokens, *out.shape[2:]) if seen.packed else out, None
+
+
+def _without_rows(rows: Tensor) -> Tensor:
+    batch, heads, _, width = rows.shape
+    return rows.new_empty(batch, heads, 0, width)
 
 
 def attention_dtype(x: Tensor) -> torch.dtype:
