@@ -10,7 +10,8 @@ from torch import Tensor
 
 from hybridattn.cli.check_cases import Case
 from hybridattn.ops.activation.api import gated_silu
-from hybridattn.ops.feed_forward.api import Matrices, Residual, mix_experts, mlp
+from hybridattn.ops.cross_entropy.api import cross_entropy
+from hybridattn.ops.feed_forward.api import Matrices, Residual, mix_experts, mlp, train_experts
 from hybridattn.ops.linear.api import joined_linear, linear, linear_per_head
 from hybridattn.ops.low_rank.api import add_low_rank
 from hybridattn.ops.rms_norm.api import Norm, rms_norm
@@ -63,6 +64,14 @@ def _feed_forward_cases(dtype: torch.dtype) -> list[Case]:
         shares, chosen = exact.route(logits[:tokens], rule)
         return Routing(shares.to(dtype), chosen)
 
+    shares, chosen = routing(_TOKENS)
+    trained = {"x": x, "gate_up": torch.cat(experts[:2], 1), "down": experts.down, "shares": shares}
+    training = (
+        lambda x, gate_up, down, shares: train_experts(x, gate_up, down, Routing(shares, chosen)),
+        lambda x, gate_up, down, shares: exact.mix_experts(
+            x, Matrices._make((*gate_up.chunk(2, 1), down)), Routing(shares, chosen)
+        ),
+    )
     return [
         *(case("mlp", mlp, name, x=x[:n], matrices=dense) for name, n in _VARIANTS.items()),
         case("mlp", mlp, "with its norm and residual", x=x, matrices=dense, residual=residual),
@@ -70,6 +79,7 @@ def _feed_forward_cases(dtype: torch.dtype) -> list[Case]:
             case("mix_experts", mix_experts, name, x=x[:n], matrices=experts, routing=routing(n))
             for name, n in _VARIANTS.items()
         ),
+        Case("train_experts", trained, functions=training),
         case("route", route, logits=logits, rule=rule),
     ]
 
@@ -83,7 +93,13 @@ def _small_cases(dtype: torch.dtype) -> list[Case]:
     cos, sin = normal(2, 1, _TOKENS, 64, dtype=dtype)
     tables: dict[str, Any] = {"cos": cos, "sin": sin, "interleaved": False}  # They have no gradient.
     rotations = partial(rotate, **tables), partial(exact.rotate, **tables)
+    labels = torch.randint(_WIDTH, [_TOKENS])
+    losses = (
+        partial(cross_entropy, labels=labels, ignored=-100),
+        lambda logits: F.cross_entropy(logits, labels, reduction="none"),
+    )
     return [
+        Case("cross_entropy", {"logits": x[0]}, functions=losses),
         Case("add_low_rank", adapted, functions=(add_low_rank, exact.add_low_rank)),
         Case("gated_silu", {"gate": x, "up": other}, functions=(gated_silu, exact.gated_silu)),
         Case("rms_norm", normed, functions=(rms_norm, exact.rms_norm)),
