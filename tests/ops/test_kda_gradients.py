@@ -46,6 +46,11 @@ def test_any_width(kernels, key_dim, value_dim):
     kernels.check_gradients("kda", inputs)
 
 
+@pytest.mark.parametrize("through", [[0], [1], [0, 1]], ids=str)
+def test_short_sequences_without_an_initial_state(kernels, through):
+    kernels.check_gradients("kda", kda_inputs([2, 0, 16, 33, 1], heads=1), through=through)
+
+
 def test_a_summary_of_any_width(kernels):
     inputs = kda_inputs([1, 35], heads=1, key_dim=9, value_dim=5, per_head=True)
     kernels.check_gradients("kda_summary", without(inputs, "q"))
@@ -85,9 +90,10 @@ def test_normalising_zero_and_tiny_vectors(kernels):
 
 
 @pytest.mark.parametrize(("threads", "lengths"), [(2, [9000]), (5, [333]), (4, [700, 0, 20])], ids=str)
-def test_threads_share_one_head(cpu_kernels, threads, lengths):
-    inputs = kda_inputs(lengths, heads=1, key_dim=20, value_dim=12, gate=0.01, state=True)
-    case = (inputs, [torch.randn_like(inputs[name]) for name in ("v", "initial_state")])
+@pytest.mark.parametrize("state", [False, True])
+def test_threads_share_one_head(cpu_kernels, threads, lengths, state):
+    inputs = kda_inputs(lengths, heads=1, key_dim=20, value_dim=12, gate=0.01, state=state)
+    case = (inputs, [torch.randn_like(inputs[name]) for name in ("v", "initial_state")[: 1 + state]])
     found, before = [], torch.get_num_threads()
     try:
         for count in (1, threads):

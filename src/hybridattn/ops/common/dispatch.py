@@ -117,6 +117,7 @@ class Operator(Generic[Call, Results]):
             call's leaves by name. `results` is None unless `keeps_results`.
         has_byproducts: whether the results after the first are made only for `gradient`, which gets them and
             not the first. They have no gradients.
+        makes_zeros: whether a result that was not used has zeros for its gradient, and not None.
         forgets: leaves that `gradient` does not read. They are not kept, and reach it as None.
         twice_differentiable: whether the reference stands in for `gradient` under `create_graph`.
         writes: the leaf that is written in place.
@@ -134,6 +135,7 @@ class Operator(Generic[Call, Results]):
         gradient: Callable[[Backend, Call, Any, Results], Mapping[str, Tensor | None]] | None = None,
         keeps_results: bool = False,
         has_byproducts: bool = False,
+        makes_zeros: bool = True,
         forgets: Collection[str] = (),
         twice_differentiable: bool = False,
         writes: str | None = None,
@@ -142,7 +144,7 @@ class Operator(Generic[Call, Results]):
         self._call_type, self._results_type = call, cast(Any, results)
         self._module, self._allocate, self._check_values = module, allocate, check_values
         self._gradient, self._keeps_results = gradient, keeps_results or has_byproducts
-        self._has_byproducts = has_byproducts
+        self._has_byproducts, self._makes_zeros = has_byproducts, makes_zeros and not has_byproducts
         self._twice_differentiable = twice_differentiable
         self._launchers: dict[str, Callable[[Call, Results], None]] = {}
         self._fields, self._leaves = records.fields_of(call), list(records.leaves_of(call))
@@ -268,6 +270,7 @@ class Operator(Generic[Call, Results]):
         if self._has_byproducts:
             values[len(inputs)] = None
             ctx.mark_non_differentiable(*output[1:])
+        if not self._makes_zeros:
             ctx.set_materialize_grads(False)
         for position in self._forgotten:
             values[position] = None
@@ -288,7 +291,7 @@ class Operator(Generic[Call, Results]):
         results = self._as_results(values[count + 1 :]) if self._keeps_results else None
         gradients: list[Tensor | None] = [None] * (count + 1)
         needed = ctx.needs_input_grad[-len(gradients) :]
-        if result_gradients[0] is None:
+        if result_gradients[0] is None and result_gradients[-1] is None:
             return tuple(gradients)
         if self._twice_differentiable and torch.is_grad_enabled():
             return self._differentiate_reference([*args, backend], needed, result_gradients)

@@ -46,7 +46,8 @@ class UpdateResults(NamedTuple):
 class BackwardCall(NamedTuple):
     forward: Call  # always with `g` and `beta`
     grad_out: Tensor
-    grad_final_state: Tensor
+    grad_final_state: Tensor  # For the CPU's kernel it may be empty, which stands for zeros.
+    finds_state: bool  # Without it, `grad_initial_state` is empty. Only the CPU's kernel can leave it out.
 
 
 class Gradients(NamedTuple):

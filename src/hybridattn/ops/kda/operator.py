@@ -25,12 +25,16 @@ def _with_g_and_beta(backend: Backend, tokens: Tokens) -> Tokens:
     return tokens
 
 
+def _state_shape(tokens: Tokens) -> tuple[int, ...]:
+    batch, _, heads, value_dim = tokens.v.shape
+    sequences = batch if tokens.cu_seqlens is None else tokens.cu_seqlens.shape[0] - 1
+    return sequences, heads, tokens.k.shape[3], value_dim
+
+
 def _allocate(call: Call) -> Results:
     tokens, v = call.tokens, call.tokens.v
-    batch, _, heads, value_dim = v.shape
-    sequences = batch if tokens.cu_seqlens is None else tokens.cu_seqlens.shape[0] - 1
     out = v.new_empty(0) if tokens.q is None else dense_like(v)
-    return Results(out, v.new_empty(sequences, heads, tokens.k.shape[3], value_dim, dtype=torch.float32))
+    return Results(out, v.new_empty(_state_shape(tokens), dtype=torch.float32))
 
 
 def _allocate_gradients(call: BackwardCall) -> Gradients:
@@ -42,14 +46,22 @@ def _allocate_gradients(call: BackwardCall) -> Gradients:
     return Gradients(
         k.new_empty(0 if tokens.q is None else shape, dtype=dtype),
         k.new_empty(shape, dtype=dtype),
-        *map(dense_like, (v, tokens.g, tokens.beta, call.grad_final_state)),
+        *map(dense_like, (v, tokens.g, tokens.beta)),
+        v.new_empty(_state_shape(tokens) if call.finds_state else 0, dtype=torch.float32),
     )
 
 
 def _gradient(backend: Backend, call: Call, _: None, grads: Results) -> dict[str, Tensor]:
     tokens = call.tokens
     computed = Call(_with_g_and_beta(backend, tokens), call.initial_state)
-    found = _BACKWARD(backend, BackwardCall(computed, grads.out, grads.final_state))
+    # With many short sequences, the states' gradients would be larger than all the others.
+    (grad_out, grad_state), on_gpu = grads, backend == "triton"
+    if grad_out is None:
+        grad_out = tokens.v.new_zeros(0 if tokens.q is None else tokens.v.shape)
+    if grad_state is None:
+        grad_state = tokens.v.new_zeros(_state_shape(tokens) if on_gpu else 0, dtype=torch.float32)
+    finds_state = on_gpu or call.initial_state is not None
+    found = _BACKWARD(backend, BackwardCall(computed, grad_out, grad_state, finds_state))
     heads = tokens.k.shape[2]
 
     def sum_groups(grad: Tensor) -> Tensor:
@@ -82,6 +94,7 @@ KDA = Operator(
     allocate=_allocate,
     check_values=lambda call: checks.check_packing(call.tokens.v, call.tokens.cu_seqlens),
     gradient=_gradient,
+    makes_zeros=False,
 )
 _BACKWARD = Operator("kda_backward", BackwardCall, Gradients, module="kda.{}", allocate=_allocate_gradients)
 UPDATE = Operator(

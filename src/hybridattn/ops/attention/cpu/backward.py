@@ -36,7 +36,6 @@ from hybridattn.backends.cpu.vectors import (
     load,
     splat,
     store,
-    whole_vectors,
 )
 from hybridattn.ops.attention.cpu.gradient_block import differentiate_block, multiply_strip, stage_block
 from hybridattn.ops.attention.cpu.gradient_work import (
@@ -56,7 +55,7 @@ from hybridattn.ops.rows.cpu.job import group_size, key_head_count
 from hybridattn.ops.rows.cpu.keys import queue_keys
 from hybridattn.ops.rows.cpu.schedule import Plan, list_tiles
 from hybridattn.ops.rows.cpu.sinks import share_of_keys
-from hybridattn.ops.rows.cpu.staging import pack_queries, pack_rows, panel_of
+from hybridattn.ops.rows.cpu.staging import choose_format, pack_queries, pack_rows, packed_halves
 from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of, select_sequence
 from hybridattn.ops.rows.cpu.walk import enter_tile, next_block, next_cohort, start_whole_walk
 
@@ -93,10 +92,12 @@ def _keys_share_a_mean(job: Job, work: Work) -> bool:
 def _read_cohort(job: Job, work: Work) -> bool:
     """Returns whether any row needs remeasuring."""
     cohort, coarse = work.cohort, False
+    choose_format(job, work.operands, work.sequence, cohort.rows)
+    work.operands.narrow, work.value_operands.quads = False, work.operands.quads  # dq needs float32 keys.
     pack_queries(job, work.operands, work.sequence, cohort)
     for row in range(0, cohort.rows, LANES):
-        panel = panel_of(work.packed_grad_out, whole_vectors(job.value_dim), cohort.rows, row)
-        pack_rows(work.operands, panel, job.grad_out, work.sequence, cohort, row)
+        packed = packed_halves(work.value_operands, cohort, row)[0]
+        pack_rows(work.value_operands, packed, job.grad_out, work.sequence, cohort, row)
     for row in range(cohort.rows):
         b, token, head = place_of(work.sequence, cohort, row)
         read_row(work.queries[row], row_of(job.q, b, token, head), job.q.width)
@@ -175,8 +176,6 @@ def _find_softmax(job: Job, worker: Worker, work: Work, coarse: bool) -> float:
             delta = dot(work.grad_out[row], out, job.value_dim)
             work.maxima[row], work.offsets[row] = 0.0, 0.0 if lse == -math.inf else -lse * LOG2_E
         work.deltas[row], largest = delta - float_at(job.grad_lse, b, token, head), max(largest, abs(delta))
-    for lane in range(cohort.rows, whole_vectors(cohort.rows)):  # These get no weight.
-        work.maxima[lane], work.offsets[lane], work.deltas[lane] = 0.0, -math.inf, 0.0
     return largest
 
 

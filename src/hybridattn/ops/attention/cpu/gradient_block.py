@@ -19,7 +19,7 @@ from hybridattn.backends.cpu.matmul import (
     paired_matmul,
 )
 from hybridattn.backends.cpu.prefetch import queue_row, start_prefetch
-from hybridattn.backends.cpu.target import BF16_DOT, LANES, PANEL
+from hybridattn.backends.cpu.target import BF16_DOT, LANES
 from hybridattn.backends.cpu.team import Worker
 from hybridattn.backends.cpu.tensors import BFLOAT16, Row, read_row
 from hybridattn.backends.cpu.vectors import (
@@ -29,22 +29,23 @@ from hybridattn.backends.cpu.vectors import (
     floats_at,
     fma,
     if_less,
+    keep_first,
     load,
     splat,
     store,
-    whole_vectors,
 )
 from hybridattn.ops.attention.cpu.gradient_work import Job, Work, gradient_rows, pair_of
 from hybridattn.ops.attention.cpu.online import base_2_rate, mask_unseen
 from hybridattn.ops.rows.cpu.keys import KeyBlock, page_and_row, queue_keys, seen_by_rows
-from hybridattn.ops.rows.cpu.scores import multiply_rows, score_keys
-from hybridattn.ops.rows.cpu.staging import panel_of, stage_keys, stage_values
+from hybridattn.ops.rows.cpu.scores import score_keys
+from hybridattn.ops.rows.cpu.staging import stage_keys, stage_values
 from hybridattn.ops.rows.cpu.visibility import STRIP
 
 # Weights below 2 to this power count as 0. Their products would be denormal, which some CPUs are slow on.
 _FAINTEST = -80.0
 # A narrow register tile of fewer keys is bound by latency, and takes as long as one of this many.
 _KEYS_AT_ONCE = 4
+_FEW_KEYS = 12  # With few rows, moving the keys' gradients is most of the work. So many stay in the L1 cache.
 
 
 @inline
@@ -63,6 +64,7 @@ def stage_block(job: Job, work: Work, block: KeyBlock) -> None:
     operands = work.operands
     stage_keys(job, operands, work.cohort, block)
     stage_values(job, operands, work.cohort, block)
+    work.value_operands.mains = operands.values
     _pad_table(operands.mains, block.count)
     _pad_table(operands.values, block.count)
     if job.q_rope.width:
@@ -75,12 +77,9 @@ def multiply_strip(job: Job, worker: Worker, work: Work, block: KeyBlock, first_
     cohort, operands = work.cohort, work.operands
     keys, masked = seen_by_rows(cohort, block, first_row, rows)
     padded = _in_whole_tiles(keys) if rows <= PAIR else keys
-    depth = (job.value_dim + 1) // 2 if operands.paired else job.value_dim
     score_keys(worker, operands, cohort, corner(work.weights, 0, first_row), padded, first_row, rows)
-    for row in range(first_row, first_row + rows, PANEL):
-        panel = panel_of(work.packed_grad_out, whole_vectors(job.value_dim), cohort.rows, row)
-        out, shape = corner(work.grad_scores, 0, row), (padded, min(PANEL, first_row + rows - row), depth)
-        multiply_rows(worker, operands, out, operands.values, panel, shape, STORE)
+    grads = corner(work.grad_scores, 0, first_row)
+    score_keys(worker, work.value_operands, cohort, grads, padded, first_row, rows)
     for row in range(first_row, first_row + rows, LANES):
         mask_unseen(corner(work.weights, 0, row), cohort, block, keys, row, job.scale, masked)
     return keys
@@ -109,7 +108,9 @@ def _pair_strip(pairs: Matrix, source: Matrix, keys: int, first_row: int, end_ro
         out, first = corner(pairs, 0, row // 2), corner(source, 0, row)
         if row + LANES < end_row:
             for at in range(keys):
-                store(out[at], round_to_pairs(load(first[at]), load(first[at] + LANES)))
+                # Lanes past the last row hold anything, which must not meet their partners' zeros.
+                second = keep_first(load(first[at] + LANES), end_row - row - LANES)
+                store(out[at], round_to_pairs(load(first[at]), second))
         else:
             for at in range(keys):
                 store(out[at], round_to_pairs(load(first[at]), splat(0.0)))
@@ -140,15 +141,15 @@ def _widen_keys(job: Job, work: Work) -> None:
 
 
 @step
-def _sum_over_rows(job: Job, worker: Worker, work: Work, first_row: int) -> None:
-    """Takes dk and dv from the cohort's rows from `first_row` on."""
-    keys, first, end, mode = work.own.count, first_row, work.cohort.rows, STORE if job.v.present else ADD
+def _sum_over_rows(job: Job, worker: Worker, work: Work, first_row: int, first_key: int, keys: int) -> None:
+    """Takes those keys' dk and dv from the cohort's rows from `first_row` on."""
+    first, end, mode = first_row, work.cohort.rows, STORE if job.v.present else ADD
     grads, queries, weights, grad_out = work.grad_scores, work.queries, work.weights, work.grad_out
     if work.sums_in_pairs:
         first, end, grads, queries = pair_of(first), pair_of(end), work.grad_score_pairs, work.query_pairs
         weights, grad_out = work.weight_pairs, work.grad_out_pairs
-    grads, queries = corner(grads, 0, first), corner(queries, first)
-    weights, grad_out = corner(weights, 0, first), corner(grad_out, first)
+    grads, queries = corner(grads, first_key, first), corner(queries, first)
+    weights, grad_out = corner(weights, first_key, first), corner(grad_out, first)
     key_shape, value_shape = (keys, work.width, end - first), (keys, job.value_dim, end - first)
     if work.sums_in_pairs:
         paired_matmul(worker, work.grad_keys, grads, queries, key_shape, STORE, work.deltas)
@@ -203,9 +204,12 @@ def differentiate_block(job: Job, worker: Worker, work: Work) -> None:
                 _pair_strip(work.weight_pairs, work.weights, block.count, first_row, first_row + rows)
                 _pair_strip(work.grad_score_pairs, work.grad_scores, block.count, first_row, first_row + rows)
     if job.grad_k.present and first_seeing < work.cohort.rows:
-        _sum_over_rows(job, worker, work, first_seeing)
-        for at in range(block.count):
-            main, rope, value = _rows_of_key(job, work, at)
-            _add_to(main, work.grad_keys[at], job.grad_k.width)
-            _add_to(rope, work.grad_keys[at] + work.rope_column, job.grad_k_rope.width)
-            _add_to(value, work.grad_values[at], job.grad_v.width)
+        run = _FEW_KEYS if work.cohort.rows <= PAIR else block.count
+        for first_key in range(0, block.count, run):
+            keys = min(run, block.count - first_key)
+            _sum_over_rows(job, worker, work, first_seeing, first_key, keys)
+            for at in range(keys):
+                main, rope, value = _rows_of_key(job, work, first_key + at)
+                _add_to(main, work.grad_keys[at], job.grad_k.width)
+                _add_to(rope, work.grad_keys[at] + work.rope_column, job.grad_k_rope.width)
+                _add_to(value, work.grad_values[at], job.grad_v.width)

@@ -9,6 +9,7 @@ from hybridattn.ops.attention.cpu.job import AttentionJob, over_recent
 from hybridattn.ops.rows.cpu.job import key_head_count
 from hybridattn.ops.rows.cpu.keys import KeyBlock, new_key_block, page_and_row
 from hybridattn.ops.rows.cpu.schedule import Plan
+from hybridattn.ops.rows.cpu.staging import Operands, packed_depth
 from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK
 from hybridattn.ops.rows.cpu.walk import Walk, next_block, set_up_walk, start_whole_walk
 
@@ -39,6 +40,7 @@ class Job(AttentionJob):
 @record
 class Work(Walk):
     recent: Job  # from `over_recent`
+    value_operands: Operands  # They multiply values with `grad_out` as `operands` do keys with queries.
     stripe: int
     shard: int
     next_item: int  # that this worker expects to take
@@ -54,7 +56,6 @@ class Work(Walk):
     queries: Matrix
     grad_queries: Matrix
     grad_out: Matrix
-    packed_grad_out: Floats
     maxima: Floats  # A weight is exp2((score - maximum) * rate + offset).
     offsets: Floats
     deltas: Floats
@@ -73,6 +74,21 @@ class Work(Walk):
 
 
 @step
+def _new_value_operands(job: Job, worker: Worker, keyed: Operands, rows: int) -> Operands:
+    operands = Operands(new_record(worker))
+    operands.paired, operands.narrow, operands.streamed = keyed.paired, False, False
+    operands.main_depth = (job.value_dim + 1) // 2 if keyed.paired else job.value_dim
+    operands.rope_depth = operands.remainder_terms = 0
+    lanes, depth = whole_vectors(rows), packed_depth(operands)
+    operands.queries, operands.quad_queries = (
+        new_floats(worker, lanes * depth),
+        new_matrix(worker, depth // 4, 4 * lanes),
+    )
+    operands.quad_scores, operands.square, operands.spare = keyed.quad_scores, keyed.square, keyed.spare
+    return operands
+
+
+@step
 def new_work(job: Job, worker: Worker, plan: Plan) -> Work:
     work, rows = Work(new_record(worker)), plan.most_rows
     set_up_walk(job, worker, work, plan, rows, job.k.dtype != UINT8)
@@ -81,7 +97,7 @@ def new_work(job: Job, worker: Worker, plan: Plan) -> Work:
     work.width = width = work.rope_column + job.q_rope.width
     work.queries, work.grad_queries = new_matrix(worker, rows, width), new_matrix(worker, rows, width)
     work.grad_out = new_matrix(worker, rows, job.value_dim)
-    work.packed_grad_out = new_floats(worker, whole_vectors(rows) * whole_vectors(job.value_dim))
+    work.value_operands = _new_value_operands(job, worker, work.operands, rows)
     work.maxima, work.offsets = new_floats(worker, rows), new_floats(worker, rows)
     work.deltas = new_floats(worker, rows)
     work.weights, work.grad_scores = new_matrix(worker, KEY_BLOCK, rows), new_matrix(worker, KEY_BLOCK, rows)

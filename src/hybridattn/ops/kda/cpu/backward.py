@@ -35,6 +35,7 @@ from hybridattn.backends.cpu.vectors import (
     floats_at,
     load,
     matrix,
+    row_stride,
     scale_row,
     stream,
     whole_vectors,
@@ -66,6 +67,7 @@ from hybridattn.ops.kda.cpu.chunk_gradient import (
 
 _LONGEST_WINDOW = 256  # chunks
 _CHECKPOINT_BYTES = 1 << 28  # for the windows of all workers
+_CACHED_BYTES = 2 << 20  # A window's checkpoints that are any larger go past the caches.
 _SHORTEST_SEGMENT = 4  # chunks
 _SWEEP_COST, _WINDOW_COST = 2, 7  # of a chunk, by their multiply-adds and the traffic of checkpoints
 
@@ -77,6 +79,7 @@ class Work(Record):
     checkpoints: Floats
     segments: int
     window: int  # chunks
+    end_token: int  # of the sequence in hand. Nothing reads the state there.
     most_windows: int  # of a sequence
     # A [K,V] matrix for each window. With several segments these are shared, and hold every head's.
     starts: Matrix  # of the state
@@ -119,36 +122,44 @@ def _open_checkpoint(chunk: Chunk, checkpoints: Floats, index: int) -> Matrix:
     return state
 
 
+@inline
+def _keep_row(out: Floats, row: Floats, count: int, streamed: bool) -> None:
+    if streamed:
+        for j in range(0, count, LANES):
+            stream(out + j, load(row + j))
+    else:
+        scale_row(out, row, 1.0, count)
+
+
 @step
 def _replay(
-    job: Job,
-    worker: Worker,
-    chunk: Chunk,
-    state: Matrix,
-    checkpoints: Floats,
-    tokens: tuple[int, int],
-    keeps: bool,
+    job: Job, worker: Worker, work: Work, state: Matrix, tokens: tuple[int, int], keeps: bool
 ) -> None:
     """Advances `state` over a range of tokens, and if it `keeps` them, leaves a checkpoint for each chunk."""
-    first, end = tokens
+    (first, end), chunk = tokens, work.chunk
+    size, written = 4 * _checkpoint_floats(chunk, chunk.key_dim), 4 * _checkpoint_floats(chunk, 0)
+    streamed = ceil_div(end - first, CHUNK) * size > _CACHED_BYTES
     for token in range(first, end, CHUNK):
-        kept = _open_checkpoint(chunk, checkpoints, (token - first) // CHUNK if keeps else 0)
+        kept = _open_checkpoint(chunk, work.checkpoints, (token - first) // CHUNK if keeps else 0)
+        blank = token == work.grad.blank_start
         queue_tokens(job, worker, chunk, token + CHUNK, min(token + 2 * CHUNK, end))
-        if keeps:
-            size, written = 4 * _checkpoint_floats(chunk, chunk.key_dim), 4 * _checkpoint_floats(chunk, 0)
+        if keeps and streamed:
             touch_pages(address_of(kept[0]) + size, size)
             queue_bytes(worker, address_of(kept[chunk.key_dim]) + size, written)
         start_prefetch(worker, 2 * CHUNK * chunk.key_dim * chunk.columns)
         prepare_chunk(job, chunk, token, min(CHUNK, end - token))
-        read_through(worker, chunk, state, chunk.tokens)
+        if blank:
+            fill(chunk.reads[0], 0.0, chunk.tokens * row_stride(chunk.reads))
+        else:
+            read_through(worker, chunk, state, chunk.tokens)
         solve_updates(job, worker, chunk, token)
         # A few rows at a time, so that their stores drain to memory behind the arithmetic.
         for row in range(0, chunk.key_dim, 6):
             rows = min(6, chunk.key_dim - row)
-            for c in range(row, row + rows if keeps else 0):
-                for j in range(0, chunk.columns, LANES):
-                    stream(kept[c] + j, load(state[c] + j))
-            advance_state(worker, chunk, state, row, rows)
+            for c in range(row, row + rows if keeps and not blank else 0):
+                _keep_row(kept[c], state[c], chunk.columns, streamed)
+            if token + CHUNK < work.end_token:
+                advance_state(worker, chunk, state, row, rows)
 
 
 @step
@@ -180,7 +191,8 @@ def _reverse(
             touch_pages(address_of(state[0]) - size, size)
             queue_bytes(worker, address_of(state[0]) - size, size)
         start_prefetch(worker, chunk.key_dim * chunk.columns * 2 * tokens)
-        retreat_state(worker, chunk, grad)
+        if token != grad.blank_start:
+            retreat_state(worker, chunk, grad)
 
 
 @step
@@ -226,6 +238,8 @@ def _enter_head(job: Job, work: Work, index: int) -> Head:
     span = span_of(job.v, job.cu_seqlens, n)
     select_head(job, chunk, span.row, head, 0, job.v.width)
     fill(chunk.decay_error, 0.0, chunk.key_dim)
+    work.end_token, work.grad.blank_start = span.end, -1 if job.finds_state else span.first
+    work.grad.blank_end = -1 if job.grad_final_state.axes == 4 else span.end
     windows = max(ceil_div(span.end - span.first, work.window * CHUNK), 1)
     row = index * work.most_windows * chunk.key_dim if work.segments > 1 else 0
     per_segment = ceil_div(windows, work.segments)
@@ -246,7 +260,7 @@ def _sweep_states(job: Job, worker: Worker, work: Work, head: Head) -> None:
     for window in range(max(last, head.per_segment - 1)):
         state = corner(head.starts, (window + 1) * chunk.key_dim)
         _copy_state(chunk, state, corner(head.starts, window * chunk.key_dim))
-        _replay(job, worker, chunk, state, work.checkpoints, _tokens_of(work, head, window), False)
+        _replay(job, worker, work, state, _tokens_of(work, head, window), False)
 
 
 @step
@@ -254,7 +268,7 @@ def _sweep_gradients(job: Job, worker: Worker, work: Work, head: Head) -> None:
     """As far back as the end of the first segment."""
     chunk, grad = work.chunk, work.grad
     _open_checkpoint(chunk, work.checkpoints, 0)
-    read_state(chunk, grad.state, job.grad_final_state, head.n)
+    read_state(chunk, grad.state, job.grad_final_state, head.n if grad.blank_end < 0 else -1)
     for window in range(head.windows - 1, head.per_segment - 1, -1):
         _copy_state(chunk, corner(head.ends, window * chunk.key_dim), grad.state)
         first, end = _tokens_of(work, head, window)
@@ -274,7 +288,7 @@ def _differentiate_window(
     job: Job, worker: Worker, work: Work, state: Matrix, tokens: tuple[int, int]
 ) -> None:
     """Leaves `state` at the window's end, and its gradient at the window's start."""
-    _replay(job, worker, work.chunk, state, work.checkpoints, tokens, True)
+    _replay(job, worker, work, state, tokens, True)
     _reverse(job, worker, work.chunk, work.grad, work.checkpoints, tokens[0], tokens[1])
 
 
@@ -288,13 +302,24 @@ def _run_segment(job: Job, worker: Worker, work: Work, head: Head, segment: int)
             _differentiate_window(job, worker, work, state, _tokens_of(work, head, window))
         return
     if work.segments == 1:
-        read_state(chunk, grad.state, job.grad_final_state, head.n)
+        read_state(chunk, grad.state, job.grad_final_state, head.n if grad.blank_end < 0 else -1)
     else:
         _copy_state(chunk, grad.state, corner(head.ends, (head.per_segment - 1) * key_dim))
     for window in range(head.per_segment - 1, -1, -1):
         state = corner(head.starts, window * key_dim)
         _differentiate_window(job, worker, work, state, _tokens_of(work, head, window))
-    write_state(chunk, grad.state, job.grad_initial_state, head.n)
+    if job.finds_state:
+        write_state(chunk, grad.state, job.grad_initial_state, head.n)
+
+
+@step
+def _queue_first_chunk(job: Job, worker: Worker, work: Work, index: int) -> None:
+    """Of a head that this worker expects to take. A short one has too little work to hide the wait itself."""
+    span = _enter_head(job, work, index).span
+    end = min(span.first + CHUNK, span.end)
+    queue_tokens(job, worker, work.chunk, span.first, end)
+    if job.q.present:
+        queue_values(worker, work.chunk, job.grad_out, span.first, end)
 
 
 @kernel
@@ -314,6 +339,7 @@ def backward(job: Job, worker: Worker) -> None:
                 _sweep_states(job, worker, work, _enter_head(job, work, item - heads))
         next_phase(worker)
     for item in claim(worker, heads * work.segments):
+        _queue_first_chunk(job, worker, work, min((item + worker.size) // work.segments, heads - 1))
         head = _enter_head(job, work, item // work.segments)
         if work.segments == 1:
             _sweep_states(job, worker, work, head)

@@ -46,6 +46,7 @@ class Job(Inputs):
     grad_initial_state: Tensor
     grad_out: Tensor
     grad_final_state: Tensor
+    finds_state: bool
 
 
 @record
@@ -64,6 +65,9 @@ class Gradients(Record):
     reads_by_column: Matrix
     updates_by_column: Matrix
     by_channel: Matrix
+    # Products with zeros are skipped, which for a short sequence is most of the work. Each is a token, or -1.
+    blank_start: int  # where the state is zero
+    blank_end: int  # where its gradient is zero
 
 
 @step
@@ -99,20 +103,21 @@ def _multiply_lower_t(
 
 
 @step
-def _through_state(worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix) -> None:
+def _through_state(worker: Worker, chunk: Chunk, grad: Gradients, state: Matrix, first: int) -> None:
     """Takes the gradients of the readers, the carried keys and the state's decay."""
     key_dim, tokens, columns, unused = chunk.key_dim, chunk.tokens, chunk.columns, chunk.spare
-    matmul(
-        worker, grad.by_channel, state, grad.reads_by_column, (key_dim, 2 * tokens, columns), STORE, unused
-    )
+    # A product of depth 0 gives zeros.
+    state_depth = 0 if first == grad.blank_start else columns
+    grad_depth = 0 if first + tokens == grad.blank_end else columns
+    shape = (key_dim, 2 * tokens, state_depth)
+    matmul(worker, grad.by_channel, state, grad.reads_by_column, shape, STORE, unused)
     transpose(grad.readers, grad.by_channel, key_dim, 2 * tokens)
-    matmul(
-        worker, grad.by_channel, grad.state, grad.updates_by_column, (key_dim, tokens, columns), STORE, unused
-    )
+    shape = (key_dim, tokens, grad_depth)
+    matmul(worker, grad.by_channel, grad.state, grad.updates_by_column, shape, STORE, unused)
     transpose(grad.carried, grad.by_channel, key_dim, tokens)
     for c in range(key_dim):
         total = splat(0.0)
-        for j in range(0, columns, LANES):
+        for j in range(0, min(state_depth, grad_depth), LANES):
             total = fma(load(state[c] + j), load(grad.state[c] + j), total)
         store(grad.state_decay + c * LANES, total)
 
@@ -132,7 +137,8 @@ def through_updates(job: Job, worker: Worker, chunk: Chunk, grad: Gradients, fir
             read_row(reads[tokens + i], row_of(job.grad_out, chunk.row, first + i, chunk.head), columns)
         else:
             fill(reads[tokens + i], 0.0, columns)
-    matmul(worker, grad.updates, chunk.carried, grad.state, (tokens, columns, key_dim), STORE, unused)
+    depth = 0 if first + tokens == grad.blank_end else key_dim
+    matmul(worker, grad.updates, chunk.carried, grad.state, (tokens, columns, depth), STORE, unused)
     _multiply_lower_t(worker, chunk, grad.updates, chunk.mixing, corner(reads, tokens), ADD)
     _multiply_lower_t(worker, chunk, reads, chunk.inverse, grad.updates, STORE)
 
@@ -155,7 +161,7 @@ def _through_products(
             matmul(
                 worker, corner(grad.triangles, half + row), left, grad.updates_by_column, shape, STORE, unused
             )
-    _through_state(worker, chunk, grad, state)
+    _through_state(worker, chunk, grad, state, first)
 
 
 @step
