@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from support import GRADIENT_TOLERANCE, assert_close, assert_same_bits
 
+import hybridattn
+from hybridattn.backends.cpu import launch
 from hybridattn.ops.activation.api import gated_silu
 from hybridattn.ops.cross_entropy.api import cross_entropy
 from hybridattn.ops.feed_forward.api import train_experts
@@ -136,6 +138,23 @@ def test_cross_entropy(classes, dtype):
 def test_a_label_that_is_no_class_is_refused(label):
     with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
         cross_entropy(torch.zeros(2, 5), torch.tensor([0, label]), -100)
+
+
+@pytest.mark.parametrize("threads", [16], indirect=True)
+@pytest.mark.parametrize("name", ["low rank", "norm", "attention", "kda"])
+def test_a_crowded_machine_changes_no_bit_of_a_gradient(name, threads, monkeypatch):
+    x, y, z = torch.randn(3, 1, 400, 1, 48)
+    inputs, op = {
+        "low rank": ((x, y, torch.randn(4, 48), torch.randn(48, 4)), partial(add_low_rank, scale=2.0)),
+        "norm": ((x, torch.randn(48)), lambda x, weight: rms_norm(x, Norm(weight, 0.0, 1e-6))),
+        "attention": ((x[:, :200], y, z), hybridattn.attention),
+        "kda": ((x, y / 7, z, -x.abs() / 99, y[..., 0].sigmoid()), lambda *x: hybridattn.kda(*x)[0]),
+    }[name]
+    inputs, found = [x.clone().requires_grad_() for x in inputs], []
+    for team in (1, 3, 16):
+        monkeypatch.setattr(launch, "team_size", lambda team=team: team)
+        found.append(torch.autograd.grad(op(*inputs).square().sum(), inputs))
+        assert_same_bits(found[-1], found[0])
 
 
 def test_gated_silu_of_huge_gates():

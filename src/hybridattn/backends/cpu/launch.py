@@ -30,6 +30,12 @@ _BRIDGE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, *[ctypes.c_void_p]
 thread_count = torch.get_num_threads
 
 
+class Threads(NamedTuple):
+    """For a kernel whose order of sums follows the number of threads. The team's size varies with load."""
+
+    threads: int  # `thread_count()`
+
+
 class _Memory(threading.local):
     """Each Python thread's scratch grows to its largest job, and is then reused."""
 

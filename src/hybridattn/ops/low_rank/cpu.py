@@ -1,14 +1,17 @@
 """Launches the CPU kernel of the low-rank update, which serves both passes."""
 
-from hybridattn.backends.cpu.launch import Kernel
+from hybridattn.backends.cpu.launch import Kernel, Threads, thread_count
 from hybridattn.ops.low_rank.api import BackwardCall, Call, Gradients, Results
 
 _NAME = "hybridattn.ops.low_rank.cpu_kernel:update"
-_FORWARD = Kernel(_NAME, Call, Results, renamed={"source": "x"}, absent=("forward_x", "grad_down", "grad_up"))
+_FORWARD = Kernel(
+    _NAME, Call, Results, renamed={"source": "x"}, absent=("threads", "forward_x", "grad_down", "grad_up")
+)
 _BACKWARD = Kernel(
     _NAME,
     BackwardCall,
     Gradients,
+    Threads,
     renamed={"source": "grad_out", "out": "grad_x", "forward_x": "x"},
     absent=("base",),
 )
@@ -19,4 +22,4 @@ def add_low_rank(call: Call, results: Results) -> None:
 
 
 def add_low_rank_backward(call: BackwardCall, gradients: Gradients) -> None:
-    _BACKWARD(call, gradients, size=call.x.numel() + call.grad_out.numel())
+    _BACKWARD(call, gradients, Threads(thread_count()), size=call.x.numel() + call.grad_out.numel())

@@ -52,6 +52,7 @@ class Job(Record):
     forward_x: Tensor
     grad_down: Tensor
     grad_up: Tensor
+    threads: int
 
 
 @record
@@ -178,7 +179,9 @@ def _write_sums(job: Job, work: Work, row: int, stripes: int) -> None:
 @kernel
 def update(job: Job, worker: Worker) -> None:
     work, rank, backward = Work(new_record(worker)), job.down.size0, job.forward_x.present
-    stripes = max(min(worker.size, ceil_div(count_rows(job.source), _TILE_TOKENS)), 1)
+    stripes = max(
+        min(job.threads if backward else worker.size, ceil_div(count_rows(job.source), _TILE_TOKENS)), 1
+    )
     work.rank, work.tile = rank, new_matrix(worker, _TILE_TOKENS, _TILE_COLUMNS)
     work.narrowing = new_matrix(worker, whole_vectors(job.source.width), rank)
     work.widening = new_matrix(worker, whole_vectors(rank), job.out.width)

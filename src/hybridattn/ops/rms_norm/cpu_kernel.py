@@ -55,6 +55,7 @@ class BackwardJob(Normed):
     trains_weight: bool
     grad_x: Tensor
     grad_weight: Tensor
+    threads: int
 
 
 @step
@@ -112,7 +113,7 @@ def _differentiate(job: BackwardJob, grad: Floats, row: Floats, scales: Floats, 
 @kernel
 def backward(job: BackwardJob, worker: Worker) -> None:
     """A work item is a stripe of rows with its own sums for the weight, which are added in a fixed order."""
-    rows, width, stripes = count_rows(job.x), job.x.width, _STRIPES_PER_WORKER * worker.size
+    rows, width, stripes = count_rows(job.x), job.x.width, _STRIPES_PER_WORKER * job.threads
     row, grad, scales = new_floats(worker, width), new_floats(worker, width), new_floats(worker, width)
     stride = spread_stride(width)
     sums = matrix(floats_at(shared_bytes(worker, 4 * stripes * stride)), stride)

@@ -47,7 +47,7 @@ from hybridattn.ops.attention.cpu.gradient_work import (
     pair_of,
     start_own_walk,
 )
-from hybridattn.ops.attention.cpu.job import full_tile_rows, plan_tiles
+from hybridattn.ops.attention.cpu.job import full_tile_rows, plan_tiles_of
 from hybridattn.ops.attention.cpu.online import NO_SCORE, base_2_rate, raise_maxima
 from hybridattn.ops.attention.cpu.partition import FEWEST_ROWS
 from hybridattn.ops.common.cpu_tokens import Span, longest_sequence, sequence_count, span_of
@@ -288,11 +288,12 @@ def _tile_rows(job: Job) -> int:
 
 @kernel
 def backward(job: Job, worker: Worker) -> None:
-    plan = plan_tiles(job, worker, _tile_rows(job), False)
+    plan = plan_tiles_of(job, worker, _tile_rows(job), False)
     work = new_work(job, worker, plan)
     if not has_memory(worker):
         return
-    list_tiles(job, plan, worker.size, full_tile_rows(job), True)
+    # The order of the tiles is that of the sums, so it must not follow the team's size.
+    list_tiles(job, plan, 1, full_tile_rows(job), True)
     flush_denormals(False)
     sequences = sequence_count(job.q, job.cu_seqlens) if job.by_sequence else 1
     for item in claim(worker, sequences * key_head_count(job) * job.stripes * job.shards):

@@ -68,6 +68,12 @@ def plan_tiles(job: AttentionJob, worker: Worker, rows: int, may_stream: bool) -
     # A decode step has too few splits for a large team, so then the group of query heads is cut too.
     while rows > 16 and 8 * ceil_div(job.q.size0 * job.q.size1 * job.q.size2, rows) < worker.size:
         rows //= 2
+    return plan_tiles_of(job, worker, rows, may_stream)
+
+
+@step
+def plan_tiles_of(job: AttentionJob, worker: Worker, rows: int, may_stream: bool) -> Plan:
+    """Tiles of up to `rows` rows, whatever the team's size."""
     group = group_size(job)
     tokens = min(max(rows // group, 1), max(job.q.size1, 1))
     return new_plan(job, worker, tokens, min(group, rows), may_stream)

@@ -219,8 +219,8 @@ def _new_work(job: Job, worker: Worker, heads: int) -> Work:
         ceil_div(longest_sequence(job.v, job.cu_seqlens), CHUNK),
         _checkpoint_floats(work.chunk, key_dim),
     )
-    longest = min(max(_CHECKPOINT_BYTES // (4 * worker.size * size), 16), _LONGEST_WINDOW)
-    work.segments = _count_segments(heads, chunks, worker.size)
+    longest = min(max(_CHECKPOINT_BYTES // (4 * job.threads * size), 16), _LONGEST_WINDOW)
+    work.segments = _count_segments(heads, chunks, job.threads)
     work.most_windows = ceil_div(chunks, work.segments * longest) * work.segments
     work.window = ceil_div(chunks, work.most_windows)
     work.checkpoints, rows = new_floats(worker, work.window * size), work.most_windows * key_dim

@@ -47,6 +47,7 @@ class Job(Inputs):
     grad_out: Tensor
     grad_final_state: Tensor
     finds_state: bool
+    threads: int
 
 
 @record
