@@ -18,7 +18,7 @@ def blank(stock_class: Any) -> Any:
     """
     if not isinstance(stock_class, type):
         return FusedLoss(stock_class)
-    module = object.__new__(stock_class)
+    module: Any = object.__new__(stock_class)
 
     def load(state: dict[str, Any]) -> None:
         del vars(module)["__setstate__"]

@@ -334,7 +334,7 @@ class _Direct(torch.autograd.Function):
 
 
 # `Function.apply` would first look through every argument for the leftovers of a transform.
-_apply_directly = super(torch.autograd.Function, _Direct).apply  # type: ignore[misc]
+_apply_directly = super(torch.autograd.Function, _Direct).apply
 
 
 class _Transformed(torch.autograd.Function):

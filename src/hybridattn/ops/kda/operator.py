@@ -46,7 +46,9 @@ def _allocate_gradients(call: BackwardCall) -> Gradients:
     return Gradients(
         k.new_empty(0 if tokens.q is None else shape, dtype=dtype),
         k.new_empty(shape, dtype=dtype),
-        *map(dense_like, (v, tokens.g, tokens.beta)),
+        dense_like(v),
+        dense_like(tokens.g),
+        dense_like(tokens.beta),
         v.new_empty(_state_shape(tokens) if call.finds_state else 0, dtype=torch.float32),
     )
 
