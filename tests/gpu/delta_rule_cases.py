@@ -2,6 +2,7 @@
 
 import torch
 from ahead_of_time import meta
+from simulator.launch import simulated
 
 import hybridattn
 
@@ -45,6 +46,15 @@ def serve(model, tokens=8192, sequences=7, dtype=torch.bfloat16, speculate=False
 
 def train(model, tokens=8192, sequences=2, dtype=torch.bfloat16):
     _backward(*hybridattn.kda(*_tokens(model, sequences, tokens, dtype, grad=True), qk_l2norm=True))
+
+
+def prefill_bytes(model, tokens=2048):
+    """The bytes that cross the memory bus for a token and value head, from raw gates."""
+    q, k, v, g, beta = (torch.zeros(x.shape, dtype=torch.bfloat16) for x in _tokens(model, 1, tokens))
+    gate, logits = hybridattn.RawGate(g, torch.zeros(v.shape[2])), hybridattn.BetaLogits(beta)
+    with simulated(90, sampled=True) as launches:
+        hybridattn.kda(q, k, v, gate, logits, qk_l2norm=True, backend="triton")
+    return sum(launch.uncached_bytes for launch in launches) / beta.numel()
 
 
 def small_ops(model, tokens=8192, sequences=7):

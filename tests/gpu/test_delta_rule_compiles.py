@@ -2,8 +2,15 @@
 
 import pytest
 import torch
-from ahead_of_time import ARCHITECTURES, assert_fits, compile_case, launches_once_warm, variants_of
-from delta_rule_cases import serve, small_ops, train
+from ahead_of_time import (
+    ARCHITECTURES,
+    assert_fits,
+    compile_case,
+    in_compiling_process,
+    launches_once_warm,
+    variants_of,
+)
+from delta_rule_cases import prefill_bytes, serve, small_ops, train
 
 SPILL_LIMIT = 512  # bytes a thread, in bfloat16 at head width 128
 FEW_HEADS = "Kimi Linear, an eighth of its heads"
@@ -59,6 +66,12 @@ def test_no_length_or_batch_size_compiles_anything_after_the_first_call(case):
     warm = variants_of(90, case, FEW_HEADS, 1, 1)
     for tokens, sequences in [(17, 2), (64, 16), (1025, 3), (5000, 1), (2**24, 2)]:
         assert variants_of(90, case, FEW_HEADS, tokens, sequences) == warm
+
+
+def test_bytes_that_a_prefill_moves_for_a_token_and_head():
+    per_channel, per_head = (in_compiling_process(90, prefill_bytes, x) for x in ("Kimi Linear", "Qwen3.5"))
+    assert per_channel <= 5000
+    assert per_head <= 0.4 * per_channel
 
 
 def test_decoding_is_one_launch():

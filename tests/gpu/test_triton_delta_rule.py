@@ -110,6 +110,14 @@ def test_bfloat16_on_nearly_equal_keys(ops, beta, g, per_head):
     ops.check_gradients("kda", inputs)
 
 
+@pytest.mark.parametrize("per_head", [False, True])
+def test_one_key_reflected_again_and_again(ops, per_head):
+    """With beta 2 nothing fades, so overlaps that all came out a little small would add up."""
+    inputs = kda_inputs((1, 2048), **SMALL, dtype=torch.bfloat16, per_head=per_head) | {"qk_l2norm": True}
+    inputs["k"][:], inputs["beta"][:], inputs["g"][:] = torch.randn(16), 2, -1e-5
+    ops.check("kda", inputs)
+
+
 @pytest.mark.parametrize(("beta", "state"), [(0.5, 0), (1, 30)])
 def test_gradients_that_mostly_cancel(ops, beta, state):
     """Where queries and keys are all alike, states rounded to bfloat16 would give errors of 1e-2."""

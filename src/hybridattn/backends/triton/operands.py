@@ -111,6 +111,20 @@ def exact_product(left: tl.tuple, right: tl.tuple, total: tl.tensor | None = Non
 
 
 @triton.jit
+def unbiased_product(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """`product` for vectors that may be nearly equal, where it would always come out a little small.
+
+    It drops the product of the low planes, then a sum of squares, and tensor cores round `total` toward zero.
+    """
+    if len(right) == 1:
+        result = product(left, right, total)
+    else:
+        low = product((left[1],), (right[0],), product((left[1],), (right[1],)))
+        result = total + product((left[0],), (right[0],), product((left[0],), (right[1],), low))
+    return result
+
+
+@triton.jit
 def _multiply(left: tl.tuple, right: tl.tuple, total: tl.tensor | None, planes: tl.constexpr) -> tl.tensor:
     if left[0].dtype == tl.float32:
         # Tensor cores round their sums toward zero, which would wear down a long-lived `total`.

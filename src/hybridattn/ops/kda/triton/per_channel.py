@@ -13,7 +13,7 @@ import triton.language as tl
 from hybridattn.backends.triton.activations import LOG2_E
 from hybridattn.backends.triton.batches import Batch
 from hybridattn.backends.triton.launch import kernel, program_index
-from hybridattn.backends.triton.operands import exact_product, operand, product, transposed
+from hybridattn.backends.triton.operands import exact_product, operand, product, transposed, unbiased_product
 from hybridattn.backends.triton.views import View
 from hybridattn.ops.kda.triton.chunks import find_chunk
 from hybridattn.ops.kda.triton.cuts import cut_masks, gate_operand
@@ -111,7 +111,7 @@ def _add_overlaps(sums: tl.tuple, readers: tl.tuple, keys: tl.tuple) -> tl.tuple
     right = transposed(keys)
     if len(readers) > 1:
         scores = product(readers[1], right, scores)
-    return product(readers[0], right, overlaps), scores
+    return unbiased_product(readers[0], right, overlaps), scores
 
 
 @triton.jit
@@ -243,7 +243,8 @@ def prepare_per_channel(
     tl.store(factors, decay)
 
     early_sums = _finish_block(early_sums, early_lowest, q, k, g, early_block, tiling)
-    overlaps, scores = (early_sums[0],), (early_sums[1],)
+    overlaps: tl.tuple = (early_sums[0],)
+    scores: tl.tuple = (early_sums[1],)
     if paired:
         late_sums = _finish_block(late_sums, late_lowest, q, k, g, late_block, tiling)
         overlaps += (late_sums[0], across[0] * early_block.betas[None, :])

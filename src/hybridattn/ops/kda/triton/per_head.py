@@ -12,7 +12,7 @@ import triton.language as tl
 
 from hybridattn.backends.triton.batches import Batch
 from hybridattn.backends.triton.launch import kernel, program_index
-from hybridattn.backends.triton.operands import operand, product, transposed
+from hybridattn.backends.triton.operands import operand, transposed, unbiased_product
 from hybridattn.backends.triton.views import View, at
 from hybridattn.ops.kda.triton.chunks import (
     DECAY,
@@ -79,11 +79,11 @@ def _copy_slabs(
 @triton.jit
 def _add_products(triangle: tl.tuple, readers: tl.tuple, keys: tl.tuple) -> tl.tuple:
     early = transposed(keys[0])
-    result: tl.tuple = (product(readers[0], early, triangle[0]),)
+    result: tl.tuple = (unbiased_product(readers[0], early, triangle[0]),)
     if len(keys) > 1:
         result += (
-            product(readers[1], transposed(keys[1]), triangle[1]),
-            product(readers[1], early, triangle[2]),
+            unbiased_product(readers[1], transposed(keys[1]), triangle[1]),
+            unbiased_product(readers[1], early, triangle[2]),
         )
     return result
 

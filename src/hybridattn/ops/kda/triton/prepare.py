@@ -20,7 +20,6 @@ def prepare_chunks(tokens: Tokens, shortest: int) -> Chunks:
         shortest=shortest,
         num_warps=1,
         num_stages=1,
-        maxnreg=tiling.prepare_registers,
         # The compiler would fuse other multiplies with adds in a packed batch, which changes bits.
         enable_fp_fusion=False,
     )

@@ -63,7 +63,7 @@ def scan(
             **own,
             num_warps=tiling.scan_warps,
             num_stages=tiling.reverse_stages if reverse else tiling.scan_stages,
-            enable_fp_fusion=False,
+            enable_fp_fusion=False,  # What is fused would differ between packed and plain batches.
         )
 
     starts = None

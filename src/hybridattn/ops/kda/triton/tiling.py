@@ -27,13 +27,12 @@ class Tiling(NamedTuple):
     per_head: bool  # whether a head has one gate, not one for each key channel
     planes: int  # of an operand: 2 in bfloat16, or 1 in float32
     reader_heads: int  # Value heads with one gate each share the readers of their key head.
-    reader_planes: int
+    reader_planes: int  # With one gate a head, bfloat16 inputs need only one.
     chunk: int  # tokens
     levels: int  # log2(chunk)
     key_tile: int  # covers the whole key
     key_levels: int  # log2(key_tile)
     key_slab: int  # key channels that are prepared at once
-    prepare_registers: int
     prepare_stages: int
     value_tile: int  # state columns that one program scans
     value_tiles: int
@@ -105,7 +104,6 @@ def choose_tiling(
         key_tile=key_tile,
         key_levels=key_tile.bit_length() - 1,
         key_slab=min(key_tile, 32 if per_head else 16),
-        prepare_registers=255,
         prepare_stages=2,
         value_tile=value_tile,
         value_tiles=value_tiles,
