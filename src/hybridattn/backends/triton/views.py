@@ -58,12 +58,20 @@ def view(tensor: Tensor | None, *, vectorize: bool = True) -> View | None:
     if tensor is None:
         return None
     _refuse_freed(tensor)
-    strides, dtype, alignment = tensor.stride(), tensor.dtype, 1
-    if vectorize and strides[-1] == 1 and (dtype.is_floating_point or dtype is torch.uint8):
-        alignment = int(_gcd(16 // dtype.itemsize, tensor.shape[-1], *strides[:-1]))
+    dtype = tensor.dtype
+    width = tensor.shape[-1] if vectorize and (dtype.is_floating_point or dtype is torch.uint8) else 1
+    alignment, *strides = _sealed_strides(16 // dtype.itemsize, width, *tensor.stride())
+    return View(tensor, tuple(strides), constant(int(alignment)))
+
+
+@untraced
+@lru_cache(maxsize=4096)
+def _sealed_strides(widest: int, width: int, *strides: int) -> tuple[int, ...]:
+    """The alignment, and then the strides as a `View` has them. A plan looks them up in one step."""
+    alignment = gcd(widest, width, *strides[:-1]) if strides[-1] == 1 else 1
     if alignment > 1:
         strides = (*[stride // alignment for stride in strides[:-1]], 0)
-    return View(tensor, tuple(map(seal, strides)), constant(alignment))
+    return alignment, *map(seal, strides)
 
 
 def repeated(tensor: Tensor) -> View:
