@@ -30,3 +30,21 @@ def retune(monkeypatch):
 
     yield change
     forget_plans()
+
+
+@pytest.fixture
+def in_each_schedule(retune):
+    """Runs an attention call as a large batch would, as a small one, and as a tiny one."""
+    from hybridattn.ops.attention.triton import forward
+
+    size_waves = forward.size_waves
+
+    def run_as(run, few, halved):
+        def sized(tiling, *sizes):
+            programs = {"few_programs": few, "halved_programs": halved if tiling.halved_programs else 0}
+            return size_waves(tiling._replace(**programs), *sizes)
+
+        retune(forward, "size_waves", sized)
+        return run()
+
+    return lambda run: [run_as(run, *programs) for programs in [(0, 0), (2**20, 0), (2**20, 2**20)]]

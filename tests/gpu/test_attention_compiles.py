@@ -33,18 +33,23 @@ def large_tiles_use(architecture):
 
 def check_forward(kernels, architecture, latent=True):
     attend = "attend_on_hopper" if latent and architecture == 90 else "_attend"
-    assert [x.name for x in kernels] == [attend, attend, "_merge_splits"]
+    # Prefill, short prefill and decoding. The last two share their kernels where their tiles are the same.
+    prefill, *split = kernels
+    assert prefill.name == attend
+    assert [x.name for x in split] in ([attend, "merge_splits"], 2 * [attend, "merge_splits"])
     assert_fits(kernels, architecture, spill_limit=FORWARD_SPILL_LIMIT)
-    assert_streams_into_tensor_cores(kernels[0], large_tiles_use(architecture))
-    assert_streams_into_tensor_cores(kernels[1], ("wgmma", "mma.sync"))
+    assert_streams_into_tensor_cores(prefill, large_tiles_use(architecture))
+    for kernel in split[::2]:
+        assert_streams_into_tensor_cores(kernel, ("wgmma", "mma.sync"))
 
 
 def check_training(kernels, architecture, latent=True, sums=("key_gradients",)):
-    check_forward(kernels[:3], architecture, latent)
-    assert [x.name for x in kernels[3:]] == ["find_deltas", "query_gradients", *sums]
-    assert_fits(kernels[3:], architecture, spill_limit=BACKWARD_SPILL_LIMIT)
-    assert_streams_into_tensor_cores(kernels[4], large_tiles_use(architecture))
-    for kernel in kernels[5:]:
+    forward, backward = kernels[: -2 - len(sums)], kernels[-2 - len(sums) :]
+    check_forward(forward, architecture, latent)
+    assert [x.name for x in backward] == ["find_deltas", "query_gradients", *sums]
+    assert_fits(backward, architecture, spill_limit=BACKWARD_SPILL_LIMIT)
+    assert_streams_into_tensor_cores(backward[1], large_tiles_use(architecture))
+    for kernel in backward[2:]:
         assert_streams_into_tensor_cores(kernel, ("wgmma", "mma.sync"))
 
 
@@ -127,8 +132,8 @@ def test_a_case_that_launches_nothing_fails():
     [
         (serve_dense, 3),
         (serve_sparse, 3),
-        (serve_grouped, 3),
-        (train_expanded, 6),
+        (serve_grouped, 5),
+        (train_expanded, 8),
         (train_sparse, 5),
         (index, 2),
         (write_and_merge, 4),

@@ -11,14 +11,18 @@ from support import (
     gradients,
     indexer_inputs,
     ints,
+    lay_out,
     mla_inputs,
     poisoned,
     sparse_inputs,
     tensors_in,
 )
 
+from hybridattn import RecentRows
 from hybridattn.ops.attention.triton import forward as attention
 from hybridattn.ops.indexer.triton import forward as indexer
+
+NARROW = {"heads": 2, "latent": 16, "rope": 0, "dtype": torch.float16}
 
 
 @pytest.fixture
@@ -89,6 +93,41 @@ def test_decoding_in_waves_changes_no_bit(ops, retune):
     at_once = ops.check("mla", inputs)
     retune(attention, "SCRATCH_BYTES", 1)
     assert_same_bits(ops.mla(**inputs), at_once)
+
+
+def with_recent_rows():
+    inputs = sparse_inputs([2, 1], [900, 40], 1100, **NARROW)
+    kv, layout = lay_out(torch.randn(2, 9, 16).half())
+    return {**inputs, "recent": RecentRows(kv, 5, **layout), "sinks": torch.randn(2)}
+
+
+@pytest.mark.parametrize(
+    ("op", "make"),
+    [
+        ("mla", lambda: mla_inputs([1, 2, 1, 1], [1300, 600, 9, 0], page_size=64, **NARROW)),
+        ("mla", lambda: {**mla_inputs((1, 3), [1400], **NARROW), "positions": ints([[3, 700, 1399]])}),
+        ("attention", lambda: attention_inputs([1], [1100], heads=4, key_heads=2, dtype=torch.float16)),
+        ("sparse_mla", with_recent_rows),
+    ],
+    ids=["several runs, one and none", "empty splits", "grouped", "selected and recent"],
+)
+def test_who_merges_a_run_changes_no_bit(ops, in_each_schedule, op, make):
+    inputs = make()
+    large, *smaller = in_each_schedule(lambda: ops.check(op, inputs))
+    for found in smaller:
+        assert_same_bits(found, large)
+
+
+@pytest.mark.parametrize(
+    "queries", [[1, 35, 0, 1, 17, 1, 1], [65, 20]], ids=["among decodes", "beside a prefill"]
+)
+def test_a_short_prefill_on_a_long_cache_has_the_same_bits_alone(ops, queries):
+    keys = [2100 if count > 16 else 5 for count in queries]
+    inputs = mla_inputs(queries, keys, page_size=64, **NARROW)
+    together, tokens = ops.check("mla", inputs), slice(queries[0], queries[0] + queries[1])
+    own = {name: inputs[name][1:2] for name in ("seq_lens", "page_table")}
+    alone = ops.mla(**{**inputs, **own, "q": inputs["q"][:, tokens], "cu_seqlens": None})
+    assert_same_bits(alone, [result[:, tokens] for result in together])
 
 
 def test_splits_start_at_the_window(ops):

@@ -97,6 +97,19 @@ def test_skipping_instructions_changes_no_count_of_a_compiled_kernel(op):
     assert whole and sampled == whole
 
 
+def count_busy_blocks(batch, tokens, heads):
+    """Of latent attention over 8,192 keys, the blocks that multiply."""
+    q, kv = torch.zeros(batch, tokens, heads, 576).bfloat16(), torch.zeros(1, 8192, 576).bfloat16()
+    with simulated(90, sampled=True) as launches:
+        hybridattn.mla(q, kv.expand(batch, -1, -1), scale=0.1, backend="triton")
+    return sum(launch.writing_blocks for launch in launches if launch.tensor_flops)
+
+
+@pytest.mark.parametrize(("batch", "tokens", "heads"), [(4, 1, 16), (4, 1, 128), (1, 32, 16)])
+def test_a_small_batch_fills_the_gpu(batch, tokens, heads):
+    assert in_compiling_process(90, count_busy_blocks, batch, tokens, heads) >= 128
+
+
 def test_the_command_counts_a_compiled_kernel_at_its_full_size():
     script = Path(__file__).parents[2] / "benchmarks" / "gpu_counts.py"
     command = [sys.executable, script, "--launches", "--match", "^norm tokens=8192 heads=64$"]

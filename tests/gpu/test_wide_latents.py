@@ -77,3 +77,27 @@ def test_a_sequence_has_the_same_bits_alone(ops):
         own = {name: inputs[name][number : number + 1] for name in ("seq_lens", "page_table")}
         alone = ops.mla(**{**inputs, **own, "q": inputs["q"][:, tokens], "cu_seqlens": None})
         assert_same_bits(alone, [result[:, tokens] for result in together])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [([1, 2, 1], [2100, 600, 0]), ([18], [2100])], ids=str)
+def test_the_schedule_changes_no_bit(ops, in_each_schedule, queries, keys):
+    inputs = {**mla_inputs(queries, keys, heads=3, page_size=64, **WIDE), "sinks": torch.randn(3)}
+    large, *smaller = in_each_schedule(lambda: ops.check("mla", inputs))
+    for found in smaller:
+        assert_same_bits(found, large)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_fp8_code_is_widened_exactly(ops, dtype):
+    """A sequence with one key returns that key's numbers. The last two hold a NaN of either sign."""
+    scales = torch.tensor([1.0, -(2.0**-9), 2.0**7, 2.0**8, 2.0**-30, 2.0**-100, 0.0, 0.0123, 1.0, 1.0])
+    codes = (torch.arange(512) * 37 % 256).to(torch.uint8).repeat(len(scales), 1)
+    codes[codes & 0x7F == 0x7F] = 0
+    codes[-2, 5], codes[-1, 510] = 0x7F, 0xFF
+    kv = torch.cat([codes, scales[:, None].repeat(1, 4).view(torch.uint8)], 1)[:, None]
+    out = ops.mla(torch.zeros(len(scales), 1, 1, 512, dtype=dtype), kv, scale=1.0)[:, 0, 0]
+    numbers = (codes.view(torch.float8_e4m3fn).float() * scales[:, None]).to(dtype)
+    fits = numbers.isfinite().all(1)
+    assert fits.sum() >= 7
+    assert torch.equal(out[fits], numbers[fits])
+    assert out[-2:].isnan().all()

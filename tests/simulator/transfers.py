@@ -165,4 +165,5 @@ HANDLERS = {
     "barrier": _barrier,
     "mbarrier": _barrier_in_memory,
     "fence": _fence,
+    "prefetch": lambda *_: None,
 }

@@ -13,6 +13,7 @@ from hybridattn.ops.rows.triton.tiles import (
     Place,
     Rows,
     channels_of,
+    field_of,
     fp8_halves,
     load_tile,
     rows_of,
@@ -73,12 +74,14 @@ def _write(
 
 @triton.jit
 def _copy(rows: Rows, source: Place, cache: Rows, target: Place) -> None:
-    dtype: tl.constexpr = cache.view.pointer.dtype.element_ty
+    dtype: tl.constexpr = tl.bfloat16 if cache.in_bytes else cache.view.pointer.dtype.element_ty
     for slab in tl.static_range((rows.width + rows.tile - 1) // rows.tile):
         tile = load_tile(rows, source, slab, rows.view.pointer.dtype.element_ty)
         if cache.scales is not None:
             tile, scale = _quantise(tile.to(tl.float32))
-            tl.store(at(cache.scales, (target.page, target.row, slab)), scale, target.live)
+            tl.store(
+                field_of(cache, target, cache.scales, tl.float32) + slab, scale[:, None], target.live[:, None]
+            )
         elif tile.dtype != dtype:
             tile = tile.to(tl.float32)
             if dtype == tl.bfloat16:

@@ -1,4 +1,4 @@
-"""Merging by log-sum-exp on GPUs. Decoding merges its splits with the same functions."""
+"""Merging by log-sum-exp on GPUs."""
 
 from typing import Any, NamedTuple
 
@@ -17,12 +17,10 @@ _PARTS_AT_ONCE = tl.constexpr(4)
 
 
 class Parts(NamedTuple):
-    """Results over some keys each. A part's LSE is `peak * scale + log(mass)`, kept apart for accuracy."""
+    """Results over some keys each."""
 
     out: Any  # [rows,parts,H,V]
-    peaks: Any  # [rows,parts,H]
-    masses: Any  # None where all are 1
-    scale: Any
+    lses: Any  # [rows,parts,H]
     closing: None = None
 
 
@@ -51,9 +49,7 @@ def _launch(function: Any, call: Merge, *, vectors: dict[str, Tensor], scalars: 
         function,
         cdiv(rows * heads, at_once),
         outputs.device,
-        parts=Parts(
-            rows_of(outputs.transpose(0, 1), channels), view(lses.transpose(0, 1), vectorize=False), None, 1.0
-        ),
+        parts=Parts(rows_of(outputs.transpose(0, 1), channels), view(lses.transpose(0, 1), vectorize=False)),
         sinks=view(sinks, vectorize=False),
         **{name: rows_of(x, channels) for name, x in vectors.items()},
         **{name: view(x, vectorize=False) for name, x in scalars.items()},
@@ -72,7 +68,7 @@ def normalise(
     """For weights relative to `peak * scale` that sum to `mass`: their softmax's factor, and their LSE."""
     empty = mass == 0
     mass = tl.where(empty, 1.0, mass)
-    lse = peak * scale + tl.log(mass)
+    lse = tl.fma(peak, scale, tl.log(mass))
     if sinks is not None:
         sink = tl.load(at(sinks, (head,)), live, 0.0).to(tl.float32)
         mass += tl.exp(tl.fma(tl.where(empty, 0.0, -peak), scale, sink))
@@ -97,13 +93,11 @@ def _weigh_parts(parts: Parts, place: Place, count: tl.tensor, at_once: tl.const
     for first in range(0, count, at_once):
         part = tl.arange(0, at_once)[None, :] + first
         live = place.live[:, None] & (part < count)
-        peaks = _load_across(parts.peaks, place, part, live, -float("inf"))
+        peaks = _load_across(parts.lses, place, part, live, -float("inf"))
         higher = tl.maximum(peak, tl.max(peaks, 1))
         anchor = tl.where(higher == -float("inf"), 0.0, higher)
-        weights = tl.exp((peaks - anchor[:, None]) * parts.scale)
-        if parts.masses is not None:
-            weights *= _load_across(parts.masses, place, part, live, 0.0)
-        mass = mass * tl.exp((peak - anchor) * parts.scale) + tl.sum(weights, 1)
+        weights = tl.exp(peaks - anchor[:, None])
+        mass = mass * tl.exp(peak - anchor) + tl.sum(weights, 1)
         peak = higher
     return peak, anchor, mass
 
@@ -112,10 +106,8 @@ def _weigh_parts(parts: Parts, place: Place, count: tl.tensor, at_once: tl.const
 def _weigh_part(parts: Parts, place: Place, anchor: tl.tensor) -> tl.tuple:
     """One part's mass relative to `anchor`, and whether it had no keys."""
     index = (place.page, place.row, place.head)
-    peak = tl.load(at(parts.peaks, index), place.live, -float("inf")).to(tl.float32)
-    weight = tl.exp((peak - anchor) * parts.scale)
-    if parts.masses is not None:
-        weight *= tl.load(at(parts.masses, index), place.live, 0.0)
+    peak = tl.load(at(parts.lses, index), place.live, -float("inf")).to(tl.float32)
+    weight = tl.exp(peak - anchor)
     return weight, peak == -float("inf")
 
 
@@ -125,7 +117,7 @@ def _load_output(parts: Parts, place: Place, slab: tl.tensor, empty: tl.tensor) 
 
 
 @triton.jit
-def merge_parts(
+def _merge_parts(
     parts: Parts, place: Place, count: tl.tensor, slab: tl.tensor, sinks: View, at_once: tl.constexpr
 ) -> tl.tuple:
     """Merges `count` parts from `place.row` on, in order. Returns a tile of the output, and the LSE."""
@@ -141,7 +133,7 @@ def merge_parts(
             )
             weight, empty = _weigh_part(parts, part, anchor)
             total += weight[:, None] * _load_output(parts, part, slab, empty)
-    factor, merged_lse = normalise(peak, parts.scale, mass, sinks, place.head, place.live)
+    factor, merged_lse = normalise(peak, 1.0, mass, sinks, place.head, place.live)
     return total * factor[:, None], merged_lse
 
 
@@ -164,7 +156,7 @@ def _merge(
 ) -> None:
     place = _place_heads(rows, heads, at_once)
     for slab in range(tl.cdiv(max(out.width, 1), out.tile)):
-        merged, merged_lse = merge_parts(parts, place, count, slab, sinks, _PARTS_AT_ONCE)
+        merged, merged_lse = _merge_parts(parts, place, count, slab, sinks, _PARTS_AT_ONCE)
         store_tile(out, place, slab, merged)
         tl.store(at(lse, (place.page, place.head)), merged_lse, place.live)
 
@@ -197,7 +189,7 @@ def _merge_backward(
     place = _place_heads(rows, heads, at_once)
     row, head, live = place.page, place.head, place.live
     peak, anchor, mass = _weigh_parts(parts, place, count, _PARTS_AT_ONCE)
-    factor, merged_lse = normalise(peak, parts.scale, mass, sinks, head, live)
+    factor, merged_lse = normalise(peak, 1.0, mass, sinks, head, live)
     mean_pull = tl.zeros(mass.shape, tl.float32)
     for number in tl.range(count, disable_licm=True):
         part = Place(row, place.row + number, head, live)

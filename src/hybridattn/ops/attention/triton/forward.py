@@ -1,12 +1,11 @@
 """Softmax attention on GPUs: one online-softmax loop for dense, grouped, latent and sparse attention.
 
-Only the device knows the lengths of a packed batch, so the kernel is launched on it both to prefill and to
-decode, and each launch leaves the other's sequences alone.
+Only the device knows the lengths of a packed batch, so the kernel is launched on it for each job: prefill,
+short prefill and decoding. Each launch leaves the sequences of the others alone.
 """
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -14,9 +13,20 @@ from hybridattn.backends.triton.batches import count_sequences, count_tiles
 from hybridattn.backends.triton.device import describe
 from hybridattn.backends.triton.launch import cdiv, is_first_call, kernel, launch, tile_width
 from hybridattn.backends.triton.plans import planned
-from hybridattn.backends.triton.views import at, constants, is_given, only_if, view
+from hybridattn.backends.triton.views import constant, constants, is_given, seal, view
 from hybridattn.ops.attention.records import Attended, Attention
 from hybridattn.ops.attention.triton.hopper import attend_on_hopper
+from hybridattn.ops.attention.triton.merging import (
+    SOFTMAX_NUMBERS,
+    Parts,
+    finish_run,
+    finish_split,
+    merge_splits,
+    place_of_part,
+    store_result,
+    sum_run,
+    weigh_run,
+)
 from hybridattn.ops.attention.triton.scores import (
     RECENT_STAGES,
     Halves,
@@ -32,32 +42,31 @@ from hybridattn.ops.attention.triton.scores import (
     split_scale,
     unchain,
 )
+from hybridattn.ops.attention.triton.splits import (
+    FEW_QUERIES,
+    LONG_CACHE,
+    RUN,
+    SHORT_PREFILL,
+    Wave,
+    size_waves,
+)
 from hybridattn.ops.attention.triton.tiling import Tiling, choose_tiling
 from hybridattn.ops.attention.triton.work import (
-    FEW_QUERIES,
-    PARTS,
     Results,
     Softmax,
     Work,
-    cut_keys,
     find_work,
-    finish_part,
-    finish_rows,
-    place_of_part,
     queries_of,
-    walk_of_split,
+    walk_of_splits,
     weigh,
 )
-from hybridattn.ops.merge.triton import Parts, merge_parts
 from hybridattn.ops.rows.triton.source import (
     Sequence,
     Source,
-    open_sequence,
-    place_queries,
     room_for_keys,
     source_of,
 )
-from hybridattn.ops.rows.triton.tiles import Place, load_tile, multiply, rows_of, store_tile
+from hybridattn.ops.rows.triton.tiles import load_tile, multiply, rows_of
 from hybridattn.ops.rows.triton.visibility import (
     QueryTile,
     Sight,
@@ -71,10 +80,8 @@ from hybridattn.ops.rows.triton.visibility import (
     walk_of,
 )
 
-SCRATCH_BYTES = 256 * 2**20  # Larger batches are decoded in waves that reuse it.
-
-# Splits that a merge loads at once. One at a time, a lone sequence would wait on memory for each.
-_MERGED_PARTS = tl.constexpr(8)
+SCRATCH_BYTES = 256 * 2**20  # Larger batches are served in waves that reuse it.
+_MERGED_RUNS = 4  # that a merge loads at once
 
 
 class _Job(NamedTuple):
@@ -90,7 +97,9 @@ class _Job(NamedTuple):
         out, lse = self.attended.out, self.attended.lse
         return Results(rows_of(out, tile), view(lse, vectorize=False), view(self.call.sinks))
 
-    def launch(self, tiling: Tiling, parts: Parts | None, *, tasks: int, sequences: int, first: int) -> None:
+    def launch(
+        self, tiling: Tiling, parts: Parts | None, wave: Wave | None, *, tasks: int, sequences: int
+    ) -> None:
         launch(
             attend_on_hopper if tiling.on_hopper else _attend,
             sequences * tasks * tiling.head_blocks * tiling.slabs,
@@ -102,7 +111,7 @@ class _Job(NamedTuple):
             parts=parts,
             tiling=constants(tiling),
             tasks=tasks,
-            wave=first,
+            wave=wave,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             **({} if tiling.on_hopper else recent_arguments(self.call, self.inputs, tiling)),
@@ -117,56 +126,59 @@ def attend(call: Attention, results: Attended) -> None:
     (inputs, shape), device = prepare(call), describe(q.device)
     job = _Job(call, results, inputs, source_of(q, k, layout), sight_of(call.visibility, call.selection))
     first = is_first_call(call, shape, job.source.page_size)
-    if first or q.shape[1] > FEW_QUERIES.value:
+    tokens, is_packed = q.shape[1], layout.cu_seqlens is not None
+    sequences = count_sequences(q, layout.cu_seqlens)
+    entries = count_selected(call.selection) if shape.selects else room_for_keys(k, layout)
+    if first:
+        entries = max(entries, LONG_CACHE.value + 1)
+    if first or tokens > FEW_QUERIES.value:
         tiling = choose_tiling(shape, "prefill", device)
-        job.launch(tiling, None, tasks=count_tiles(q, layout.cu_seqlens, tiling.tokens), sequences=1, first=0)
-    if first or q.shape[1] <= FEW_QUERIES.value or layout.cu_seqlens is not None:
-        tiling = choose_tiling(shape, "decode", device)
-        entries = count_selected(call.selection) if shape.selects else room_for_keys(k, layout)
-        splits = max(min(cdiv(entries, tiling.shortest_split), tiling.most_splits), 2 if first else 1)
-        _decode_in_waves(job, tiling, splits)
+        job.launch(tiling, None, None, tasks=count_tiles(q, layout.cu_seqlens, tiling.tokens), sequences=1)
+        if first or ((is_packed or tokens <= SHORT_PREFILL.value) and entries > LONG_CACHE.value):
+            # Among many decoded sequences, there are fewer places where a prefill may lie than sequences.
+            places = cdiv(tokens, FEW_QUERIES.value + 1)
+            by_token = is_packed and places < sequences
+            tiling = choose_tiling(shape, "short prefill", device)
+            _split_in_waves(job, tiling, places if by_token else sequences, entries, True, by_token)
+    if first or is_packed or tokens <= FEW_QUERIES.value:
+        _split_in_waves(job, choose_tiling(shape, "decode", device), sequences, entries, False, False)
 
 
-def _decode_in_waves(job: _Job, tiling: Tiling, splits: int) -> None:
-    """`splits` is a bound: each sequence works out its own on the device."""
+def _split_in_waves(
+    job: _Job, tiling: Tiling, sequences: int, entries: int, prefills: bool, by_token: bool
+) -> None:
     out, heads, value_dim = job.attended.out, tiling.heads, job.call.value_dim
-    sequences, queries = (
-        count_sequences(out, job.call.layout.cu_seqlens),
-        min(out.shape[1], FEW_QUERIES.value),
+    most_parts = SCRATCH_BYTES // (out.dtype.itemsize * heads * value_dim)
+    in_wave, few_runs, few_splits, room, tasks, mergers = size_waves(
+        tiling, prefills, sequences, out.shape[1], entries, most_parts
     )
-    room = min(PARTS.value, queries * splits)
-    tasks = min(room, cdiv(queries, tiling.tokens) * splits)
-    if splits > 1:
-        wave = min(sequences, max(1, SCRATCH_BYTES // (out.dtype.itemsize * heads * value_dim * room)))
-        outs = out.new_empty(wave, room, heads, value_dim)
-        peaks = out.new_empty(wave, room, heads, dtype=torch.float32)
-        masses = out.new_empty(wave, room, heads, dtype=torch.float32)
-    else:  # Nothing is written to the parts, so tensors of their types stand in.
-        wave, outs, peaks, masses = sequences, out, job.attended.lse, job.attended.lse
-
+    outs, softmaxes = out, job.attended.lse  # Where nothing is written to the parts, these stand in.
+    if room:
+        outs = out.new_empty(in_wave * room * (heads * value_dim))
+        softmaxes = softmaxes.new_empty(in_wave * room * (heads * SOFTMAX_NUMBERS.value))
     scale, _sign = split_scale(job.call.scale)
-
-    def parts(tile: int) -> Parts:
-        return Parts(rows_of(outs, tile), view(peaks, vectorize=False), view(masses, vectorize=False), scale)
-
+    parts = Parts(outs, softmaxes, seal(room), scale, constant(heads), constant(value_dim))
     first, merged_tile = 0, min(tile_width(value_dim), 512)
     while first < sequences:
-        count = min(wave, sequences - first)
-        job.launch(tiling, parts(tiling.value_tile), tasks=tasks, sequences=count, first=first)
-        if splits > 1:
+        count = min(in_wave, sequences - first)
+        wave = Wave(seal(first), seal(int(prefills)), seal(int(by_token)), seal(few_runs), seal(few_splits))
+        job.launch(tiling, parts, wave, tasks=tasks, sequences=count)
+        if mergers:
             launch(
-                _merge_splits,
-                count * heads * cdiv(value_dim, merged_tile),
+                merge_splits,
+                count * mergers * cdiv(value_dim, merged_tile),
                 out.device,
                 source=job.source,
                 sight=job.sight,
                 results=job.results(merged_tile),
-                parts=parts(merged_tile),
+                parts=parts,
                 tiling=constants(tiling),
-                wave=first,
-                num_warps=2,
+                wave=wave,
+                mergers=mergers,
+                at_once=_MERGED_RUNS,
+                num_warps=cdiv(merged_tile, 256),
             )
-        first += wave
+        first += in_wave
 
 
 @kernel
@@ -175,10 +187,10 @@ def _attend(
     source: Source,
     sight: Sight,
     results: Results,
-    parts: Parts,  # None in prefill
+    parts: Parts,  # None in prefill, like `wave`
     tiling: Tiling,
     tasks: tl.int64,
-    wave: tl.int64,
+    wave: Wave,
     recent_x: Operands,  # None without a second source, like the next two
     recent_source: Source,
     recent_sight: Sight,
@@ -187,25 +199,49 @@ def _attend(
     if work.wanted:
         queries = queries_of(sight, work, tl.arange(0, tiling.rows), tiling)
         q = load_queries(x, queries.place, 0)
-        sums = _walk_keys(x, source, sight, work, q, queries, tiling)
-        if is_given(recent_source):
-            sums = _walk_recent(sums, recent_x, recent_source, recent_sight, work, q, queries, tiling)
-        softmax, total = sums
-        if tiling.decodes and work.splits > 1:
-            place = place_of_part(work, queries)
-            factor = finish_part(parts, place, work.slab, softmax)
-            store_tile(parts.out, place, work.slab, total * factor[:, None])
-        else:
-            factor = finish_rows(results, queries.place, work.slab, softmax, x.scale)
-            store_tile(results.out, queries.place, work.slab, total * factor[:, None])
+        channel = tl.arange(0, tiling.value_tile) + work.slab * tiling.value_tile
+        for split in tl.range(work.split, work.end_split, disable_licm=True):
+            sums = _walk_keys(x, source, sight, work, q, queries, split, tiling)
+            if is_given(recent_source):
+                sums = _walk_recent(
+                    sums, recent_x, recent_source, recent_sight, work, q, queries, split, tiling
+                )
+            softmax, total = sums
+            factor = finish_split(results, parts, work, queries, split, softmax, x.scale, tiling)
+            store_result(
+                results,
+                parts,
+                work,
+                queries,
+                split,
+                work.splits == 1,
+                channel,
+                total * factor[:, None],
+                tiling,
+            )
+        if tiling.splits_keys and work.merges:
+            tl.debug_barrier()  # Threads read what others stored.
+            run = weigh_run(parts, place_of_part(work, queries, work.split), work.end_split - work.split)
+            total = sum_run(parts, run, channel) * finish_run(results, parts, work, queries, run)[:, None]
+            tl.debug_barrier()  # The result replaces the first split's.
+            store_result(
+                results, parts, work, queries, work.split, work.splits <= RUN, channel, total, tiling
+            )
 
 
 @triton.jit
 def _walk_keys(
-    x: Operands, source: Source, sight: Sight, work: Work, q: Halves, queries: QueryTile, tiling: Tiling
+    x: Operands,
+    source: Source,
+    sight: Sight,
+    work: Work,
+    q: Halves,
+    queries: QueryTile,
+    split: tl.tensor,
+    tiling: Tiling,
 ) -> tl.tuple:
     """The rows' softmax, and their weighted sums of values."""
-    walk = walk_of_split(sight, work, queries)
+    walk = walk_of_splits(sight, work, queries, split, split + 1)
     zeros = tl.zeros((tiling.rows,), tl.float32)
     sums = Softmax(zeros - float("inf"), zeros, zeros), tl.zeros((tiling.rows, tiling.value_tile), tl.float32)
     if tiling.own_values and sight.indices is None and sight.window == 0:
@@ -227,13 +263,14 @@ def _walk_recent(
     work: Work,
     q: Halves,
     queries: QueryTile,
+    split: tl.tensor,
     tiling: Tiling,
 ) -> tl.tuple:
     """The last split takes the second source too."""
     sequence, own = reopen(source, sight, work.sequence, queries)
     whole = walk_of(sight, own, work.token)
     walk = Walk(
-        whole.token, whole.first, tl.where(work.split == work.splits - 1, whole.end, 0), whole.low, whole.high
+        whole.token, whole.first, tl.where(split == work.splits - 1, whole.end, 0), whole.low, whole.high
     )
     return _add_keys(sums, x, source, sight, work, sequence, q, own, walk, True, RECENT_STAGES, tiling)
 
@@ -270,21 +307,3 @@ def _add_keys(
             values = load_tile(x.v, keys.place, work.slab, k.main.dtype)
         total = multiply(weights, values, total * kept[:, None])
     return softmax, total
-
-
-@kernel
-def _merge_splits(
-    source: Source, sight: Sight, results: Results, parts: Parts, tiling: Tiling, wave: tl.int64
-) -> None:
-    slabs: tl.constexpr = (results.out.width + results.out.tile - 1) // results.out.tile
-    slab, program = tl.program_id(0) % slabs, tl.program_id(0) // slabs
-    head, in_wave = tl.arange(0, 1) + program % tiling.heads, program // tiling.heads
-    sequence = open_sequence(source, wave + in_wave)
-    _, _, splits = cut_keys(sight, sequence, tiling)
-    live = head < tiling.heads
-    for token in range(tl.where((sequence.queries <= FEW_QUERIES) & (splits > 1), sequence.queries, 0)):
-        first_part = Place(in_wave, token * splits, head, live)
-        out, lse = merge_parts(parts, first_part, splits, slab, results.sinks, _MERGED_PARTS)
-        place = place_queries(sequence, token, head, live)
-        store_tile(results.out, place, slab, out)
-        tl.store(at(results.lse, (place.page, place.row, head)), lse, only_if(slab == 0, live))

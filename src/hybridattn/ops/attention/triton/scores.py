@@ -15,6 +15,7 @@ from hybridattn.backends.triton.views import constant
 from hybridattn.ops.attention.records import Attention, over_recent
 from hybridattn.ops.attention.triton.tiling import Shape, Tiling
 from hybridattn.ops.rows.fp8 import SCALE_GROUP
+from hybridattn.ops.rows.triton.fp8 import fraction_bits
 from hybridattn.ops.rows.triton.source import Sequence, Source, source_of
 from hybridattn.ops.rows.triton.tiles import (
     Channels,
@@ -25,7 +26,6 @@ from hybridattn.ops.rows.triton.tiles import (
     cells_of,
     channels_of,
     fp8_halves,
-    fraction_bits,
     load_remainders,
     load_scales,
     load_tile,

@@ -6,10 +6,12 @@ from typing import Any, Literal, NamedTuple
 from hybridattn.backends.triton.device import Device
 from hybridattn.backends.triton.launch import cdiv, tile_width
 
-Job = Literal["decode", "prefill", "query gradients", "key gradients", "selected gradients"]
+Job = Literal["decode", "short prefill", "prefill", "query gradients", "key gradients", "selected gradients"]
 
 _SMALLEST = 16
 _ENOUGH_PROGRAMS = 256  # for one sequence to fill a GPU
+_HOPPER_SMS = 132
+_MOST_SPLITS = 128
 _SCRATCH = 3 * 1024  # shared memory for reductions and for prefetched indices
 _SECOND_INDEX = 512  # and more where both units and pages are prefetched
 
@@ -50,9 +52,11 @@ class Tiling(NamedTuple):
     rope_tile: Any
     value_tile: Any
     slabs: Any  # programs that share a result too wide for one tile
-    decodes: Any
-    most_splits: Any  # of a decoded sequence's keys
+    splits_keys: Any  # whether the job is split-KV
+    most_splits: Any  # of a sequence's keys, times its tiles of queries
     shortest_split: Any
+    few_programs: Any  # With no more runs of splits in a batch, each split has a program.
+    halved_programs: Any  # With no more splits, each has two.
     on_hopper: Any  # whether the kernel is one of those in Gluon
     few_rows: Any  # whether a product has under 16 rows for each warp
     warps: Any
@@ -89,6 +93,7 @@ def choose_tiling(shape: Shape, job: Job, device: Device) -> Tiling:
     # Under a selection each token has keys of its own, so a tile holds one token.
     tile_heads = rows if shape.selects else min(rows, shape.group)
     group_blocks = cdiv(shape.group, tile_heads)
+    most_splits = min(cdiv(_ENOUGH_PROGRAMS, shape.key_heads * group_blocks), _MOST_SPLITS)
     # Triton spreads its stages evenly over a chain of loads: unit, page, row.
     chain = 1 if job in ("key gradients", "selected gradients") else 1 + shape.paged + shape.selects
     return Tiling(
@@ -106,10 +111,11 @@ def choose_tiling(shape: Shape, job: Job, device: Device) -> Tiling:
         rope_tile=rope_tile,
         value_tile=value_tile,
         slabs=slabs,
-        decodes=job == "decode",
-        most_splits=cdiv(_ENOUGH_PROGRAMS, shape.key_heads * group_blocks),
-        # A split loads its queries and writes its result, which few keys would not repay.
-        shortest_split=(512 if shape.selects else 1024) * (2 if min(shape.group, tile_heads) >= 64 else 1),
+        splits_keys=job in ("decode", "short prefill"),
+        most_splits=most_splits,
+        shortest_split=_shortest_split(shape.group, on_hopper),
+        few_programs=_HOPPER_SMS * 3 // 2 if on_hopper else _ENOUGH_PROGRAMS,
+        halved_programs=_HOPPER_SMS // 2 if on_hopper else 0,
         on_hopper=on_hopper,
         few_rows=64 <= (keys if job == "key gradients" else rows) < 16 * warps,
         warps=warps,
@@ -122,6 +128,11 @@ def _has_latent_kernel(shape: Shape, job: Job) -> bool:
     if job.endswith("gradients"):
         return job == "query gradients" and shape.selects and not (shape.fp8 or shape.integer_sums)
     return not shape.windowed
+
+
+def _shortest_split(group: int, on_hopper: bool) -> int:
+    """A split writes a result for each head, which too few keys would not repay."""
+    return 1024 if group >= 64 else 512 if group > 16 or on_hopper else 256
 
 
 def _channels(width: int, widest: int) -> int:

@@ -45,6 +45,11 @@ def rows_in(layout: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
+def columns_in(layout: tl.constexpr, count: tl.constexpr) -> tl.tensor:
+    return gl.arange(0, count, gl.SliceLayout(0, layout))
+
+
+@gluon.jit
 def zeros(width: tl.constexpr, groups: tl.constexpr = 1) -> tl.tensor:
     return gl.zeros([GROUP_ROWS, width], gl.float32, product_layout(width, groups))
 
@@ -89,13 +94,14 @@ def halves_at(buffers: tl.tuple, index: tl.tensor) -> tl.tuple:
 @gluon.jit
 def copy_rows(target: Shared, rows: Rows, place: Place, layout: tl.constexpr = MOVED) -> None:
     """Starts to copy. Rows that are not live become zeros."""
-    if rows.copyable:
-        pointers, mask = cells_of(rows, place, gl.arange(0, rows.tile, gl.SliceLayout(0, layout)))
+    if rows.copyable and (not rows.in_bytes or target.dtype == gl.bfloat16):
+        pointers, mask = cells_of(rows, place, columns_in(layout, rows.tile))
         start_copy(target, pointers, mask)
     else:
         for first in gl.static_range(0, rows.tile, 64):
-            pointers, mask = cells_of(rows, place, gl.arange(first, first + 64, gl.SliceLayout(0, layout)))
-            target.slice(first, 64, 1).store(gl.load(pointers, mask, 0.0))
+            pointers, mask = cells_of(rows, place, columns_in(layout, 64) + first)
+            target.slice(first, 64, 1).store(gl.load(pointers, mask, 0.0).to(target.dtype))
+        hopper.fence_async_shared()
 
 
 @gluon.jit

@@ -5,7 +5,6 @@ A tile is some rows by one *slab* of their channels. Real models' rows are a sin
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,8 +12,18 @@ from torch import Tensor
 from hybridattn.backends.triton.device import describe
 from hybridattn.backends.triton.views import View, at, constant, view
 from hybridattn.ops.rows.fp8 import SCALE_GROUP, scale_count
+from hybridattn.ops.rows.triton.fp8 import (
+    carries_of,
+    fraction_bits,
+    from_e4m3,
+    multipliers_of,
+    needs_float32,
+    widen_in_float32,
+    widen_words,
+)
 
 _SCALE_GROUP = tl.constexpr(SCALE_GROUP)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
 
 
 class Place(NamedTuple):
@@ -37,21 +46,23 @@ class Rows(NamedTuple):
     """`Channels` as a kernel takes them. Its constants stay constant only while it is never assigned."""
 
     view: View
-    first: Any  # a constant, like all but the views
+    first: Any  # a constant, like all but the view
     width: Any
     tile: Any  # the channels in a slab
-    scales: Any  # a view where the numbers are e4m3 codes, and else None
+    scales: Any
+    in_bytes: Any
     converts: Any  # whether the GPU has instructions for e4m3
     copyable: Any  # whether its rows are whole, aligned pieces of 16 bytes
 
 
 class Channels(NamedTuple):
-    """`tensor[..., first : first + width]`, which costs no time to make. `first` is a multiple of 16."""
+    """`width` numbers from `tensor[..., first]` on. Unlike a slice, it costs no time to make."""
 
     tensor: Tensor
     first: int
     width: int
-    scales: Tensor | None = None  # of e4m3 codes
+    scales: int | None = None  # Where the numbers are e4m3 codes, the byte at which their scales start.
+    in_bytes: bool = False  # whether the numbers are bfloat16, inside FP8 rows
 
     def cut(self, main: int) -> tuple["Channels", "Channels"]:
         return self._replace(width=main), self._replace(first=self.first + main, width=self.width - main)
@@ -64,41 +75,57 @@ def channels_of(tensor: Tensor) -> Channels:
 def fp8_halves(cache: Tensor, latent_dim: int) -> tuple[Channels, Channels | None]:
     """The codes and the rope half of FP8 rows."""
     rope_start = latent_dim + 4 * scale_count(latent_dim)
-    codes = Channels(cache, 0, latent_dim, cache[..., latent_dim:rope_start].view(torch.float32))
-    if rope_start == cache.shape[-1]:
-        return codes, None
-    return codes, channels_of(cache[..., rope_start:].view(torch.bfloat16))
+    codes, rope_dim = Channels(cache, 0, latent_dim, latent_dim), (int(cache.shape[-1]) - rope_start) // 2
+    return codes, Channels(cache, rope_start, rope_dim, in_bytes=True) if rope_dim else None
 
 
 def rows_of(channels: Channels | Tensor | None, tile: int) -> Rows | None:
     if channels is None:
         return None
-    tensor, first, width, scales = channels if isinstance(channels, Channels) else channels_of(channels)
+    tensor, first, width, scales, in_bytes = (
+        channels if isinstance(channels, Channels) else channels_of(channels)
+    )
     converts = (
         scales is not None and tensor.device.type != "cpu" and describe(tensor.device).architecture >= 89
     )
     rows = view(tensor)
     alignment = rows.alignment.value
-    copyable = alignment * tensor.dtype.itemsize == 16 and tensor.data_ptr() % 16 == 0
-    sizes = constant(first), constant(width), constant(tile)
-    return Rows(rows, *sizes, view(scales), constant(converts), constant(copyable and width % alignment == 0))
+    is_aligned = alignment * tensor.dtype.itemsize == 16 and tensor.data_ptr() % 16 == 0
+    copyable = is_aligned and first % alignment == 0 and width * (1 + in_bytes) % alignment == 0
+    sizes = constant(first), constant(width), constant(tile), None if scales is None else constant(scales)
+    return Rows(rows, *sizes, constant(in_bytes), constant(converts), constant(copyable))
+
+
+@triton.jit
+def _starts_of(tensor: View, place: Place) -> tl.tensor:
+    """[rows, 1] pointers."""
+    if len(tensor.strides) == 3:
+        starts = at(tensor, (place.page, place.row))
+    else:
+        starts = at(tensor, (place.page, place.row, place.head))
+    return starts[:, None]
 
 
 @triton.jit
 def pointers_to(tensor: View, place: Place, channel: tl.tensor) -> tl.tensor:
     """[rows, channels] pointers."""
-    if len(tensor.strides) == 3:
-        starts = at(tensor, (place.page, place.row))
-    else:
-        starts = at(tensor, (place.page, place.row, place.head))
-    return at(View(starts[:, None], (tensor.strides[-1],), tensor.alignment), (channel[None, :],))
+    return at(View(_starts_of(tensor, place), (tensor.strides[-1],), tensor.alignment), (channel[None, :],))
+
+
+@triton.jit
+def field_of(rows: Rows, place: Place, byte: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """[rows, 1] pointers to the numbers that start at `byte` of FP8 rows."""
+    return (_starts_of(rows.view, place) + byte).to(tl.pointer_type(dtype))
 
 
 @triton.jit
 def cells_of(rows: Rows, place: Place, channel: tl.tensor) -> tl.tuple:
     """[rows, channels] pointers, and their mask."""
-    mask = place.live[:, None] & (channel < rows.width)[None, :]
-    return pointers_to(rows.view, place, channel + rows.first), mask
+    if rows.in_bytes:
+        pointers = field_of(rows, place, rows.first, tl.bfloat16) + channel[None, :]
+    else:
+        pointers = pointers_to(rows.view, place, channel + rows.first)
+    return pointers, place.live[:, None] & (channel < rows.width)[None, :]
 
 
 @triton.jit
@@ -109,14 +136,30 @@ def tile_of(rows: Rows, place: Place, slab: tl.tensor) -> tl.tuple:
 @triton.jit
 def load_tile(rows: Rows, place: Place, slab: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rows that are not live are never read, and count as zeros."""
-    pointers, mask = tile_of(rows, place, slab)
-    tile = tl.load(pointers, mask, 0.0)
-    if rows.scales is not None:
+    if rows.scales is None:
+        pointers, mask = tile_of(rows, place, slab)
+        tile = tl.load(pointers, mask, 0.0).to(dtype)
+    else:
         groups: tl.constexpr = (rows.tile + _SCALE_GROUP - 1) // _SCALE_GROUP
         scales = load_scales(rows, place, tl.arange(0, groups) + slab * rows.tile // _SCALE_GROUP)
-        grouped = tl.reshape(from_e4m3(tile, rows.converts), (tile.shape[0], groups, rows.tile // groups))
-        tile = tl.reshape(grouped * scales[:, :, None], tile.shape)
-    return tile.to(dtype)
+        words = load_words(rows, place, tl.arange(0, rows.tile // 4) + slab * (rows.tile // 4))
+        if dtype == tl.float32 or _INTERPRETED:
+            tile = widen_in_float32(words, _spread(scales, rows.tile // 4), rows.converts).to(dtype)
+        else:
+            multipliers, unfit = multipliers_of(scales, dtype)
+            if needs_float32(carries_of(words), unfit):
+                tile = widen_in_float32(words, _spread(scales, rows.tile // 4), rows.converts).to(dtype)
+            else:
+                tile = widen_words(words, _spread(multipliers, rows.tile // 4))
+    return tile
+
+
+@triton.jit
+def _spread(numbers: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    """[rows, groups] -> [rows, width], with each number repeated."""
+    rows: tl.constexpr = numbers.shape[0]
+    groups: tl.constexpr = numbers.shape[1]
+    return tl.reshape(tl.broadcast_to(numbers[:, :, None], (rows, groups, width // groups)), (rows, width))
 
 
 @triton.jit
@@ -146,25 +189,14 @@ def store_tile(rows: Rows, place: Place, slab: tl.tensor, tile: tl.tensor) -> No
 def load_scales(rows: Rows, place: Place, group: tl.tensor) -> tl.tensor:
     """[rows, groups] scales of FP8 rows."""
     stored = place.live[:, None] & (group * _SCALE_GROUP < rows.width)[None, :]
-    return tl.load(pointers_to(rows.scales, place, group), stored, 0.0)
+    return tl.load(field_of(rows, place, rows.scales, tl.float32) + group[None, :], stored, 0.0)
 
 
 @triton.jit
-def from_e4m3(codes: tl.tensor, converts: tl.constexpr) -> tl.tensor:
-    if converts:
-        numbers = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
-    else:
-        # In a float16's places, the same bits make a number 256 times smaller, subnormals included.
-        magnitude = codes.to(tl.uint16) & 0x7F
-        bits = tl.where(magnitude == 0x7F, 0x7FFF, (magnitude << 7) | ((codes.to(tl.uint16) & 0x80) << 8))
-        numbers = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    return numbers
-
-
-@triton.jit
-def fraction_bits(scales: tl.tensor) -> tl.tensor:
-    """Zero for a power of two. Under any other scale, FP8 numbers do not fit in 16 bits."""
-    return scales.to(tl.int32, bitcast=True) & 0x7FFFFF
+def load_words(rows: Rows, place: Place, word: tl.tensor) -> tl.tensor:
+    """[rows, words] int32, each with four codes of an FP8 row."""
+    stored = place.live[:, None] & (word < rows.width // 4)[None, :]
+    return tl.load(field_of(rows, place, 0, tl.int32) + word[None, :], stored, 0)
 
 
 @triton.jit
