@@ -220,13 +220,21 @@ def _attend(
                 tiling,
             )
         if tiling.splits_keys and work.merges:
-            tl.debug_barrier()  # Threads read what others stored.
-            run = weigh_run(parts, place_of_part(work, queries, work.split), work.end_split - work.split)
-            total = sum_run(parts, run, channel) * finish_run(results, parts, work, queries, run)[:, None]
-            tl.debug_barrier()  # The result replaces the first split's.
-            store_result(
-                results, parts, work, queries, work.split, work.splits <= RUN, channel, total, tiling
-            )
+            _merge_run(results, parts, work, queries, tiling)
+
+
+@triton.jit
+def _merge_run(results: Results, parts: Parts, work: Work, queries: QueryTile, tiling: Tiling) -> None:
+    """Merges the splits that this program has just stored, 32 numbers a thread at a time."""
+    size: tl.constexpr = min(tiling.value_tile, 32 * 32 * tiling.warps // tiling.rows)
+    tl.debug_barrier()  # Threads read what others stored.
+    run = weigh_run(parts, place_of_part(work, queries, work.split), work.end_split - work.split)
+    factor = finish_run(results, parts, work, queries, run)
+    for first in tl.range(0, tiling.value_tile, size, num_stages=1):
+        channel = tl.arange(0, size) + (work.slab * tiling.value_tile + first)
+        total = sum_run(parts, run, channel) * factor[:, None]
+        tl.debug_barrier()  # The result replaces the first split's.
+        store_result(results, parts, work, queries, work.split, work.splits <= RUN, channel, total, tiling)
 
 
 @triton.jit
