@@ -197,16 +197,17 @@ def _attend(
 ) -> None:
     work = find_work(source, sight, tiling, tasks, wave)
     if work.wanted:
-        queries = queries_of(sight, work, tl.arange(0, tiling.rows), tiling)
-        q = load_queries(x, queries.place, 0)
-        channel = tl.arange(0, tiling.value_tile) + work.slab * tiling.value_tile
         for split in tl.range(work.split, work.end_split, disable_licm=True):
+            queries = queries_of(sight, work, tl.arange(0, tiling.rows), tiling)
+            # Loaded outside this loop, the queries would hold shared memory that the keys need.
+            q = load_queries(x, queries.place, 0)
             sums = _walk_keys(x, source, sight, work, q, queries, split, tiling)
             if is_given(recent_source):
                 sums = _walk_recent(
                     sums, recent_x, recent_source, recent_sight, work, q, queries, split, tiling
                 )
             softmax, total = sums
+            channel = tl.arange(0, tiling.value_tile) + work.slab * tiling.value_tile
             factor = finish_split(results, parts, work, queries, split, softmax, x.scale, tiling)
             store_result(
                 results,
@@ -220,13 +221,14 @@ def _attend(
                 tiling,
             )
         if tiling.splits_keys and work.merges:
-            _merge_run(results, parts, work, queries, tiling)
+            _merge_run(sight, results, parts, work, tiling)
 
 
 @triton.jit
-def _merge_run(results: Results, parts: Parts, work: Work, queries: QueryTile, tiling: Tiling) -> None:
+def _merge_run(sight: Sight, results: Results, parts: Parts, work: Work, tiling: Tiling) -> None:
     """Merges the splits that this program has just stored, 32 numbers a thread at a time."""
     size: tl.constexpr = min(tiling.value_tile, 32 * 32 * tiling.warps // tiling.rows)
+    queries = queries_of(sight, work, tl.arange(0, tiling.rows), tiling)
     tl.debug_barrier()  # Threads read what others stored.
     run = weigh_run(parts, place_of_part(work, queries, work.split), work.end_split - work.split)
     factor = finish_run(results, parts, work, queries, run)
