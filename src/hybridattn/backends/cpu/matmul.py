@@ -59,6 +59,7 @@ _TILES: dict[int, tuple[int, ...]] = {
     if vectors <= PANEL_VECTORS
 }
 _PAIRED_TILES = _TILES | {1: (12, 8, 4, 1)}  # A dot product's latency takes 12 independent sums to hide.
+_FETCHING_TILES = {4: (6, 4, 2, 1), 3: (8, 4, 1), 2: (8, 4, 1), 1: (12, 4, 1)}  # for 32 registers
 
 
 class _BFloat(ir.Type):
@@ -177,6 +178,7 @@ class _Product:
         self, builder: ir.IRBuilder, worker: ir.Value, operands: list[_Operand], paired: bool, streamed: bool
     ) -> None:
         self.builder, self.paired, self.streamed = builder, paired, streamed
+        self.tiles = _PAIRED_TILES if paired else _TILES
         self.out, self.left, self.right = operands
         self.cursor_field = field_pointer(builder, Worker, worker, "cursor")
         self.cursor = cgutils.alloca_once_value(builder, read(builder, self.cursor_field, I64, "field"))
@@ -188,7 +190,7 @@ class _Product:
     def emit(self, rows: ir.Value, columns: ir.Value, *rest: ir.Value) -> None:
         builder = self.builder
         next_column = cgutils.alloca_once_value(builder, I64(0))
-        for vectors, heights in (_PAIRED_TILES if self.paired else _TILES).items():
+        for vectors, heights in self.tiles.items():
             with _while_fits(
                 builder, next_column, vectors * LANES, builder.add(columns, I64(LANES - 1))
             ) as column:
@@ -220,6 +222,7 @@ class _Product:
         for _, pointer, _ in list(outputs())[:: min(LINE // LANES, vectors)]:
             emit_prefetch(builder, pointer)
         left_rows = self.left.rows(rows)
+        self._start_fetching(rows[0], factors)
         self._run_depth(sums, left_rows, column, depth)
         with builder.if_then(builder.icmp_signed("==", mode, I64(RESCALE))):
             for row, pointer, variable in outputs():
@@ -233,16 +236,19 @@ class _Product:
         self, sums: list[list[ir.Value]], left_rows: list[ir.Value], column: ir.Value, depth: ir.Value
     ) -> None:
         builder = self.builder
-        # Clamping the prefetch cursor once a tile is cheaper than at each fetch. Overshooting is harmless.
-        builder.store(call(builder, "llvm.smin.i64", I64, builder.load(self.cursor), self.last), self.cursor)
         next_step = cgutils.alloca_once_value(builder, I64(0))
         fetches = self._fetches(len(sums), len(sums[0]))
         for unrolled in (STEPS_PER_FETCH, 1):
             with _while_fits(builder, next_step, unrolled, depth) as first:
                 for i in range(unrolled):
                     for _ in range(i, fetches if unrolled > 1 else 0, unrolled):
-                        self._prefetch()
+                        self._prefetch(len(sums))
                     self._accumulate(sums, left_rows, column, builder.add(first, I64(i)))
+
+    def _start_fetching(self, first_row: ir.Value, factors: ir.Value) -> None:
+        # Clamping the prefetch cursor once a tile is cheaper than at each fetch. Overshooting is harmless.
+        builder = self.builder
+        builder.store(call(builder, "llvm.smin.i64", I64, builder.load(self.cursor), self.last), self.cursor)
 
     def _fetches(self, rows: int, vectors: int) -> int:
         """How many queue entries a tile prefetches in STEPS_PER_FETCH steps.
@@ -271,7 +277,7 @@ class _Product:
                 # Without `pin`, LLVM hoists loads and spills the sums.
                 builder.store(pin(builder, value), total)
 
-    def _prefetch(self) -> None:
+    def _prefetch(self, rows: int) -> None:
         builder = self.builder
         cursor = builder.load(self.cursor)
         index = builder.and_(builder.lshr(cursor, I64(FRACTION_BITS)), I64(QUEUE_CAPACITY - 1))
@@ -281,6 +287,30 @@ class _Product:
         builder.store(builder.add(cursor, self.pace), self.cursor)
 
 
+class _FetchingProduct(_Product):
+    """Leaves the queue alone. It prefetches as many bytes as it reads of `left`, in order, from `factors` on.
+
+    The rows of `left` must follow each other without gaps.
+    """
+
+    def __init__(self, builder: ir.IRBuilder, *rest: Any) -> None:
+        super().__init__(builder, *rest)
+        self.tiles, self.ahead = _FETCHING_TILES, cgutils.alloca_once(builder, POINTER)
+
+    def _start_fetching(self, first_row: ir.Value, factors: ir.Value) -> None:
+        builder = self.builder
+        builder.store(offset(builder, factors, builder.mul(first_row, self.left.stride)), self.ahead)
+
+    def _fetches(self, rows: int, vectors: int) -> int:
+        return -(-STEPS_PER_FETCH * rows // LINE)
+
+    def _prefetch(self, rows: int) -> None:
+        builder = self.builder
+        ahead = builder.load(self.ahead)
+        emit_prefetch(builder, ahead, nearest=True)
+        builder.store(offset(builder, ahead, STEPS_PER_FETCH * rows // self._fetches(rows, 0)), self.ahead)
+
+
 def _define(
     left_layout: Layout,
     right_layout: Layout,
@@ -288,6 +318,7 @@ def _define(
     *,
     narrow: bool = False,
     streamed: bool = False,
+    loops: type[_Product] = _Product,
 ) -> Any:
     @primitive
     def emit(
@@ -307,7 +338,7 @@ def _define(
             _Operand(builder, right, right_layout, narrow),
         ]
         rows, columns, depth = (builder.extract_value(shape, i) for i in range(3))
-        _Product(builder, worker, operands, paired, streamed).emit(rows, columns, depth, mode, factors)
+        loops(builder, worker, operands, paired, streamed).emit(rows, columns, depth, mode, factors)
 
     @step
     def product(
@@ -349,6 +380,9 @@ streamed_bfloat16_quad_matmul = _define(
 )
 streamed_matmul_t = _define("transposed", "gathered", streamed=True)
 streamed_bfloat16_matmul_t = _define("transposed", "gathered", narrow=True, streamed=True)
+# For weights that come from memory. In place of `factors`, these take the address from which to prefetch.
+fetching_matmul = _define("rows", "rows", loops=_FetchingProduct) if LANES == 16 else matmul
+fetching_paired_matmul = _define("rows", "rows", True, loops=_FetchingProduct) if target.BF16_DOT else matmul
 
 
 @primitive

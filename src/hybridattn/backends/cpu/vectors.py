@@ -285,8 +285,9 @@ def address_of(builder: ir.IRBuilder, pointer: Floats) -> int:
     return builder.ptrtoint(pointer, I64)
 
 
-def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, nearest: bool = False) -> None:
+    """Into the L2 cache, or if `nearest` into the L1."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if nearest else 2), I32(1))
 
 
 @primitive

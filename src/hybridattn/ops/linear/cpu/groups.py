@@ -35,8 +35,10 @@ from hybridattn.backends.cpu.vectors import (
     transpose,
     whole_vectors,
 )
+from hybridattn.ops.linear.cpu.weights import block_of, count_outputs
 
 FEW_TOKENS = 12 if LANES == 16 else 16
+_FEW_IF_IN_WORDS = 4 if LANES == 16 else FEW_TOKENS  # Panels then read at the speed of memory too.
 MOST_TOKENS = 512  # of a group
 _MOST_GROUPS = 64
 _ROUND_BYTES = 4 << 20
@@ -136,7 +138,7 @@ def new_round(worker: Worker, x: Tensor, hidden_width: int) -> Round:
 @step
 def admit(batch: Round, weight: Tensor) -> None:
     """Notes which layouts suit one of the weights that the round's groups will meet."""
-    outputs, stride = (weight.size1, weight.stride1) if weight.axes == 3 else (weight.size0, weight.stride0)
+    outputs, stride = count_outputs(weight), block_of(weight, 0, 0, 0).stride
     by_rows = is_dense(weight, weight.dtype) and weight.width % LANES == 0
     by_columns = stride == item_bytes(weight.dtype) < weight.step and weight.width % 4 == outputs % LANES == 0
     batch.wide = batch.wide and weight.dtype == FLOAT32
@@ -177,7 +179,7 @@ def fill_round(batch: Round, first: int, ends: Ints, owners: int) -> int:
             owner += 1
         left = ends[owner] - first
         tokens = min(left, ceil_div(left, ceil_div(left, batch.most_tokens) * PANEL) * PANEL)
-        few = batch.streams and tokens <= FEW_TOKENS
+        few = batch.streams and tokens <= (_FEW_IF_IN_WORDS if batch.in_words else FEW_TOKENS)
         # Under autocast, rounding float32 weights to pairs pays only for many tokens.
         paired = batch.narrow and (batch.streams_pairs if few else not batch.wide or tokens > PAIR)
         hidden = used + _packed_bytes(tokens, batch.width, few, paired)

@@ -2,7 +2,16 @@
 
 from hybridattn.backends.cpu.formats import load_pairs, round_to_pairs
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.matmul import ADD, STORE, matmul, matmul_t, paired_matmul, paired_matmul_t
+from hybridattn.backends.cpu.matmul import (
+    ADD,
+    STORE,
+    fetching_matmul,
+    fetching_paired_matmul,
+    matmul,
+    matmul_t,
+    paired_matmul,
+    paired_matmul_t,
+)
 from hybridattn.backends.cpu.prefetch import finish_prefetch, queue_bytes, queue_rows, start_prefetch
 from hybridattn.backends.cpu.target import LANES, PANEL
 from hybridattn.backends.cpu.team import Worker, new_floats, new_matrix, new_record, spread_stride
@@ -15,12 +24,11 @@ from hybridattn.backends.cpu.vectors import (
     floats_at,
     load,
     matrix,
-    row_stride,
     store,
     transpose,
 )
 from hybridattn.ops.linear.cpu.groups import MOST_TOKENS, Packed, Round, panel_at, read_words, words_in
-from hybridattn.ops.linear.cpu.streaming import FINDS_STREAMS, multiply_few
+from hybridattn.ops.linear.cpu.streaming import multiply_few
 from hybridattn.ops.linear.cpu.weights import Weights, lies_by_columns, weight_column, weight_row
 
 MOST_OUTPUTS = 512  # of a block that meets a few tokens
@@ -28,6 +36,9 @@ _MOST_PANEL_OUTPUTS = 96
 _OUTPUT_UNIT = 32  # Blocks are multiples of it, so that two workers seldom write to one cache line.
 _DEPTH = 512 if LANES == 16 else 256  # words that are multiplied at once
 _ITEMS_PER_WORKER = 4
+_HAS_LARGE_CORES = LANES == 16  # With AVX-512 come 32 registers and an L2 cache of 1 MB or more.
+_LEAD_ROWS = 24  # a multiple of every register tile's height
+_CACHED_PANEL_BYTES = 640 << 10  # Deeper panels leave the L2 cache, so they are multiplied in parts.
 
 
 @record
@@ -57,7 +68,7 @@ def block_size(worker: Worker, batch: Round, outputs: int, repeats: int) -> int:
     most = MOST_OUTPUTS
     for index in range(batch.count):
         group = batch.groups[index]
-        if not (group.few or (FINDS_STREAMS and batch.in_words and group.tokens <= PANEL)):
+        if not (group.few or (_HAS_LARGE_CORES and batch.in_words and group.tokens <= PANEL)):
             most = _MOST_PANEL_OUTPUTS
     cuts = max(ceil_div(outputs, most), ceil_div(_ITEMS_PER_WORKER * worker.size, repeats))
     return ceil_div(outputs, cuts * _OUTPUT_UNIT) * _OUTPUT_UNIT
@@ -152,22 +163,31 @@ def _multiply_panels(
 
 
 @step
-def _stream_one_panel(worker: Worker, sums: Matrix, packed: Packed, weights: Weights) -> None:
-    """Memory bounds this. A tile takes one row from each part of the block, which makes them long streams."""
-    height = 12 if packed.tokens <= LANES else 8 if packed.tokens <= PANEL - LANES else 6
-    part, words = weights.outputs // height, words_in(packed.width, packed.paired)
-    start_prefetch(worker, 0)
-    for tile in range(part + 1):
-        output, gap, rows = (
-            (tile, part, height) if tile < part else (part * height, 1, weights.outputs % height)
-        )
-        out = matrix(sums[output], gap * row_stride(sums))
-        left = matrix(floats_at(weight_row(weights, output, 0).address), gap * weights.stride >> 2)
-        shape = (rows, packed.tokens, words)
-        if packed.paired:
-            paired_matmul(worker, out, left, panel_at(packed, 0, 0), shape, STORE, sums[0])
-        else:
-            matmul(worker, out, left, panel_at(packed, 0, 0), shape, STORE, sums[0])
+def _stream_weights(
+    worker: Worker, sums: Matrix, packed: Packed, weights: Weights, upcoming: Weights
+) -> None:
+    """Fills `sums` [outputs, tokens] from weights that are one run of words, fetched a few rows ahead."""
+    words, last_rows = words_in(packed.width, packed.paired), max(weights.outputs - _LEAD_ROWS, 0)
+    for token in range(0, packed.tokens, PANEL):
+        for first, end in ((0, last_rows), (last_rows, weights.outputs)):
+            ahead = weight_row(weights, _LEAD_ROWS, 0).address
+            if end == weights.outputs:
+                ahead = weights.address if token + PANEL < packed.tokens else upcoming.address
+            left = matrix(floats_at(weight_row(weights, first, 0).address), words)
+            out, right = corner(sums, first, token), panel_at(packed, token, 0)
+            shape = (end - first, min(PANEL, packed.tokens - token), words)
+            if packed.paired:
+                fetching_paired_matmul(worker, out, left, right, shape, STORE, floats_at(ahead))
+            else:
+                fetching_matmul(worker, out, left, right, shape, STORE, floats_at(ahead))
+
+
+@inline
+def _can_stream(packed: Packed, weights: Weights) -> bool:
+    words = words_in(packed.width, packed.paired)
+    stays_cached = 4 * words * min(packed.tokens, PANEL) <= _CACHED_PANEL_BYTES
+    is_one_run = _is_words(weights, packed.width, packed.paired) and weights.stride == 4 * words
+    return _HAS_LARGE_CORES and is_one_run and stays_cached
 
 
 @step
@@ -181,8 +201,8 @@ def multiply(
     sums = matrix(room, spread_stride(weights.outputs if packed.few else packed.tokens))
     if packed.few:
         multiply_few(sums, packed, weights)
-    elif FINDS_STREAMS and packed.tokens <= PANEL and _is_words(weights, packed.width, packed.paired):
-        _stream_one_panel(worker, sums, packed, weights)
+    elif _can_stream(packed, weights):
+        _stream_weights(worker, sums, packed, weights, upcoming)
     else:
         _multiply_panels(worker, space, sums, packed, weights, upcoming)
     return sums
