@@ -98,7 +98,8 @@ def _opaque(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
 
 # "gathered" rows are found through a table of addresses. "quads" are gathered rows that are read four numbers
 # at a time: see `quad_matmul`.
-Layout = Literal["rows", "transposed", "gathered", "quads"]
+# A row of "interleaved" is two gathered rows of bfloat16, whose numbers are paired as they are read.
+Layout = Literal["rows", "transposed", "gathered", "quads", "interleaved"]
 
 
 class _Operand:
@@ -111,6 +112,8 @@ class _Operand:
 
     def row(self, index: ir.Value) -> ir.Value:
         builder = self.builder
+        if self.layout == "interleaved":
+            return offset(builder, self.base, index, 16)
         if self.layout in ("gathered", "quads"):
             return read(builder, offset(builder, self.base, index, 8), POINTER)
         return offset(builder, self.base, builder.mul(index, self.stride) if self.layout == "rows" else index)
@@ -125,6 +128,8 @@ class _Operand:
         return rows
 
     def vectors(self, row: ir.Value, column: ir.Value, count: int) -> list[ir.Value]:
+        if self.layout == "interleaved":
+            return self._interleave(row, column, count)
         builder, size = self.builder, 2 if self.narrow else 4
         first = offset(builder, row, column, size)
         kind = ir.VectorType(I16, LANES) if self.narrow else VECTOR
@@ -133,6 +138,18 @@ class _Operand:
             # A tile reads one cache line of each row: too little to start the hardware prefetcher.
             emit_prefetch(builder, offset(builder, first, LINE))
         return [widen_bfloat16(builder, vector) for vector in vectors] if self.narrow else vectors
+
+    def _interleave(self, addresses: ir.Value, column: ir.Value, count: int) -> list[ir.Value]:
+        builder, found = self.builder, []
+        rows = [read(builder, offset(builder, addresses, i, 8), POINTER) for i in range(2)]
+        width = min(count, 2) * LANES
+        for first in range(0, count * LANES, width):
+            places = (offset(builder, offset(builder, row, column, 2), first, 2) for row in rows)
+            even, odd = (read(builder, place, ir.VectorType(I16, width)) for place in places)
+            for start in range(0, width, LANES):
+                lanes = [start + lane + side for lane in range(LANES) for side in (0, width)]
+                found.append(builder.bitcast(shuffle(builder, even, odd, lanes), VECTOR))
+        return found
 
     def spread(self, row: ir.Value, column: ir.Value) -> ir.Value:
         """An element of `row`, repeated over a vector."""
@@ -371,6 +388,7 @@ narrow_matmul_t = matmul_t_gathered if target.BF16_DOT else _define("transposed"
 # Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
 paired_matmul = _define("rows", "rows", True) if target.BF16_DOT else matmul
 paired_matmul_t = _define("transposed", "rows", True) if target.BF16_DOT else matmul_t
+interleaving_matmul_t = _define("transposed", "interleaved", True) if target.BF16_DOT else matmul_t
 paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul
 paired_quad_matmul = _define("quads", "rows", True) if target.BF16_DOT else quad_matmul
 # For memory-bound products, as in decoding. These prefetch as many bytes as they read.

@@ -3,17 +3,30 @@
 from hybridattn.backends.cpu.language import Floats, Vec, inline
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.tensors import (
+    FETCH_DISTANCE,
     FLOAT32,
     Row,
     Tensor,
     for_each_dtype,
     is_dense,
     item_bytes,
+    load_as,
     read_row,
     store_two_as,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import PAIR, address_of, floats_at, load, prefetch
+from hybridattn.backends.cpu.vectors import (
+    PAIR,
+    address_of,
+    floats_at,
+    fma,
+    lane_sum,
+    load,
+    prefetch,
+    splat,
+    store,
+    whole_pairs,
+)
 
 _CACHED_BYTES = 32 << 20  # A larger result has left the caches before anything reads it.
 
@@ -91,3 +104,26 @@ def whole_row(spare: Floats, row: Row, count: int) -> Row:
     if opened.address != row.address:
         read_row(spare, row, count)
     return opened
+
+
+@for_each_dtype
+def _read_pairs(dtype: int, out: Floats, address: int, count: int) -> None:
+    """Leaves a vector of partial sums of squares behind the row."""
+    even = odd = splat(0.0)
+    for c in range(0, count, PAIR):
+        prefetch_two(dtype, address + FETCH_DISTANCE, c)
+        first, second = load_as(dtype, address, c), load_as(dtype, address, c + LANES)
+        even, odd = fma(first, first, even), fma(second, second, odd)
+        store(out + c, first)
+        store(out + c + LANES, second)
+    store(out + whole_pairs(count), even + odd)
+
+
+@inline
+def read_with_squares(out: Floats, row: Row, count: int) -> float:
+    """`read_row` that returns the sum of squares. `out` needs room for whole pairs and one more vector."""
+    if count & (PAIR - 1):
+        store(out + (whole_pairs(count) - LANES), splat(0.0))
+    source = whole_row(out, row, count)
+    _read_pairs(source.dtype, out, source.address, count)
+    return lane_sum(load(out + whole_pairs(count)))

@@ -227,6 +227,21 @@ def quad_sums(builder: ir.IRBuilder, quads: Floats) -> Vec:
 
 
 @primitive
+def alternate_lanes(builder: ir.IRBuilder, first: Vec, second: Vec) -> tuple[Vec, Vec]:
+    """The even and the odd numbers of two consecutive vectors."""
+    halves = [shuffle(builder, first, second, range(odd, PAIR, 2)) for odd in (0, 1)]
+    return cgutils.pack_array(builder, halves)
+
+
+@primitive
+def find_lane(builder: ir.IRBuilder, value: Vec, wanted: float) -> int:
+    """The first lane that equals `wanted`, or LANES."""
+    equal = builder.fcmp_ordered("==", value, broadcast(builder, wanted))
+    bits = builder.or_(builder.zext(builder.bitcast(equal, ir.IntType(LANES)), I64), I64(1 << LANES))
+    return builder.cttz(bits, ir.IntType(1)(0))
+
+
+@primitive
 def copy_quad(builder: ir.IRBuilder, out: Floats, source: Floats) -> None:
     write(builder, out, read(builder, source, QUAD))
 

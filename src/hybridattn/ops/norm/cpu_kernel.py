@@ -10,6 +10,7 @@ from hybridattn.backends.cpu.passes import (
     is_streamed,
     open_row,
     prefetch_two,
+    read_with_squares,
     store_result,
     whole_row,
 )
@@ -32,9 +33,7 @@ from hybridattn.backends.cpu.vectors import (
     dot,
     fill,
     fma,
-    lane_sum,
     load,
-    splat,
     store,
     whole_pairs,
 )
@@ -78,18 +77,6 @@ def _inverse_rms(job: Inputs, squares: float) -> float:
 
 
 @for_each_dtype
-def _read_input(dtype: int, job: Job, out: Floats, squares: Floats, x: int) -> None:
-    even = odd = splat(0.0)
-    for c in range(0, job.x.width, PAIR):
-        prefetch_two(dtype, x + FETCH_DISTANCE, c)
-        first, second = load_as(dtype, x, c), load_as(dtype, x, c + LANES)
-        even, odd = fma(first, first, even), fma(second, second, odd)
-        store(out + c, first)
-        store(out + c + LANES, second)
-    squares[0] = lane_sum(even + odd)
-
-
-@for_each_dtype
 def _open_gates(dtype: int, job: Job, out: Floats, gate: int) -> None:
     for c in range(0, job.x.width, PAIR):
         prefetch_two(dtype, gate + FETCH_DISTANCE, c)
@@ -116,20 +103,17 @@ def _scale(
 @kernel
 def forward(job: Job, worker: Worker) -> None:
     tokens, heads, width = job.x.size0 * job.x.size1, job.x.size2, job.x.width
-    spare = new_matrix(worker, 5, whole_pairs(width))
+    spare = new_matrix(worker, 4, whole_pairs(width) + LANES)
     if not has_memory(worker):
         return
-    x, gates, weight, y, squares = spare[0], spare[1], spare[2], spare[3], spare[4]
+    x, gates, weight, y = spare[0], spare[1], spare[2], spare[3]
     _read_weight(weight, job)
-    fill(x, 0.0, whole_pairs(width))
     run, streamed = _ITEM_NUMBERS // max(heads * width, 1) + 1, is_streamed(job.out, bytes_of(job.out))
     for item in claim(worker, ceil_div(tokens, run)):
         for token in range(item * run, min(item * run + run, tokens)):
             b, t = token // job.x.size1, token % job.x.size1
             for head in range(heads):
-                source = whole_row(x, row_of(job.x, b, t, head), width)
-                _read_input(source.dtype, job, x, squares, source.address)
-                inverse_rms = _inverse_rms(job, squares[0])
+                inverse_rms = _inverse_rms(job, read_with_squares(x, row_of(job.x, b, t, head), width))
                 gate = whole_row(gates, row_of(job.gate, b, t, head), width)
                 _open_gates(gate.dtype, job, gates, gate.address)
                 out = open_row(y, row_of(job.out, b, t, head), width)

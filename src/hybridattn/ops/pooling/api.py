@@ -9,6 +9,7 @@ from hybridattn.ops.pooling.members import (
     count_sequences,
     halves_of_members,
     list_members,
+    pools_in_order,
     result_shape,
     row_width,
 )
@@ -103,6 +104,8 @@ def _gradient(backend: Backend, call: Pooling, _: None, grads: Pooled) -> dict[s
     places = ((members + 1) * halves + halves_of_members(tokens, members)).flatten()
 
     def by_token(by_member: Tensor) -> Tensor:
+        if pools_in_order(call):
+            return by_member.view(shape)
         total = by_member.new_zeros((shape[0] * shape[1] + 1) * halves, row_width(tokens))
         return total.index_add_(0, places, by_member.flatten(0, 1))[halves:].view(shape)
 

@@ -2,12 +2,34 @@
 
 from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
 from hybridattn.backends.cpu.maths import LOG2_E, exp2
+from hybridattn.backends.cpu.passes import prefetch_two, whole_row
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_record
-from hybridattn.backends.cpu.tensors import Tensor, integer_at, read_row, row_of, write_row
-from hybridattn.backends.cpu.vectors import add_scaled, at_least, ceil_div, fill, fma, load, splat, store
+from hybridattn.backends.cpu.tensors import (
+    Row,
+    Tensor,
+    for_each_dtype,
+    integer_at,
+    load_as,
+    read_row,
+    row_of,
+    write_row,
+)
+from hybridattn.backends.cpu.vectors import (
+    PAIR,
+    add_scaled,
+    at_least,
+    ceil_div,
+    fill,
+    fma,
+    if_less,
+    load,
+    magnitude,
+    splat,
+    store,
+)
 
-_ITEM_NUMBERS = 1 << 14
+_ITEM_NUMBERS = 1 << 16
 _NO_LOGIT = -3.4028234e38  # Unlike -inf, it can be subtracted from itself.
 
 
@@ -35,6 +57,7 @@ class BackwardJob(Inputs):
 @record
 class Work(Record):
     width: int
+    lead: int  # tokens between the one being read and the one being fetched
     # Of the member being read.
     x: Floats
     logits: Floats
@@ -52,8 +75,30 @@ def _new_work(worker: Worker, width: int) -> Work:
     work.width, work.x, work.grad = width, new_floats(worker, width), new_floats(worker, width)
     work.logits, work.bias = new_floats(worker, width), new_floats(worker, width)
     work.peaks, work.totals = new_floats(worker, width), new_floats(worker, width)
-    work.pooled = new_floats(worker, width)
+    work.pooled, work.lead = new_floats(worker, width), ceil_div(1024, width)
     return work
+
+
+@inline
+def _row_of_member(job: Inputs, tensor: Tensor, work: Work, slot: int, member: int) -> Row:
+    page, token = divmod(slot, job.x.size1) if slot >= job.x.size1 else (0, slot)
+    return row_of(tensor, page, token, 0, work.width if member >= job.every else 0)
+
+
+@for_each_dtype
+def _read_ahead_as(dtype: int, out: Floats, address: int, count: int, upcoming: int) -> None:
+    for c in range(0, count, PAIR):
+        prefetch_two(dtype, upcoming, c)
+        store(out + c, load_as(dtype, address, c))
+        store(out + c + LANES, load_as(dtype, address, c + LANES))
+
+
+@inline
+def _read_ahead(out: Floats, row: Row, count: int, stride: int) -> None:
+    """Reads a token's row, and meanwhile fetches that of a later token, `stride` bytes on."""
+    source = whole_row(out, row, count)
+    if source.address == row.address:
+        _read_ahead_as(row.dtype, out, row.address, count, row.address + stride)
 
 
 @step
@@ -62,11 +107,12 @@ def _read_member(job: Inputs, work: Work, row: int, member: int) -> bool:
     slot, width = integer_at(job.members, row, member), work.width
     if slot < 0:
         return False
-    (page, token), (half, place) = divmod(slot, job.x.size1), divmod(member, job.every)
-    read_row(work.x, row_of(job.x, page, token, 0, half * width), width)
+    _read_ahead(work.x, _row_of_member(job, job.x, work, slot, member), width, work.lead * job.x.stride1)
     if job.logits.present:
-        read_row(work.logits, row_of(job.logits, page, token, 0, half * width), width)
+        logits = _row_of_member(job, job.logits, work, slot, member)
+        _read_ahead(work.logits, logits, width, work.lead * job.logits.stride1)
     if job.bias.present:
+        half, place = divmod(member, job.every)
         read_row(work.bias, row_of(job.bias, place, 0, 0, half * width), width)
         add_scaled(work.logits, work.bias, 1.0, width)
     return True
@@ -74,13 +120,16 @@ def _read_member(job: Inputs, work: Work, row: int, member: int) -> bool:
 
 @inline
 def _add_weighted(work: Work) -> None:
+    zero, one = splat(0.0), splat(1.0)
     for c in range(0, work.width, LANES):
         logit, earlier = load(work.logits + c), load(work.peaks + c)
-        peak = at_least(earlier, logit)
-        kept, weight = exp2((earlier - peak) * LOG2_E), exp2((logit - peak) * LOG2_E)
+        rise = logit - earlier
+        # Either the new weight or the factor of the earlier ones is 1, so one exponential serves.
+        smaller = exp2(magnitude(rise) * -LOG2_E)
+        kept, weight = if_less(zero, rise, smaller, one), if_less(zero, rise, one, smaller)
         store(work.totals + c, fma(load(work.totals + c), kept, weight))
         store(work.pooled + c, fma(load(work.x + c), weight, load(work.pooled + c) * kept))
-        store(work.peaks + c, peak)
+        store(work.peaks + c, at_least(earlier, logit))
 
 
 @step

@@ -32,6 +32,12 @@ def result_shape(call: Pooling) -> tuple[int, int, int]:
     return batch, groups, row_width(call.tokens)
 
 
+def pools_in_order(call: Pooling) -> bool:
+    """Whether every token is a member of one row, and whole groups follow each other."""
+    placed = any(index is not None for index in (*call.layout, call.seq_starts, call.first_groups))
+    return not (placed or call.tokens.overlap) and result_shape(call)[1] * call.tokens.every == _room(call)
+
+
 def list_members(call: Pooling) -> Tensor:
     """Int64 [rows,members]: `page * page_size + row` of each member, or -1 where there is none.
 
@@ -43,8 +49,7 @@ def list_members(call: Pooling) -> Tensor:
     _, lengths, _, bounds = layout
     if not (pages and room and count_sequences(call) and batch * groups):
         return x.new_full((batch * groups, every * (1 + overlap)), -1, dtype=torch.int64)
-    placed = any(index is not None for index in (*layout, call.seq_starts, call.first_groups))
-    if not (placed or overlap) and groups * every == room:  # Whole groups follow each other.
+    if pools_in_order(call):
         return torch.arange(pages * room, device=x.device).view(-1, every)
     offsets = torch.arange(-every if overlap else 0, every, device=x.device)
     group = torch.arange(groups, device=x.device).view(1, groups, 1)

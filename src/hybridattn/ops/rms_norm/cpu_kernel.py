@@ -3,6 +3,14 @@
 import math
 
 from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
+from hybridattn.backends.cpu.passes import (
+    bytes_of,
+    close_row,
+    is_streamed,
+    open_row,
+    read_with_squares,
+    store_result,
+)
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import (
     Worker,
@@ -10,13 +18,25 @@ from hybridattn.backends.cpu.team import (
     has_memory,
     kernel,
     new_floats,
+    new_matrix,
     next_phase,
     shared_bytes,
     spread_stride,
 )
-from hybridattn.backends.cpu.tensors import Tensor, count_rows, nth_row, read_row, row_of, write_row
+from hybridattn.backends.cpu.tensors import (
+    FETCH_DISTANCE,
+    Tensor,
+    count_rows,
+    for_each_dtype,
+    nth_row,
+    read_row,
+    row_of,
+    write_row,
+)
 from hybridattn.backends.cpu.vectors import (
+    PAIR,
     add_scaled,
+    address_of,
     ceil_div,
     dot,
     fill,
@@ -27,6 +47,7 @@ from hybridattn.backends.cpu.vectors import (
     matrix,
     splat,
     store,
+    whole_pairs,
 )
 
 _ITEM_NUMBERS = 1 << 14
@@ -66,37 +87,52 @@ def read_scales(job: Normed, scales: Floats) -> None:
 
 
 @inline
-def _inverse_rms(job: Normed, row: Floats) -> float:
-    width = job.norm_weight.width
-    return 1.0 / math.sqrt(dot(row, row, width) / width + job.norm_eps)
+def _inverse_rms(job: Normed, squares: float) -> float:
+    return 1.0 / math.sqrt(squares / job.norm_weight.width + job.norm_eps)
 
 
 @step
 def normalise(job: Normed, row: Floats, scales: Floats) -> None:
-    factor = _inverse_rms(job, row)
+    factor = _inverse_rms(job, dot(row, row, job.norm_weight.width))
     for at in range(0, job.norm_weight.width, LANES):
         store(row + at, load(row + at) * factor * load(scales + at))
+
+
+@for_each_dtype
+def _normalise_into(dtype: int, job: Job, out: int, row: Floats, scales: Floats, factor: float) -> None:
+    streamed = is_streamed(job.out, bytes_of(job.out)) and out != address_of(row)
+    for at in range(0, job.x.width, PAIR):
+        first = load(row + at) * factor * load(scales + at)
+        second = load(row + at + LANES) * factor * load(scales + at + LANES)
+        store_result(dtype, out, at, first, second, FETCH_DISTANCE, streamed)
 
 
 @kernel
 def forward(job: Job, worker: Worker) -> None:
     rows, width = count_rows(job.x), job.x.width
-    row, scales = new_floats(worker, width), new_floats(worker, width)
+    held, scales = new_matrix(worker, 2, whole_pairs(width) + LANES), new_floats(worker, whole_pairs(width))
     if not has_memory(worker):
         return
     read_scales(job, scales)
-    run = _ITEM_NUMBERS // max(width, 1) + 1
+    run, factor = _ITEM_NUMBERS // max(width, 1) + 1, 0.0
     for item in claim(worker, ceil_div(rows, run)):
-        for index in range(item * run, min(item * run + run, rows)):
-            read_row(row, nth_row(job.x, index), width)
-            normalise(job, row, scales)
-            write_row(nth_row(job.out, index), row, width)
+        first, end = item * run, min(item * run + run, rows)
+        # A row is written while the next one's square root is on its way.
+        for index in range(first, end + 1):
+            earlier = factor
+            if index < end:
+                factor = _inverse_rms(job, read_with_squares(held[index & 1], nth_row(job.x, index), width))
+            if index > first:
+                row, out = held[~index & 1], nth_row(job.out, index - 1)
+                opened = open_row(row, out, width)
+                _normalise_into(opened.dtype, job, opened.address, row, scales, earlier)
+                close_row(out, opened, width)
 
 
 @step
 def _differentiate(job: BackwardJob, grad: Floats, row: Floats, scales: Floats, weight_sums: Floats) -> None:
     """Turns the gradient of a row's result into that of the row, and adds its term to the weight's."""
-    width, factor, overlap = job.x.width, _inverse_rms(job, row), splat(0.0)
+    width, factor, overlap = job.x.width, _inverse_rms(job, dot(row, row, job.x.width)), splat(0.0)
     for at in range(0, width, LANES):
         unit, incoming = load(row + at) * factor, load(grad + at)
         if job.trains_weight:

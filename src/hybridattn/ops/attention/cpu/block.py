@@ -11,6 +11,7 @@ from hybridattn.backends.cpu.matmul import (
     ADD,
     RESCALE,
     gathered,
+    interleaving_matmul_t,
     matmul_t_gathered,
     narrow_matmul_t,
     paired_matmul_t,
@@ -45,6 +46,8 @@ from hybridattn.ops.rows.cpu.staging import stage_keys, stage_values
 from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of
 from hybridattn.ops.rows.cpu.walk import Walk
 
+_ROWS_TO_PAIR = 48
+
 
 @record
 class Job(AttentionJob):
@@ -55,6 +58,7 @@ class Job(AttentionJob):
 class Work(Walk):
     scores: Matrix  # [keys, a strip of rows], and then their weights
     factors: Floats  # by which a strip's earlier sums shrink
+    pair_rows: Ints  # the addresses of the values that are paired
     value_pairs: Matrix
     remainder_pairs: Matrix  # what the values of FP8 rows lost to rounding
     whole: int  # the addresses of two Partials
@@ -89,16 +93,29 @@ def _weigh(
 
 
 @step
-def _pair_values(job: Job, work: Work, pairs: Matrix, values: Ints) -> None:
-    """Interleaves the values of every two keys. A missing key gets zeros: weight 0 times inf would be NaN."""
+def _list_pairs(job: Job, work: Work, values: Ints) -> None:
+    """Fills `pair_rows` for whole pairs of keys. A missing key is zeros, since a real row may hold inf."""
     block, zeros = work.block, address_of(work.operands.spare)
     fill(work.operands.spare, 0.0, job.value_dim)
-    for at in range(0, block.count, 2):
-        first = zeros if block.keys[at] == FILLER else values[at]
-        second = zeros if at + 1 == block.count or block.keys[at + 1] == FILLER else values[at + 1]
-        out = pairs[at // 2]
+    for at in range(block.count):
+        work.pair_rows[at] = zeros if block.keys[at] == FILLER else values[at]
+    work.pair_rows[block.count] = zeros
+
+
+@step
+def _pair_values(job: Job, work: Work, pairs: Matrix, values: Ints) -> None:
+    """Interleaves the values of every two keys."""
+    _list_pairs(job, work, values)
+    for at in range(0, work.block.count, 2):
+        out, first, second = pairs[at // 2], work.pair_rows[at], work.pair_rows[at + 1]
         for c in range(0, job.value_dim, LANES):
             store(out + c, load_pairs(first + 2 * c, second + 2 * c))
+
+
+@inline
+def _pairs_in_matmul(work: Work) -> bool:
+    """Whether too few rows use the values to repay a pass that pairs them. The bits are the same."""
+    return work.in_pairs and work.cohort.rows < _ROWS_TO_PAIR and not work.operands.remainder_terms
 
 
 @step
@@ -114,7 +131,9 @@ def _attend_strip(
     flush_denormals(False)
     out, weights, values = corner(partial.values, first_row), work.scores, gathered(work.operands.values)
     shape = (rows, job.value_dim, (keys + 1) // 2 if work.in_pairs else keys)
-    if work.in_pairs:
+    if _pairs_in_matmul(work):
+        interleaving_matmul_t(worker, out, weights, gathered(work.pair_rows), shape, mode, work.factors)
+    elif work.in_pairs:
         paired_matmul_t(worker, out, weights, work.value_pairs, shape, mode, work.factors)
         if work.operands.remainder_terms:
             paired_matmul_t(worker, out, weights, work.remainder_pairs, shape, ADD, work.factors)
@@ -159,7 +178,9 @@ def attend_in_strips(job: Job, worker: Worker, work: Work, partial: Partial, mod
     fetching_row = max(ceil_div(cohort.rows, STRIP) - 2, 0) * STRIP
     stage_keys(job, work.operands, cohort, work.block)
     stage_values(job, work.operands, cohort, work.block)
-    if work.in_pairs:
+    if _pairs_in_matmul(work):
+        _list_pairs(job, work, work.operands.values)
+    elif work.in_pairs:
         _pair_values(job, work, work.value_pairs, work.operands.values)
         if work.operands.remainder_terms:
             _pair_values(job, work, work.remainder_pairs, work.operands.remainders)

@@ -19,6 +19,7 @@ from hybridattn.backends.cpu.team import (
     has_memory,
     kernel,
     new_floats,
+    new_ints,
     new_matrix,
     new_record,
     next_phase,
@@ -83,7 +84,10 @@ def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
     set_up_walk(job, worker, work, plan, rows, True)
     work.scores, work.factors = new_matrix(worker, KEY_BLOCK, min(STRIP, rows)), new_floats(worker, STRIP)
     pairs = KEY_BLOCK // 2 if work.operands.paired else 0
-    work.value_pairs = new_matrix(worker, pairs, job.value_dim)
+    work.pair_rows, work.value_pairs = (
+        new_ints(worker, KEY_BLOCK + 1),
+        new_matrix(worker, pairs, job.value_dim),
+    )
     work.remainder_pairs = new_matrix(worker, pairs if job.k.dtype == UINT8 else 0, job.value_dim)
     work.whole = private_bytes(worker, partial_bytes(rows, job.value_dim))
     work.part = private_bytes(worker, partial_bytes(rows, job.value_dim))

@@ -20,7 +20,7 @@ _WIDE_ROW, _WIDE_BLOCK = 320, 42
 # A sequence with at most this many query rows for each key head is memory-bound, or *streamed*.
 _STREAMED_ROWS = 8
 # The most bytes in a streamed block: of one token's key heads, and of all its tokens.
-_STREAMED_TOKEN_BYTES, _STREAMED_BLOCK_BYTES = 8 * 1024, 128 * 1024
+_STREAMED_TOKEN_BYTES, _STREAMED_BLOCK_BYTES = (8 << 10, 128 << 10) if SMALL_L2 else (16 << 10, 256 << 10)
 
 
 @record
