@@ -129,12 +129,12 @@ def _decode(
     touch_pages(upcoming.state, 4 * chunk.key_dim * chunk.columns)
     while first < item.end:
         end = _chunk_end(job, item, first)
+        _queue_chunk(job, worker, upcoming, upcoming.first)
+        start_prefetch(worker, 0)
+        finish_prefetch(worker)
         if end == first + 1:
             _write_output(job, chunk, first, advance_token(job, chunk, first, before, after, upcoming.state))
         else:
-            _queue_chunk(job, worker, upcoming, upcoming.first)
-            start_prefetch(worker, 0)
-            finish_prefetch(worker)
             fill(chunk.decay_error, 0.0, chunk.key_dim)
             prepare_chunk(job, chunk, first, end - first)
             if not _read_blank_state(chunk, item, first):
