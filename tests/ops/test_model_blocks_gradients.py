@@ -57,6 +57,8 @@ def threads(request):
         ((2, 41), 600, 1100, 16),
         ((1, 2, 30), 37, 530, 21),
         ((9,), 64, 5, 70),
+        ((2, 8), 600, 1100, 16),
+        ((3,), 37, 530, 8),
     ],
 )
 def test_low_rank_update(tokens, inputs, outputs, rank, dtype):

@@ -26,7 +26,6 @@ _KNOWN_NAMES = words(
 )
 # The kernel multiplies in float32. At higher ranks, PyTorch's own products repay their passes.
 _MOST_RANK = {4: 128, 2: 64}  # by the size of the numbers in PyTorch's product
-_FEW_TOKENS = 16  # With no more, rearranging the factors takes longer than the passes that it saves.
 
 
 def _weight_of(factor: Any) -> Tensor | None:
@@ -55,8 +54,6 @@ class Adapter(Block):
 
     def attempt(self, module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor | None:
         if args or kwargs or torch.compiler.is_compiling() or not 2 <= x.ndim <= 4:
-            return None
-        if not torch.is_grad_enabled() and x.shape[:-1].numel() <= _FEW_TOKENS:
             return None
         parts = module._modules
         names = [name for name in module.active_adapters if name in parts["lora_A"]]
