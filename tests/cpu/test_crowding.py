@@ -33,7 +33,7 @@ def sizes(monkeypatch):
 @pytest.mark.parametrize(("threads", "cores", "best"), [(2, 1.5, 1), (2, 0.5, 1), (16, 12.1, 12), (64, 2, 2)])
 def test_the_team_shrinks_to_its_cores_and_grows_when_they_return(sizes, threads, cores, best):
     assert Counter(sizes(threads, cores, 20))[best] > 0.95 * 2000
-    assert sizes(threads, threads, 4.2)[-1] == threads
+    assert sizes(threads, threads, 2.2)[-1] == threads
 
 
 def test_a_quiet_machine_and_a_short_burst_keep_the_whole_team(sizes):

@@ -8,7 +8,7 @@ from support import ops_called
 from hybridattn.ops.linear import api
 from hybridattn.ops.linear.api import joined_linear, linear, linear_per_head
 
-TOKENS = [(0, 3), (1, 1), (3, 2), (1, 7), (1, 9), (5, 5), (2, 130), (1, 733)]
+TOKENS = [(0, 3), (1, 1), (3, 2), (1, 7), (1, 9), (5, 5), (1, 45), (2, 130), (1, 733)]
 
 
 @pytest.fixture(autouse=True)

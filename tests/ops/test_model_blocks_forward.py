@@ -63,14 +63,14 @@ def test_an_expert_that_does_not_exist_is_refused(expert):
         mix_experts(torch.ones(1, 16), matrices(16, 16, torch.float32, 4), routing)
 
 
-@pytest.mark.parametrize("shape", [(3, 7), (2, 300, 64), (2, 3, 5, 40), (1, 0, 8)])
+@pytest.mark.parametrize("shape", [(3, 7), (2, 300, 64), (2, 3, 5, 40), (5, 48), (1, 0, 8)])
 def test_rms_norm(shape, dtype):
     x, norm = torch.randn(*shape[:-1], 2 * shape[-1]).to(dtype), Norm(torch.randn(shape[-1]), 1.0, 0.01)
     for view in (x[..., : shape[-1]], x[..., ::2].transpose(0, -2)):
         assert_close(rms_norm(view, norm), exact.rms_norm(view, norm))
 
 
-@pytest.mark.parametrize(("width", "turned"), [(64, 64), (256, 64), (10, 6)])
+@pytest.mark.parametrize(("width", "turned"), [(64, 64), (128, 128), (256, 64), (10, 6)])
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("tables", [1, 3])
 def test_rotate(width, turned, interleaved, tables, dtype):
@@ -89,6 +89,20 @@ def test_route(softmax, normalise, experts, groups, top_groups):
     found, expected = route(logits, rule), exact.route(logits, rule)
     assert torch.equal(found.experts, expected.experts)
     assert_close(found.shares, expected.shares)
+
+
+def test_no_expert_is_chosen_twice_when_too_few_are_open():
+    bias = torch.full((40,), -torch.inf).index_fill(0, torch.tensor([17, 39]), 0.0)
+    found = route(torch.arange(40.0)[None] / 40, Rule(4, False, False, 1.0, bias))
+    assert found.experts.tolist() == [[39, 17, 0, 1]]
+
+
+def test_results_too_large_for_the_caches():
+    """They are stored in another way."""
+    x, norm = torch.randn(1, 66, 1000, 128), Norm(torch.randn(128), 1.0, 1e-6)
+    cos, sin = torch.randn(2, 1, 1000, 128)
+    assert_close(rms_norm(x, norm)[:, -1], exact.rms_norm(x[:, -1], norm))
+    assert_close(rotate(x, x[:, :1], cos, sin)[0][:, -1:], exact.rotate(x[:, -1:], x[:, :1], cos, sin)[0])
 
 
 def test_tied_or_undefined_scores_choose_the_lowest_experts():

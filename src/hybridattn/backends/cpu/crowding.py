@@ -15,7 +15,7 @@ import torch
 _WINDOW = 0.04  # seconds between two readings of the wait times
 _COST_SHARE = 0.005  # the largest share of time spent on those readings, which are slow with many threads
 _TOLERATED = 0.2  # threads that wait for a core, on average
-_FIRST_RETRY, _LAST_RETRY = 0.25, 4.0  # seconds until the whole team is tried again
+_FIRST_RETRY, _LAST_RETRY = 0.25, 2.0  # seconds until the whole team is tried again
 
 
 def read_waits() -> dict[str, float]:

@@ -29,13 +29,33 @@ def touch_pages(address: int, count: int) -> None:
 
 
 @inline
-def queue_bytes(worker: Worker, address: int, count: int) -> None:
+def _add_entries(queue: Ints, queued: int, address: int, count: int) -> int:
+    """Returns the queue's new length. Loops keep that in a register, and store it at their end."""
     first = address & -64
     entries = (address + count - first + ENTRY_BYTES - 1) // ENTRY_BYTES
-    entries = min(entries, QUEUE_CAPACITY - _AT_ONCE - worker.queued)
+    entries = min(entries, QUEUE_CAPACITY - _AT_ONCE - queued)
     for entry in range(0, entries, _AT_ONCE):
-        _store_entries(worker.queue + (worker.queued + entry), first + entry * ENTRY_BYTES)
-    worker.queued += entries
+        _store_entries(queue + (queued + entry), first + entry * ENTRY_BYTES)
+    return queued + entries
+
+
+@inline
+def queue_bytes(worker: Worker, address: int, count: int) -> None:
+    worker.queued = _add_entries(worker.queue, worker.queued, address, count)
+
+
+@step
+def queue_listed(worker: Worker, addresses: Ints, rows: int, shift: int, size: int) -> None:
+    """Queues `size` bytes from `shift` past each address. Rows that touch make one run."""
+    queue, queued, start = worker.queue, worker.queued, addresses[0]
+    for at in range(1, rows + 1):
+        end = addresses[at - 1] + size
+        if at == rows or addresses[at] != end:
+            queued, start = (
+                _add_entries(queue, queued, start + shift, end - start),
+                addresses[min(at, rows - 1)],
+            )
+    worker.queued = queued
 
 
 @step

@@ -1,7 +1,7 @@
 """Finds key rows in a cache. Matmuls see only the resulting tables of addresses, whatever the layout."""
 
 from hybridattn.backends.cpu.language import Ints, Record, inline, record, step
-from hybridattn.backends.cpu.prefetch import queue_bytes
+from hybridattn.backends.cpu.prefetch import queue_listed
 from hybridattn.backends.cpu.team import Worker, new_ints, new_record
 from hybridattn.backends.cpu.tensors import Tensor, integer_at, item_bytes, locate
 from hybridattn.backends.cpu.vectors import ceil_div, prefetch
@@ -111,13 +111,7 @@ def _queue_rows(worker: Worker, tensor: Tensor, addresses: Ints, count: int, key
     if tensor.stride2 == size:
         size, key_heads = size * key_heads, 1
     for key_head in range(key_heads):
-        start, end = addresses[0], addresses[0]
-        for at in range(count):
-            if addresses[at] != end:
-                queue_bytes(worker, start + key_head * tensor.stride2, end - start)
-                start = addresses[at]
-            end = addresses[at] + size
-        queue_bytes(worker, start + key_head * tensor.stride2, end - start)
+        queue_listed(worker, addresses, count, key_head * tensor.stride2, size)
 
 
 @step
