@@ -15,7 +15,7 @@ test: .venv/dev.installed
 test-all: test
 	$(PYTEST) -m slow
 
-# The only release that has run on a card, and the one that our kernels have to repair.
+# The oldest release that we support, and the one that our kernels have to repair.
 test-triton-3.6: .venv/dev.installed .venv/triton-3.6/triton
 	PYTHONPATH=.venv/triton-3.6 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 tests/gpu/test_repair.py \
 		tests/gpu/test_plans.py tests/gpu/test_simulated.py tests/gpu/test_attention_compiles.py \

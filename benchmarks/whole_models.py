@@ -84,7 +84,8 @@ def run(model, batch, tokens, cache=None, calls=1):
 
 
 def rates(model, case):
-    run(model, case.batch, 1, run(model, case.batch, case.prompt)[1])  # The warm-up.
+    # The warm-up. A decode step is recorded at its second call, and replayed from its third.
+    run(model, case.batch, 1, run(model, case.batch, case.prompt)[1], calls=3)
     filled = (
         run(model, case.batch, FILLED_AT_ONCE, calls=case.cached // FILLED_AT_ONCE)[1]
         if case.cached
