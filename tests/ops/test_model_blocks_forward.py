@@ -102,7 +102,9 @@ def test_results_too_large_for_the_caches():
     x, norm = torch.randn(1, 66, 1000, 128), Norm(torch.randn(128), 1.0, 1e-6)
     cos, sin = torch.randn(2, 1, 1000, 128)
     assert_close(rms_norm(x, norm)[:, -1], exact.rms_norm(x[:, -1], norm))
-    assert_close(rotate(x, x[:, :1], cos, sin)[0][:, -1:], exact.rotate(x[:, -1:], x[:, :1], cos, sin)[0])
+    rest = x[:, :1], cos, sin
+    found, expected = rotate(x, *rest, interleaved=False), exact.rotate(x[:, -1:], *rest, interleaved=False)
+    assert_close(found[0][:, -1:], expected[0])
 
 
 def test_tied_or_undefined_scores_choose_the_lowest_experts():
