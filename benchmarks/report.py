@@ -147,6 +147,14 @@ def whole_models(rows=None):
     )
 
 
+def model_growth(rows=None):
+    rows, lines = rows or load("model_growth.json"), []
+    for row in rows:
+        each = figure(row["peak"] / row["tokens"] / 1e3), ms(row["seconds"] / row["tokens"])
+        lines.append([f"`{row['preset']}`", f"{row['tokens']:,}", *each])
+    return table("Preset | Tokens | kB a token | ms a token", lines, *rows)
+
+
 def under_load(rows=None):
     rows, lines = rows or load("under_load.json"), []
     for row in rows:

@@ -7,12 +7,15 @@
 """
 
 import argparse
+import json
 import sys
 import time
 
+import report
 import torch
 
 import hybridattn
+from hybridattn.backends.cpu.target import describe
 from hybridattn.cli import loading
 from hybridattn.cli.isolation import memory_bytes, run_isolated
 from hybridattn.cli.job import Job
@@ -87,12 +90,19 @@ def prefill_peak(job, _patched, _progress):
 
 
 def growth(options):
+    rows = []
     for tokens in options.tokens:
         found = run_isolated(prefill_peak, Job(options.preset, tokens, allocator="default"), True, print)
         if not found["finite"]:
             sys.exit(f"the logits of {tokens:,} tokens are not finite")
-        each = f"{found['peak'] / tokens / 1e3:.0f} kB and {found['seconds'] / tokens * 1e3:.2f} ms a token"
-        print(f"{options.preset}, {tokens:,} tokens: {each}")
+        rows.append({"preset": options.preset, "tokens": tokens, "machine": describe(), **found})
+        rows[-1]["threads"] = torch.get_num_threads()
+    path = report.RESULTS / "model_growth.json"
+    others = (
+        [row for row in report.load(path.name) if row["preset"] != options.preset] if path.exists() else []
+    )
+    path.write_text(json.dumps(others + rows, indent=1) + "\n")
+    print(report.model_growth(rows))
 
 
 def main():

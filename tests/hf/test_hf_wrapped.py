@@ -12,6 +12,7 @@ from support import ops_called, relative_error
 from torch import nn
 
 import hybridattn
+from hybridattn.mixers import derived
 from hybridattn.mixers.derived import DerivedMatrix
 
 WIDTHS = {"kv_lora_rank": 64, "v_head_dim": 16}  # which 4-bit kernels take
@@ -123,9 +124,14 @@ def rows_given_to(projection, run, monkeypatch):
 def test_decoding_does_not_expand_the_cache(wrapper, dtype, monkeypatch):
     model = hybridattn.patch(WRAPPERS[wrapper](build("youtu", dtype, num_hidden_layers=1, **WIDTHS)))
     cache = model(prompts()).cache
-    model(prompts(tokens=1), cache=cache)
-    projection = each_projection(model)[0][1]
-    assert rows_given_to(projection, lambda: model(prompts(tokens=1), cache=cache), monkeypatch) == [1]
+    projection, step = each_projection(model)[0][1], lambda: model(prompts(tokens=1), cache=cache)
+    step()
+    with monkeypatch.context() as context:
+        context.setattr(derived, "_derive", lambda *_: pytest.fail("the matrix was derived again"))
+        step()
+    # Counting swaps our LoRA kernel for PEFT's code. Its last bits differ, so the matrix is derived anew.
+    rows_given_to(projection, step, monkeypatch)
+    assert rows_given_to(projection, step, monkeypatch) == [1]
 
 
 def second_adapter(model):
