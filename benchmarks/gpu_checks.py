@@ -45,6 +45,7 @@ def run_tests(stage, log, workers, deadline, match=""):
     command += [*TESTS[stage], "-k", match, "-n", str(workers), "--maxschedchunk", "1"]
     path = os.pathsep.join([str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {_LOG: str(log), "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    environment.pop("PYTEST_XDIST_WORKER", None)  # This command's own test may run in such a worker.
     tests = subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True)
     try:
         status = tests.wait(deadline - time.monotonic())

@@ -24,6 +24,12 @@ class Tokens(NamedTuple):
     qk_l2norm: bool
 
 
+def state_shape(tokens: Tokens) -> tuple[int, ...]:
+    batch, _, heads, value_dim = tokens.v.shape
+    sequences = batch if tokens.cu_seqlens is None else tokens.cu_seqlens.shape[0] - 1
+    return sequences, heads, tokens.k.shape[3], value_dim
+
+
 class Call(NamedTuple):
     tokens: Tokens
     initial_state: Tensor | None
@@ -46,8 +52,8 @@ class UpdateResults(NamedTuple):
 class BackwardCall(NamedTuple):
     forward: Call  # always with `g` and `beta`
     grad_out: Tensor
-    grad_final_state: Tensor  # For the CPU's kernel it may be empty, which stands for zeros.
-    finds_state: bool  # Without it, `grad_initial_state` is empty. Only the CPU's kernel can leave it out.
+    grad_final_state: Tensor  # It may be empty, which stands for zeros.
+    finds_state: bool  # Without it, `grad_initial_state` is empty.
 
 
 class Gradients(NamedTuple):

@@ -8,7 +8,16 @@ from hybridattn.ops.common.dispatch import Backend, Operator
 from hybridattn.ops.common.pool import check_pool_values
 from hybridattn.ops.common.results import dense_like
 from hybridattn.ops.gate.api import GATE, gate_gradients
-from hybridattn.ops.kda.call import BackwardCall, Call, Gradients, Results, Tokens, UpdateCall, UpdateResults
+from hybridattn.ops.kda.call import (
+    BackwardCall,
+    Call,
+    Gradients,
+    Results,
+    Tokens,
+    UpdateCall,
+    UpdateResults,
+    state_shape,
+)
 
 
 def beta_from(logits: Tensor, limit: float) -> Tensor:
@@ -25,16 +34,10 @@ def _with_g_and_beta(backend: Backend, tokens: Tokens) -> Tokens:
     return tokens
 
 
-def _state_shape(tokens: Tokens) -> tuple[int, ...]:
-    batch, _, heads, value_dim = tokens.v.shape
-    sequences = batch if tokens.cu_seqlens is None else tokens.cu_seqlens.shape[0] - 1
-    return sequences, heads, tokens.k.shape[3], value_dim
-
-
 def _allocate(call: Call) -> Results:
     tokens, v = call.tokens, call.tokens.v
     out = v.new_empty(0) if tokens.q is None else dense_like(v)
-    return Results(out, v.new_empty(_state_shape(tokens), dtype=torch.float32))
+    return Results(out, v.new_empty(state_shape(tokens), dtype=torch.float32))
 
 
 def _allocate_gradients(call: BackwardCall) -> Gradients:
@@ -49,7 +52,7 @@ def _allocate_gradients(call: BackwardCall) -> Gradients:
         dense_like(v),
         dense_like(tokens.g),
         dense_like(tokens.beta),
-        v.new_empty(_state_shape(tokens) if call.finds_state else 0, dtype=torch.float32),
+        v.new_empty(state_shape(tokens) if call.finds_state else 0, dtype=torch.float32),
     )
 
 
@@ -57,12 +60,12 @@ def _gradient(backend: Backend, call: Call, _: None, grads: Results) -> dict[str
     tokens = call.tokens
     computed = Call(_with_g_and_beta(backend, tokens), call.initial_state)
     # With many short sequences, the states' gradients would be larger than all the others.
-    (grad_out, grad_state), on_gpu = grads, backend == "triton"
+    grad_out, grad_state = grads
     if grad_out is None:
         grad_out = tokens.v.new_zeros(0 if tokens.q is None else tokens.v.shape)
     if grad_state is None:
-        grad_state = tokens.v.new_zeros(_state_shape(tokens) if on_gpu else 0, dtype=torch.float32)
-    finds_state = on_gpu or call.initial_state is not None
+        grad_state = tokens.v.new_zeros(0, dtype=torch.float32)
+    finds_state = call.initial_state is not None
     found = _BACKWARD(backend, BackwardCall(computed, grad_out, grad_state, finds_state))
     heads = tokens.k.shape[2]
 

@@ -17,7 +17,7 @@ from hybridattn.backends.triton.launch import is_first_call, kernel, launch, pro
 from hybridattn.backends.triton.operands import exact_product, load_operand, operand, product, transposed
 from hybridattn.backends.triton.pools import slots_of
 from hybridattn.backends.triton.views import View, aligned, at, view
-from hybridattn.ops.kda.call import BackwardCall, Gradients
+from hybridattn.ops.kda.call import BackwardCall, Gradients, state_shape
 from hybridattn.ops.kda.triton.chunks import count_chunks, first_chunk
 from hybridattn.ops.kda.triton.cuts import cut_masks, gate_operand, is_behind_cut
 from hybridattn.ops.kda.triton.gates import Betas, Gates, load_betas
@@ -41,11 +41,17 @@ def kda_backward(call: BackwardCall, gradients: Gradients) -> None:
         for _ in range(2)
     )
     may_split = (v.numel() > 0 and is_first_call(call, tiling)) or v.shape[1] >= tiling.shortest_split
-    grad_state, slots = aligned(call.grad_final_state), slots_of(call.grad_final_state)
+    # Stand-ins for the states' gradients that a call lacks, so that one compiled kernel serves all calls.
+    new_states = partial(v.new_zeros, state_shape(given), dtype=torch.float32)
+    grad_state = aligned(call.grad_final_state) if call.grad_final_state.numel() else new_states()
+    grad_start, slots = (
+        gradients.grad_initial_state if call.finds_state else new_states(),
+        slots_of(grad_state),
+    )
     scan_all = partial(scan, prepare_chunks(tokens, 0), tokens, shortest=0, may_split=may_split)
     scan_all(Pass(aligned(v), None, start, None, slots), trail=forward)
     scan_all(
-        Pass(grad_out, gradients.grad_v, grad_state, gradients.grad_initial_state, slots),
+        Pass(grad_out, gradients.grad_v, grad_state, grad_start, slots),
         trail=reverse,
         reverse=True,
     )
