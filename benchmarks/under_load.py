@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 import report
 import torch
 import transformers
-from whole_models import build_model, run
+from whole_models import Case, build_model, check, run
 
 import hybridattn
 from hybridattn.backends.cpu.target import describe
@@ -49,6 +49,7 @@ def main():
     rows = []
     for preset in options.presets:
         model = build_model(preset)
+        check(model, Case(preset, preset))
         for count in options.busy:
             with busy_programs(count):
                 times = {"stock": step_seconds(model), "patched": step_seconds(hybridattn.patch(model))}

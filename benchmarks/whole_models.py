@@ -12,6 +12,7 @@ import copy
 import json
 import sys
 import time
+from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -41,12 +42,15 @@ class Case(NamedTuple):
     batch: int = 1
     steps: int = 16
     repeats: int = 2  # The best counts.
+    turns: int = (
+        1  # of the patched model and llama.cpp's bfloat16, so that both meet the memory at its fastest
+    )
 
 
 CASES = {
-    "qwen": Case("Qwen3.5-0.8B", "qwen3.5-0.8b"),
+    "qwen": Case("Qwen3.5-0.8B", "qwen3.5-0.8b", turns=4),
     "qwen-batch": Case("Qwen3.5-0.8B, 16 sequences", "qwen3.5-0.8b", prompt=128, batch=16, repeats=1),
-    "kimi": Case("Kimi Linear with experts", "kimi-linear-moe"),
+    "kimi": Case("Kimi Linear with experts", "kimi-linear-moe", turns=4),
     "kimi-deep": Case("Kimi Linear with experts, behind 8,192 tokens", "kimi-linear-moe", cached=8192),
 }
 
@@ -145,11 +149,15 @@ def measure(case, who, llama, patience):
     before = machine_limits()
     if "stock" in who:
         found["stock"] = stock_rates(model, case, patience)
-    if "patched" in who:
-        found["patched"] = rates(hybridattn.patch(model), case)
-        hybridattn.unpatch(model)
-    if forms:
-        found |= zip(forms, llama.rates(case, files))
+    samples = defaultdict(list)
+    for turn in range(case.turns):
+        if "patched" in who:
+            samples["patched"].append(rates(hybridattn.patch(model), case))
+            hybridattn.unpatch(model)
+        if due := {form: file for form, file in zip(forms, files) if form == "BF16" or not turn}:
+            for form, sample in zip(due, llama.rates(case, list(due.values()))):
+                samples[form].append(sample)
+    found |= {name: best(taken) for name, taken in samples.items()}
     reached = best([before, machine_limits()])  # A shared machine's speed wanders.
     return row | reached | {"rates": found | {"limit": limit_rates(model, case, **reached)}}
 
@@ -170,7 +178,7 @@ def main():
     )
     parser.add_argument("--llama", type=Path, default=report.ROOT / "build" / "llama.cpp", metavar="FOLDER")
     parser.add_argument("--patience", type=float, default=30, help="skip stock past this many seconds a run")
-    sizes = ["prompt", "steps", "repeats"]
+    sizes = ["prompt", "steps", "repeats", "turns"]
     for size in sizes:
         parser.add_argument(f"--{size}", type=int, help="in place of the case's own")
     options = parser.parse_args()
