@@ -15,7 +15,7 @@ import torch
 _WINDOW = 0.04  # seconds between two readings of the wait times
 _COST_SHARE = 0.005  # the largest share of time spent on those readings, which are slow with many threads
 _TOLERATED = 0.2  # threads that wait for a core, on average
-_FIRST_RETRY, _LAST_RETRY = 0.25, 2.0  # seconds until the whole team is tried again
+_FIRST_RETRY, _LAST_RETRY = 0.03, 2.0  # seconds until the whole team is tried again; most crowding is brief
 
 
 def read_waits() -> dict[str, float]:
@@ -46,7 +46,7 @@ class Crowding:
             self.most = math.inf
         elif waiting > _TOLERATED and self._patience:
             if self.most == math.inf:
-                self._retry_at, self._patience = now + self._patience, min(2 * self._patience, _LAST_RETRY)
+                self._retry_at, self._patience = now + self._patience, min(8 * self._patience, _LAST_RETRY)
             self.most = max(min(self.most, threads) - math.ceil(waiting - _TOLERATED), 1)
         elif waiting > _TOLERATED:  # One crowded window may be a program starting up.
             self._patience = _FIRST_RETRY
