@@ -168,6 +168,48 @@ def test_an_adapter_that_is_added_and_taken_out_between_steps_is_honoured(replay
     assert_same(found[1], found[0])
 
 
+def each_adapter(change):
+    return lambda model: [change(x) for x in model.modules() if hasattr(x, "lora_A")]
+
+
+ADAPTER_CHANGES = {
+    "switched": lambda model: model.set_adapter("other"),
+    "both": each_adapter(lambda x: x.active_adapters.append("other")),
+    "disabled": lambda model: model.base_model.disable_adapter_layers(),
+    "merged": lambda model: model.merge_adapter(),
+    "scaled": each_adapter(lambda x: x.scale_layer(3.0)),
+    "trained unseen": each_adapter(lambda x: x.lora_B["default"].weight.data.mul_(-2)),
+    "hooked": each_adapter(lambda x: x.lora_A["default"].register_forward_hook(double)),
+}
+
+
+@pytest.mark.parametrize("change", ADAPTER_CHANGES)
+@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3"])
+def test_lora_is_replayed_until_it_changes(name, change, replays, monkeypatch):
+    peft = pytest.importorskip("peft")
+    ids, plain = prompts(1, 28), build(name, first_k_dense_replace=2)
+    linear = [path for path, x in plain.model.named_modules() if type(x) is torch.nn.Linear]
+    config = peft.LoraConfig(target_modules=linear, init_lora_weights=False, lora_dropout=0.1)
+    stock = peft.get_peft_model(plain, copy.deepcopy(config))
+    stock.add_adapter("other", config)
+    replayed = []
+
+    def logits():
+        wrapped = copy.deepcopy(stock).eval()
+
+        def before(step):
+            if step == 6:
+                replayed.append(len(replays))
+                ADAPTER_CHANGES[change](wrapped)
+
+        return decode(hybridattn.patch(wrapped), ids, before)[0]
+
+    found = logits()
+    assert replayed[0] >= 2 * 3
+    monkeypatch.setattr(replay, "_MOST_TOKENS", 0)
+    assert_same_bits(found, logits())
+
+
 def test_a_model_whose_dtype_changes_records_anew(replays):
     model, ids = pair_of("kimi_linear")[1], prompts(1, 20)
     decode(model, ids)

@@ -19,14 +19,15 @@ class Snapshot:
     """The attributes, children, parameters, hooks, classes and methods of `modules`.
 
     Args:
-        tables: further dicts whose entries matter.
+        tables: further dicts and lists whose entries matter.
         tensors: their classes matter, because `torch.utils.swap_tensors` changes those in place.
     """
 
-    def __init__(self, modules: list[nn.Module], tables: Iterable[Any], tensors: Iterable[Any] = ()) -> None:
+    def __init__(self, modules: list[nn.Module], tables: list[Any], tensors: Iterable[Any] = ()) -> None:
         own = [table for x in modules for table in (vars(x), *parts_tables(x), *hook_tables(x))]
         # An offloader may put a mapping of its own in a table's place, which loads weights when it is read.
         self._tables = list({id(x): x for x in (*own, *tables) if isinstance(x, dict)}.values())
+        self._lists = [x for x in tables if isinstance(x, list)]
         self._objects = [*modules, *tensors]
         self._methods = [
             (kind, name)
@@ -37,7 +38,12 @@ class Snapshot:
         self._known = self._read()
 
     def _read(self) -> list[Any]:
-        return [*map(dict_version, self._tables), *map(type, self._objects), *starmap(getattr, self._methods)]
+        return [
+            *map(dict_version, self._tables),
+            *map(tuple, self._lists),
+            *map(type, self._objects),
+            *starmap(getattr, self._methods),
+        ]
 
     def is_current(self) -> bool:
         return self._read() == self._known

@@ -57,13 +57,18 @@ class DerivedMatrix:
             return answer_to_identity(module, rows)  # Gradients reach the module through this one.
         return matrix
 
+    def unchanged(self, module: nn.Module, like: Tensor) -> Tensor | None:
+        """The matrix that `of` last derived, if it is still right for rows of this dtype and device."""
+        known = self._derived
+        if known is None or (known.probe.dtype, known.probe.device) != (like.dtype, like.device):
+            return None
+        return None if _calls_are_noticed(module) or not _answers_as_before(module, known) else known.matrix
+
     @torch.no_grad()
     def _current(self, module: nn.Module, rows: Tensor) -> Tensor | None:
         known = self._derived
-        if known is not None and _alike(known.probe, rows):
-            answer = module(known.probe)
-            if _alike(answer, known.answer) and torch.equal(answer, known.answer):
-                return known.matrix
+        if known is not None and _alike(known.probe, rows) and _answers_as_before(module, known):
+            return known.matrix
         self._derived = known = None  # so that two copies never exist
         if _remembers_inputs(module, rows[:1, None, -1:]):
             self._stateful = id(module)
@@ -72,6 +77,11 @@ class DerivedMatrix:
         with torch.inference_mode(False), torch.no_grad():
             self._derived = known = _derive(module, rows)
         return known.matrix
+
+
+def _answers_as_before(module: nn.Module, known: _Derived) -> bool:
+    answer = module(known.probe)
+    return _alike(answer, known.answer) and torch.equal(answer, known.answer)
 
 
 def _calls_are_noticed(module: nn.Module) -> bool:

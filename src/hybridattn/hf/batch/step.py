@@ -30,6 +30,7 @@ class Step:
         self.batch, self.tokens = batch, tokens
         self.bounds = bounds  # of packed samples, counted through the whole batch
         self.queue = Queue()
+        self.matrices: dict[int, Tensor] = {}  # derived ones that a replay has just checked, by module id
         self._found: dict[Any, Any] = {}
 
     def find_padding(self, mask: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hybridattn.hf.allowed import words
 from hybridattn.hf.blocks.block import Block
 from hybridattn.hf.blocks.projection import Projection
-from hybridattn.hf.patches import is_bypassable
+from hybridattn.hf.patches import is_bypassable, patch_of
 from hybridattn.hf.source import names_in
 from hybridattn.ops.linear.api import product_dtype
 from hybridattn.ops.low_rank.api import add_low_rank
@@ -73,6 +73,17 @@ class Adapter(Block):
         ):
             return (base + F.linear(F.linear(x.to(down.dtype), down), up) * scale).to(base.dtype)
         return add_low_rank(base, x, down, up, float(scale))
+
+
+def is_plain_lora(module: Any) -> bool:
+    """Whether calling `module` runs only its children and code that `Adapter` knows."""
+    patch = patch_of(module)
+    return type(patch) is Adapter and type(module).forward is patch.stock_forward and not module.lora_variant
+
+
+def settings_of(module: Any) -> list[Any]:
+    """The dicts and lists that say which adapters act, and how strongly. PEFT edits them in place."""
+    return [module.scaling, module.lora_variant, module.merged_adapters, module.active_adapters]
 
 
 def _are_fit(module: Any, x: Tensor, down: Tensor, up: Tensor) -> bool:

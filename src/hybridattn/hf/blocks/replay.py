@@ -1,7 +1,7 @@
 """Replays a decoder layer's decode step, which launches the same kernels for every token.
 
 A step is recorded once for each batch size, and then serves every cache. It is replayed only while the layer
-runs nothing but transformers' own code and ours, and while no module, hook or setting in it has changed.
+runs nothing but transformers' code, LoRA and ours, and while no module, hook or setting in it has changed.
 """
 
 import inspect
@@ -18,6 +18,7 @@ from transformers.integrations import moe, sdpa_attention
 
 from hybridattn.hf.allowed import PLAIN_TENSORS, StockFunctions
 from hybridattn.hf.batch.step import Step
+from hybridattn.hf.blocks.adapter import is_plain_lora, settings_of
 from hybridattn.hf.decoding import Decoding
 from hybridattn.hf.patches import is_bypassable
 from hybridattn.hf.snapshot import Snapshot, parts_tables
@@ -30,6 +31,7 @@ _KEPT_TOKENS = 128  # of all a layer's tapes together, which keep their intermed
 # A snapshot or a recording takes as long as a few steps. So many steps lie between two, in case none lasts.
 _PAUSE = 8
 _UNKNOWN: Any = object()
+_KNOWN_CLASSES = (nn.Linear, nn.Conv1d, nn.SiLU, nn.Identity, nn.Dropout, nn.ModuleDict, nn.ParameterDict)
 
 
 def may_replay(tokens: int) -> bool:
@@ -42,8 +44,10 @@ def may_replay(tokens: int) -> bool:
 def _is_stock(module: nn.Module) -> bool:
     """Anyone else's code might depend on things that neither a snapshot nor a tape shows."""
     forward = type(module).forward
-    if type(module) in (nn.Linear, nn.Conv1d, nn.SiLU, nn.Identity):
+    if type(module) in _KNOWN_CLASSES:
         known = getattr(forward, "__globals__", {}).get("__name__", "").startswith("torch.nn.modules.")
+    elif is_plain_lora(module):
+        known = True
     else:
         known = is_stock_code(forward) and (
             family_of(forward) is None or not StockFunctions(forward).obstacle()
@@ -52,14 +56,15 @@ def _is_stock(module: nn.Module) -> bool:
     return known and readable and is_bypassable(module) and "_hf_hook" not in vars(module)
 
 
-def _shared_tables(children: list[nn.Module]) -> list[Any]:
-    """The dicts outside these modules in which their code looks things up."""
+def _lookup_tables(children: list[nn.Module]) -> list[Any]:
+    """The dicts and lists in which these modules' code looks things up, other than their attributes."""
     files = [sys.modules[inspect.unwrap(x).__module__] for x in {type(x).forward for x in children}]
     configs = [vars(x)["config"] for x in children if "config" in vars(x)]
     found = [x for file in files for x in vars(file).values() if isinstance(x, AttentionInterface)]
     interfaces = [moe.ALL_EXPERTS_FUNCTIONS, *found]
     mappings = [table for x in interfaces for table in (x._global_mapping, x._local_mapping)]
-    return [*mappings, *map(vars, (F, sdpa_attention, *files, *configs))]
+    adapters = [table for x in filter(is_plain_lora, children) for table in settings_of(x)]
+    return [*mappings, *adapters, *map(vars, (F, sdpa_attention, *files, *configs))]
 
 
 class _Recordings:
@@ -70,8 +75,8 @@ class _Recordings:
         stock = may_record and all(map(_is_stock, children))
         self.weights: tuple[Tensor, ...] = (*layer.parameters(), *layer.buffers()) if stock else ()
         self.are_possible = stock and all(type(weight) in PLAIN_TENSORS for weight in self.weights)
-        shared = _shared_tables(children) if stock else []
-        self.snapshot = Snapshot(children, [layer._modules, *shared], self.weights)
+        tables = _lookup_tables(children) if stock else []
+        self.snapshot = Snapshot(children, [layer._modules, *tables], self.weights)
         # By kind of step, whose first item is its number of tokens. None if it cannot be replayed.
         self.tapes: dict[Any, Tape | None] = {}
         self.seen: deque[Hashable] = deque(maxlen=4)  # Only a kind that returns is worth recording.

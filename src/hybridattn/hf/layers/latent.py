@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from hybridattn.cache import LatentSpec
-from hybridattn.hf.allowed import PLAIN_TENSORS
+from hybridattn.hf.allowed import PLAIN_TENSORS, STEP
 from hybridattn.hf.batch import masks
 from hybridattn.hf.batch.masks import Visibility
+from hybridattn.hf.batch.step import Step
+from hybridattn.hf.decoding import Decoding
 from hybridattn.hf.layers.softmax import SoftmaxLayer
 from hybridattn.hf.patches import is_bypassable
 from hybridattn.hf.source import family_of, names_in, parameters_of
@@ -52,6 +54,17 @@ class LatentAttention(SoftmaxLayer):
     def expand(self, module: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return module.expand_kv(keys, values)
 
+    def decoding(self, module: Any, hidden: Tensor, step: Step, keywords: dict[str, Any]) -> Decoding | None:
+        """A wrapped up-projection is probed here, outside the tape, which is then given its matrix."""
+        projection = module._modules["kv_b_proj"]
+        if _plain_weight(projection, hidden) is not None:
+            return super().decoding(module, hidden, step, keywords)
+        matrix = self.derived.unchanged(projection, hidden)
+        if matrix is None or (found := super().decoding(module, hidden, step, keywords)) is None:
+            return None
+        step.matrices[id(projection)] = matrix
+        return found._replace(tensors=(*found.tensors, matrix))
+
     def attend(
         self,
         module: Any,
@@ -75,7 +88,7 @@ class LatentAttention(SoftmaxLayer):
                 return projection(rows[:, None])[:, 0]
 
             if wants_matrix(q_nope, latent, state, value_dim=module.v_head_dim, selection=selection):
-                weight = self.derived.of(projection, latent)
+                weight = self._matrix(projection, latent, keywords.get(STEP))
         return latent_mixer(
             q_nope,
             q_rope if width > nope_dim else None,
@@ -89,6 +102,10 @@ class LatentAttention(SoftmaxLayer):
             window=seen.window,
             sinks=keywords.get("s_aux"),
         )
+
+    def _matrix(self, projection: Any, latent: Tensor, step: Step | None) -> Tensor | None:
+        checked = step.matrices.pop(id(projection), None) if step is not None and step.matrices else None
+        return self.derived.of(projection, latent) if checked is None else checked
 
 
 def _spec(module: Any, query: Tensor, latent: Tensor, window: int | None) -> LatentSpec:
