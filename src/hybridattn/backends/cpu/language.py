@@ -139,14 +139,14 @@ class _Iterator(types.SimpleIteratorType):
     def __init__(self, function: Callable[..., int]) -> None:
         super().__init__(f"iterator of {function.__qualname__}", types.int64)
         self.function = function
-        self.llvm_type = ir.LiteralStructType([POINTER, I64])
+        self.llvm_type = ir.LiteralStructType([POINTER] + [I64] * (function.__code__.co_argcount - 1))
 
 
 register_model(_Iterator)(_Model)
 
 
-def iterator(function: Callable[[Any, int], int]) -> Callable[[Any, int], Iterator[int]]:
-    """Makes `for i in function(record, number)` call the step until it returns a negative number."""
+def iterator(function: Callable[..., int]) -> Callable[..., Iterator[int]]:
+    """Makes `for i in function(record, *numbers)` call the step until it returns a negative number."""
     python = inspect.signature(step(function)).replace(return_annotation=_Iterator(function))
 
     def start(*_: Any) -> Any: ...

@@ -59,6 +59,9 @@ _TILES: dict[int, tuple[int, ...]] = {
     if vectors <= PANEL_VECTORS
 }
 _PAIRED_TILES = _TILES | {1: (12, 8, 4, 1)}  # A dot product's latency takes 12 independent sums to hide.
+# Four lanes for each of 12 or 20 queries make three or five vectors.
+_QUAD_TILES = {4: (6, 4, 2, 1), 3: (8, 4, 1), 2: (8, 4, 1), 1: (8, 4, 1)} if LANES == 16 else _TILES
+_INTERLEAVING_TILES = {2: (12, 8, 4, 1), 1: (12, 4, 1)}  # Tall tiles pair the same numbers less often.
 _FETCHING_TILES = {4: (6, 4, 2, 1), 3: (8, 4, 1), 2: (8, 4, 1), 1: (12, 4, 1)}  # for 32 registers
 
 
@@ -195,8 +198,12 @@ class _Product:
         self, builder: ir.IRBuilder, worker: ir.Value, operands: list[_Operand], paired: bool, streamed: bool
     ) -> None:
         self.builder, self.paired, self.streamed = builder, paired, streamed
-        self.tiles = _PAIRED_TILES if paired else _TILES
         self.out, self.left, self.right = operands
+        self.tiles = _PAIRED_TILES if paired else _TILES
+        if self.left.layout == "quads":
+            self.tiles = _QUAD_TILES
+        elif self.right.layout == "interleaved":
+            self.tiles = _INTERLEAVING_TILES
         self.cursor_field = field_pointer(builder, Worker, worker, "cursor")
         self.cursor = cgutils.alloca_once_value(builder, read(builder, self.cursor_field, I64, "field"))
         self.queue, self.last, self.pace = (
@@ -207,14 +214,14 @@ class _Product:
     def emit(self, rows: ir.Value, columns: ir.Value, *rest: ir.Value) -> None:
         builder = self.builder
         next_column = cgutils.alloca_once_value(builder, I64(0))
+        end = builder.and_(builder.add(columns, I64(LANES - 1)), I64(-LANES))
         for vectors, heights in self.tiles.items():
-            with _while_fits(
-                builder, next_column, vectors * LANES, builder.add(columns, I64(LANES - 1))
-            ) as column:
+            # Even cuts run faster: 5 vectors as 3 + 2, 8 rows as 4 + 4, and 16 rows as 8 + 8.
+            uneven = 5 * LANES if vectors == 4 and 3 in self.tiles else -1
+            with _while_fits(builder, next_column, vectors * LANES, end, uneven) as column:
                 next_row = cgutils.alloca_once_value(builder, I64(0))
                 for height in heights:
-                    # 8 rows run faster as 4 + 4 than as 6 + 2.
-                    with _while_fits(builder, next_row, height, rows, 8 if height == 6 else -1) as row:
+                    with _while_fits(builder, next_row, height, rows, {6: 8, 12: 16}.get(height, -1)) as row:
                         indices = [builder.add(row, I64(i)) for i in range(height)]
                         self._tile(indices, column, vectors, *rest)
         write(builder, self.cursor_field, builder.load(self.cursor), "field")
@@ -388,7 +395,7 @@ narrow_matmul_t = matmul_t_gathered if target.BF16_DOT else _define("transposed"
 # Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
 paired_matmul = _define("rows", "rows", True) if target.BF16_DOT else matmul
 paired_matmul_t = _define("transposed", "rows", True) if target.BF16_DOT else matmul_t
-interleaving_matmul_t = _define("transposed", "interleaved", True) if target.BF16_DOT else matmul_t
+interleaving_matmul_t = _define("transposed", "interleaved", True, streamed=True) if target.BF16_DOT else matmul_t
 paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul
 paired_quad_matmul = _define("quads", "rows", True) if target.BF16_DOT else quad_matmul
 # For memory-bound products, as in decoding. These prefetch as many bytes as they read.

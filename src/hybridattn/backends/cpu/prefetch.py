@@ -48,6 +48,13 @@ def queue_bytes(worker: Worker, address: int, count: int) -> None:
 def queue_listed(worker: Worker, addresses: Ints, rows: int, shift: int, size: int) -> None:
     """Queues `size` bytes from `shift` past each address. Rows that touch make one run."""
     queue, queued, start = worker.queue, worker.queued, addresses[0]
+    entries = size // ENTRY_BYTES
+    if (start + shift) & 63 == size % ENTRY_BYTES == 0 and queued + rows * entries <= QUEUE_CAPACITY - _AT_ONCE:
+        for at in range(rows):  # Rows of whole entries gain nothing from being joined.
+            for entry in range(0, entries, _AT_ONCE):
+                _store_entries(queue + (queued + at * entries + entry), addresses[at] + shift + entry * ENTRY_BYTES)
+        worker.queued = queued + rows * entries
+        return
     for at in range(1, rows + 1):
         end = addresses[at - 1] + size
         if at == rows or addresses[at] != end:

@@ -55,6 +55,8 @@ class Worker(Record):
     next_record: int
     private_used: int
     shared_used: int
+    next_index: int  # what is left of the run that `claim_runs` took
+    end_index: int
     # What matmuls prefetch as they run: see `prefetch.py`.
     queue: Ints
     queued: int
@@ -116,7 +118,7 @@ def _join(header: int) -> Worker:
     worker.next_record, worker.private_used, worker.shared_used = start + RECORD_BYTES, CONTROL_BYTES, 0
     worker.queue = ints_at(start + _QUEUE_OFFSET)
     worker.queue[0] = start + _QUEUE_OFFSET
-    worker.queued = worker.cursor = worker.last = worker.pace = 0
+    worker.queued = worker.cursor = worker.last = worker.pace = worker.next_index = worker.end_index = 0
     return worker
 
 
@@ -148,6 +150,18 @@ def claim(worker: Worker, count: int) -> int:
         if item < count:
             return item
     return -1
+
+
+@iterator
+def claim_runs(worker: Worker, count: int, run: int) -> int:
+    """The indices below `count`, which workers claim in runs of `run` neighbours."""
+    if worker.next_index == worker.end_index:
+        for item in claim(worker, ceil_div(count, run)):
+            worker.next_index, worker.end_index = item * run + 1, min(item * run + run, count)
+            return item * run
+        return -1
+    worker.next_index += 1
+    return worker.next_index - 1
 
 
 @step

@@ -3,9 +3,9 @@
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, record, step
 from hybridattn.backends.cpu.maths import quick_sigmoid, quick_silu_slope
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
+from hybridattn.backends.cpu.team import Worker, claim_runs, has_memory, kernel, new_matrix
 from hybridattn.backends.cpu.tensors import Tensor, count_rows, nth_row, prefetch_after, read_row, write_row
-from hybridattn.backends.cpu.vectors import ceil_div, load, store
+from hybridattn.backends.cpu.vectors import load, store
 
 _ITEM_NUMBERS = 1 << 14
 _PART = 256  # numbers of a row at a time, so that fetching the next ones overlaps with the arithmetic
@@ -55,7 +55,6 @@ def activate(job: Job, worker: Worker) -> None:
     if not has_memory(worker):
         return
     run = _ITEM_NUMBERS // max(width, 1) + 1
-    for item in claim(worker, ceil_div(rows, run)):
-        for index in range(item * run, min(item * run + run, rows)):
-            for column in range(0, width, _PART):
-                _activate_part(job, parts, index, column, min(_PART, width - column))
+    for index in claim_runs(worker, rows, run):
+        for column in range(0, width, _PART):
+            _activate_part(job, parts, index, column, min(_PART, width - column))

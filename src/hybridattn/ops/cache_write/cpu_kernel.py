@@ -2,9 +2,9 @@
 
 from hybridattn.backends.cpu.language import Record, inline, record
 from hybridattn.backends.cpu.passes import is_streamed, write_result
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats
+from hybridattn.backends.cpu.team import Worker, claim_runs, has_memory, kernel, new_floats
 from hybridattn.backends.cpu.tensors import UINT8, Row, Tensor, integer_at, prefetch_row, row_of, view_row
-from hybridattn.backends.cpu.vectors import ceil_div, prefetch
+from hybridattn.backends.cpu.vectors import prefetch
 from hybridattn.ops.rows.cpu.fp8 import quantise, rope_of
 
 _ITEM_ROWS = 128
@@ -33,25 +33,24 @@ def write(job: Job, worker: Worker) -> None:
     if not has_memory(worker):
         return
     streamed = is_streamed(job.cache, tokens * job.cache.width * job.cache.step) and width & 31 == 0
-    for item in claim(worker, ceil_div(tokens, _ITEM_ROWS)):
-        for token in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, tokens)):
-            # Touching several rows at once lets their TLB misses overlap.
-            if token % _TOUCHED_ROWS == 0:
-                for other in range(token + _LOOK_AHEAD, token + _LOOK_AHEAD + _TOUCHED_ROWS):
-                    prefetch(_row_for(job, other).address)
-            if integer_at(job.slots, token) < 0:
-                continue
-            target, later = _row_for(job, token), _row_for(job, token + _LOOK_AHEAD).address
-            ahead, row = later - target.address, view_row(spare, row_of(job.rows, token), width)
-            if job.cache.dtype == UINT8:
-                quantise(target.address, row, width, (later, row_of(job.rows, token + _LOOK_AHEAD).address))
-                target = rope_of(target.address, width)
-            else:
-                prefetch_row(row_of(job.rows, token + _LOOK_AHEAD), width)
-                write_result(target, row, width, ahead, streamed)
-                target = _row_for(job, token, width)
-            if job.rope.present:
-                prefetch_row(row_of(job.rope, token + _LOOK_AHEAD), rope_dim)
-                write_result(
-                    target, view_row(spare, row_of(job.rope, token), rope_dim), rope_dim, ahead, streamed
-                )
+    for token in claim_runs(worker, tokens, _ITEM_ROWS):
+        # Touching several rows at once lets their TLB misses overlap.
+        if token % _TOUCHED_ROWS == 0:
+            for other in range(token + _LOOK_AHEAD, token + _LOOK_AHEAD + _TOUCHED_ROWS):
+                prefetch(_row_for(job, other).address)
+        if integer_at(job.slots, token) < 0:
+            continue
+        target, later = _row_for(job, token), _row_for(job, token + _LOOK_AHEAD).address
+        ahead, row = later - target.address, view_row(spare, row_of(job.rows, token), width)
+        if job.cache.dtype == UINT8:
+            quantise(target.address, row, width, (later, row_of(job.rows, token + _LOOK_AHEAD).address))
+            target = rope_of(target.address, width)
+        else:
+            prefetch_row(row_of(job.rows, token + _LOOK_AHEAD), width)
+            write_result(target, row, width, ahead, streamed)
+            target = _row_for(job, token, width)
+        if job.rope.present:
+            prefetch_row(row_of(job.rope, token + _LOOK_AHEAD), rope_dim)
+            write_result(
+                target, view_row(spare, row_of(job.rope, token), rope_dim), rope_dim, ahead, streamed
+            )

@@ -7,7 +7,7 @@ from hybridattn.backends.cpu.language import Matrix, inline, record, step
 from hybridattn.backends.cpu.maths import sigmoid, sigmoid_slope, softplus
 from hybridattn.backends.cpu.passes import bytes_of, close_row, is_streamed, open_row, store_result, whole_row
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix
+from hybridattn.backends.cpu.team import Worker, claim, claim_runs, has_memory, kernel, new_floats, new_matrix
 from hybridattn.backends.cpu.tensors import (
     FETCH_DISTANCE,
     FLOAT32,
@@ -17,7 +17,7 @@ from hybridattn.backends.cpu.tensors import (
     view_row,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import PAIR, ceil_div, fill, fma, load, store
+from hybridattn.backends.cpu.vectors import PAIR, fill, fma, load, store
 from hybridattn.ops.gate.cpu_steps import (
     Gate,
     GateRows,
@@ -80,17 +80,16 @@ def forward(job: Job, worker: Worker) -> None:
         return
     _read_parameters(job, rows, rates, biases)
     run, streamed = _ITEM_NUMBERS // max(height * width, 1) + 1, is_streamed(job.g, bytes_of(job.g))
-    for item in claim(worker, ceil_div(tokens, run)):
-        for token in range(item * run, min(item * run + run, tokens)):
-            b, t = token // job.raw.size1, token % job.raw.size1
-            for row in range(height):
-                rows.rates, rows.biases = rates[row], biases[row]
-                _read_row(job, rows, b, t, row)
-                opened = open_row(rows.smalls, row_of(job.g, b, t, row), width)
-                for c in range(0, width, PAIR):
-                    first, second = log_decay_at(job, rows, c), log_decay_at(job, rows, c + LANES)
-                    store_result(FLOAT32, opened.address, c, first, second, FETCH_DISTANCE, streamed)
-                close_row(row_of(job.g, b, t, row), opened, width)
+    for token in claim_runs(worker, tokens, run):
+        b, t = token // job.raw.size1, token % job.raw.size1
+        for row in range(height):
+            rows.rates, rows.biases = rates[row], biases[row]
+            _read_row(job, rows, b, t, row)
+            opened = open_row(rows.smalls, row_of(job.g, b, t, row), width)
+            for c in range(0, width, PAIR):
+                first, second = log_decay_at(job, rows, c), log_decay_at(job, rows, c + LANES)
+                store_result(FLOAT32, opened.address, c, first, second, FETCH_DISTANCE, streamed)
+            close_row(row_of(job.g, b, t, row), opened, width)
 
 
 @kernel

@@ -14,6 +14,7 @@ from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import (
     Worker,
     claim,
+    claim_runs,
     has_memory,
     kernel,
     new_matrix,
@@ -198,6 +199,5 @@ def update(job: Job, worker: Worker) -> None:
     if backward:
         next_phase(worker)
         # A cache line of `grad_up` holds neighbouring rows of the sums, so one worker takes them together.
-        for item in claim(worker, ceil_div(rank, LANES)):
-            for row in range(item * LANES, min((item + 1) * LANES, rank)):
-                _write_sums(job, work, row, stripes)
+        for row in claim_runs(worker, rank, LANES):
+            _write_sums(job, work, row, stripes)

@@ -5,7 +5,14 @@ import math
 from hybridattn.backends.cpu.language import Floats, Record, record, step
 from hybridattn.backends.cpu.passes import prefetch_two, whole_row
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, flush_denormals, has_memory, kernel, new_floats
+from hybridattn.backends.cpu.team import (
+    Worker,
+    claim_runs,
+    flush_denormals,
+    has_memory,
+    kernel,
+    new_floats,
+)
 from hybridattn.backends.cpu.tensors import (
     FETCH_DISTANCE,
     Tensor,
@@ -18,7 +25,7 @@ from hybridattn.backends.cpu.tensors import (
     view_row,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import PAIR, ceil_div, dot, fill, fma, load, scale_row, splat, store
+from hybridattn.backends.cpu.vectors import PAIR, dot, fill, fma, load, scale_row, splat, store
 from hybridattn.ops.rows.cpu.sinks import share_of_keys
 
 _ITEM_ROWS = 32
@@ -80,18 +87,17 @@ def forward(job: ForwardJob, worker: Worker) -> None:
         return
     flush_denormals(False)  # as attention does, for very small values
     count = job.outputs.size1 * heads
-    for item in claim(worker, ceil_div(count, _ITEM_ROWS)):
-        for index in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, count)):
-            row, head = index // heads, index % heads
-            lse, share = _weigh_parts(job, weights, row, head)
-            fill(merged, 0.0, width)
-            for part in range(parts):
-                if weights[part] != 0:
-                    output = whole_row(spare, row_of(job.outputs, part, row, head), width)
-                    _add_part(output.dtype, merged, output.address, weights[part] * share, width)
-            prefetch_after(row_of(job.out, row, head), width)
-            write_row(row_of(job.out, row, head), merged, width)
-            set_float(job.lse, row, head, 0, lse)
+    for index in claim_runs(worker, count, _ITEM_ROWS):
+        row, head = index // heads, index % heads
+        lse, share = _weigh_parts(job, weights, row, head)
+        fill(merged, 0.0, width)
+        for part in range(parts):
+            if weights[part] != 0:
+                output = whole_row(spare, row_of(job.outputs, part, row, head), width)
+                _add_part(output.dtype, merged, output.address, weights[part] * share, width)
+        prefetch_after(row_of(job.out, row, head), width)
+        write_row(row_of(job.out, row, head), merged, width)
+        set_float(job.lse, row, head, 0, lse)
 
 
 @kernel
@@ -103,22 +109,21 @@ def backward(job: BackwardJob, worker: Worker) -> None:
         return
     flush_denormals(False)  # as attention does, for very small values
     count = job.outputs.size1 * heads
-    for item in claim(worker, ceil_div(count, _ITEM_ROWS)):
-        for index in range(item * _ITEM_ROWS, min(item * _ITEM_ROWS + _ITEM_ROWS, count)):
-            row, head = index // heads, index % heads
-            share = _weigh_parts(job, weights, row, head)[1]
-            grad = view_row(spare_grad, row_of(job.grad_out, row, head), width)
-            delta = 0.0  # grad . merged output
-            for part in range(parts):
-                agreements[part] = 0.0
-                if weights[part] != 0:
-                    output = view_row(spare, row_of(job.outputs, part, row, head), width)
-                    agreements[part] = share * dot(grad, output, width)
-                delta += weights[part] * agreements[part]
-                scale_row(spare, grad, weights[part] * share, width)
-                write_row(row_of(job.grad_outputs, part, row, head), spare, width)
-            common = float_at(job.grad_lse, row, head) - share * delta
-            for part in range(parts):
-                grad_lse = weights[part] * (agreements[part] + common) if weights[part] != 0 else 0.0
-                set_float(job.grad_lses, part, row, head, grad_lse)
-            set_float(job.grad_sinks, row, head, 0, (share - 1) * delta)
+    for index in claim_runs(worker, count, _ITEM_ROWS):
+        row, head = index // heads, index % heads
+        share = _weigh_parts(job, weights, row, head)[1]
+        grad = view_row(spare_grad, row_of(job.grad_out, row, head), width)
+        delta = 0.0  # grad . merged output
+        for part in range(parts):
+            agreements[part] = 0.0
+            if weights[part] != 0:
+                output = view_row(spare, row_of(job.outputs, part, row, head), width)
+                agreements[part] = share * dot(grad, output, width)
+            delta += weights[part] * agreements[part]
+            scale_row(spare, grad, weights[part] * share, width)
+            write_row(row_of(job.grad_outputs, part, row, head), spare, width)
+        common = float_at(job.grad_lse, row, head) - share * delta
+        for part in range(parts):
+            grad_lse = weights[part] * (agreements[part] + common) if weights[part] != 0 else 0.0
+            set_float(job.grad_lses, part, row, head, grad_lse)
+        set_float(job.grad_sinks, row, head, 0, (share - 1) * delta)

@@ -15,7 +15,7 @@ from hybridattn.backends.cpu.passes import (
     whole_row,
 )
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
+from hybridattn.backends.cpu.team import Worker, claim, claim_runs, has_memory, kernel, new_matrix
 from hybridattn.backends.cpu.tensors import (
     FETCH_DISTANCE,
     Tensor,
@@ -29,7 +29,6 @@ from hybridattn.backends.cpu.tensors import (
 from hybridattn.backends.cpu.vectors import (
     PAIR,
     add_scaled,
-    ceil_div,
     dot,
     fill,
     fma,
@@ -109,16 +108,15 @@ def forward(job: Job, worker: Worker) -> None:
     x, gates, weight, y = spare[0], spare[1], spare[2], spare[3]
     _read_weight(weight, job)
     run, streamed = _ITEM_NUMBERS // max(heads * width, 1) + 1, is_streamed(job.out, bytes_of(job.out))
-    for item in claim(worker, ceil_div(tokens, run)):
-        for token in range(item * run, min(item * run + run, tokens)):
-            b, t = token // job.x.size1, token % job.x.size1
-            for head in range(heads):
-                inverse_rms = _inverse_rms(job, read_with_squares(x, row_of(job.x, b, t, head), width))
-                gate = whole_row(gates, row_of(job.gate, b, t, head), width)
-                _open_gates(gate.dtype, job, gates, gate.address)
-                out = open_row(y, row_of(job.out, b, t, head), width)
-                _scale(out.dtype, job, out.address, (x, weight, gates), inverse_rms, streamed)
-                close_row(row_of(job.out, b, t, head), out, width)
+    for token in claim_runs(worker, tokens, run):
+        b, t = token // job.x.size1, token % job.x.size1
+        for head in range(heads):
+            inverse_rms = _inverse_rms(job, read_with_squares(x, row_of(job.x, b, t, head), width))
+            gate = whole_row(gates, row_of(job.gate, b, t, head), width)
+            _open_gates(gate.dtype, job, gates, gate.address)
+            out = open_row(y, row_of(job.out, b, t, head), width)
+            _scale(out.dtype, job, out.address, (x, weight, gates), inverse_rms, streamed)
+            close_row(row_of(job.out, b, t, head), out, width)
 
 
 @kernel

@@ -1,6 +1,7 @@
 """`pool_tokens`: one row for each group of consecutive tokens."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hybridattn.ops.common import checks
@@ -96,29 +97,49 @@ def _check_values(call: Pooling) -> None:
 
 
 def _gradient(backend: Backend, call: Pooling, _: None, grads: Pooled) -> dict[str, Tensor | None]:
-    """Kernels find each member's gradient. Sequences may share pages, so those are then added up."""
-    tokens, members = call.tokens, list_members(call)
-    found = _BACKWARD(backend, PoolingBackward(tokens, members, grads.out.flatten(0, 1)))
+    tokens, members, shared = call.tokens, list_members(call), call.layout.page_table is not None
     shape, halves = tokens.x.shape, 2 if tokens.overlap else 1
-    # Absent members go to a spare token in front.
-    places = ((members + 1) * halves + halves_of_members(tokens, members)).flatten()
+    # A row of the gradients is a token, or half of one. Absent members go to the spare row.
+    places = (members * halves + halves_of_members(tokens, members) + 1).masked_fill(members < 0, 0)
+    written = torch.arange(1, places.numel() + 1, device=places.device).view_as(places) if shared else places
+    backward = PoolingBackward(
+        tokens, members, written, grads.out.flatten(0, 1), shared, pools_in_order(call)
+    )
+    found = _BACKWARD(backend, backward)
 
-    def by_token(by_member: Tensor) -> Tensor:
-        if pools_in_order(call):
-            return by_member.view(shape)
-        total = by_member.new_zeros((shape[0] * shape[1] + 1) * halves, row_width(tokens))
-        return total.index_add_(0, places, by_member.flatten(0, 1))[halves:].view(shape)
+    def by_token(rows: Tensor) -> Tensor:
+        if shared:
+            total = rows.new_zeros(1 + shape[0] * shape[1] * halves, row_width(tokens))
+            rows = total.index_add_(0, places.flatten(), rows[1:])
+        return rows[1:].view(shape)
+
+    def by_member(rows: Tensor) -> Tensor:
+        sums = (
+            F.embedding_bag(written.T, rows, mode="sum")
+            if len(written)
+            else rows[:1].expand(written.shape[1], -1)
+        )
+        return torch.cat(sums.chunk(halves), 1)
 
     return {
         "x": by_token(found.grad_x),
         "logits": None if tokens.logits is None else by_token(found.grad_logits),
-        "bias": None if tokens.bias is None else torch.cat(found.grad_logits.sum(0).chunk(halves), 1),
+        "bias": None if tokens.bias is None else by_member(found.grad_logits),
     }
 
 
 def _allocate_gradients(call: PoolingBackward) -> MemberGradients:
-    grad_x = call.grad_out.new_zeros(*call.members.shape, row_width(call.tokens), dtype=torch.float32)
-    return MemberGradients(grad_x, grad_x.new_zeros(0 if call.tokens.logits is None else grad_x.shape))
+    """Gradients that will be summed are float32."""
+    x, logits, bias, _, overlap = call.tokens
+    places = call.places.numel() if call.shared else x.shape[0] * x.shape[1] * (2 if overlap else 1)
+
+    def like(source: Tensor, summed: bool) -> Tensor:
+        rows = source.new_empty(1 + places, row_width(call.tokens), dtype=torch.float32 if summed else None)
+        (rows[:1] if call.covered else rows).zero_()
+        return rows
+
+    grad_logits = x.new_empty(0) if logits is None else like(logits, call.shared or bias is not None)
+    return MemberGradients(like(x, call.shared), grad_logits)
 
 
 _POOL = Operator(

@@ -17,7 +17,10 @@ class _Listed(NamedTuple):
 # The kernel infers `overlap` from the number of members.
 _FORWARD = Kernel("hybridattn.ops.pooling.cpu_kernel:forward", Tokens, _Listed, unused=["overlap"])
 _BACKWARD = Kernel(
-    "hybridattn.ops.pooling.cpu_kernel:backward", PoolingBackward, MemberGradients, unused=["overlap"]
+    "hybridattn.ops.pooling.cpu_kernel:backward",
+    PoolingBackward,
+    MemberGradients,
+    unused=["overlap", "shared", "covered"],
 )
 
 

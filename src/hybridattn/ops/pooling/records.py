@@ -34,11 +34,14 @@ class Pooled(NamedTuple):
 class PoolingBackward(NamedTuple):
     tokens: Tokens
     members: Tensor  # from `list_members`
+    places: Tensor  # like `members`: the row of the gradients that each member writes
     grad_out: Tensor  # [rows,D]
+    shared: bool  # A token may be a member twice, so the gradients have a row for each member.
+    covered: bool  # Every row of the gradients is written, other than the spare one.
 
 
 class MemberGradients(NamedTuple):
-    """Float32 [rows,members,D]. They start as zeros, and the second is empty without logits."""
+    """[1 + places,D]. Row 0 is spare, and rows that no member writes are zeros. The second may be empty."""
 
     grad_x: Tensor
     grad_logits: Tensor

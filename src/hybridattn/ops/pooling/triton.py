@@ -41,7 +41,8 @@ def pool_tokens(call: Pooling, results: Pooled) -> None:
 
 
 def pool_tokens_backward(call: PoolingBackward, gradients: MemberGradients) -> None:
-    _launch(_pool_gradients, call.tokens, call.members, grad_out=view(call.grad_out), **gradients._asdict())
+    given = {"places": view(call.places), "grad_out": view(call.grad_out)}
+    _launch(_pool_gradients, call.tokens, call.members, **given, **gradients._asdict())
 
 
 @triton.jit
@@ -89,14 +90,19 @@ def _pool(inputs: Inputs, out: tl.tensor) -> None:
 
 
 @kernel
-def _pool_gradients(inputs: Inputs, grad_out: View, grad_x: tl.tensor, grad_logits: tl.tensor) -> None:
+def _pool_gradients(
+    inputs: Inputs, places: View, grad_out: View, grad_x: tl.tensor, grad_logits: tl.tensor
+) -> None:
     row, channel = _find_slab(inputs)
     pooled, peak, total = _pool_slab(inputs, row, channel)
     seed = tl.load(at(grad_out, (row, channel)), channel < inputs.width, 0.0).to(tl.float32) / total
     for member in range(inputs.span):
         x, logits = _load_member(inputs, row, member, channel)
-        grad, stored = seed * tl.exp(logits - peak), logits != -float("inf")
-        place = (row * inputs.span + member) * inputs.width + channel
+        grad, place = (
+            seed * tl.exp(logits - peak),
+            tl.load(at(places, (row, member))) * inputs.width + channel,
+        )
+        stored = only_if(tl.load(at(inputs.members, (row, member))) >= 0, channel < inputs.width)
         tl.store(grad_x + place, grad, stored)
         if inputs.logits is not None:
             tl.store(grad_logits + place, grad * (x - pooled), stored)

@@ -10,6 +10,7 @@ from hybridattn.backends.cpu.passes import (
     open_row,
     read_with_squares,
     store_result,
+    write_result,
 )
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import (
@@ -130,9 +131,11 @@ def forward(job: Job, worker: Worker) -> None:
 
 
 @step
-def _differentiate(job: BackwardJob, grad: Floats, row: Floats, scales: Floats, weight_sums: Floats) -> None:
+def _differentiate(
+    job: BackwardJob, grad: Floats, row: Floats, factor: float, scales: Floats, weight_sums: Floats
+) -> None:
     """Turns the gradient of a row's result into that of the row, and adds its term to the weight's."""
-    width, factor, overlap = job.x.width, _inverse_rms(job, dot(row, row, job.x.width)), splat(0.0)
+    width, overlap = job.x.width, splat(0.0)
     for at in range(0, width, LANES):
         unit, incoming = load(row + at) * factor, load(grad + at)
         if job.trains_weight:
@@ -150,8 +153,13 @@ def _differentiate(job: BackwardJob, grad: Floats, row: Floats, scales: Floats, 
 def backward(job: BackwardJob, worker: Worker) -> None:
     """A work item is a stripe of rows with its own sums for the weight, which are added in a fixed order."""
     rows, width, stripes = count_rows(job.x), job.x.width, _STRIPES_PER_WORKER * job.threads
-    row, grad, scales = new_floats(worker, width), new_floats(worker, width), new_floats(worker, width)
-    stride = spread_stride(width)
+    held, stride = new_matrix(worker, 3, whole_pairs(width) + LANES), spread_stride(width)
+    row, grad, scales, streamed = (
+        held[0],
+        held[1],
+        held[2],
+        is_streamed(job.grad_x, rows * width * job.grad_x.step),
+    )
     sums = matrix(floats_at(shared_bytes(worker, 4 * stripes * stride)), stride)
     if not has_memory(worker):
         return
@@ -159,10 +167,10 @@ def backward(job: BackwardJob, worker: Worker) -> None:
     for stripe in claim(worker, stripes):
         fill(sums[stripe], 0.0, width)
         for index in range(stripe * rows // stripes, (stripe + 1) * rows // stripes):
-            read_row(row, nth_row(job.x, index), width)
-            read_row(grad, nth_row(job.grad_out, index), width)
-            _differentiate(job, grad, row, scales, sums[stripe])
-            write_row(nth_row(job.grad_x, index), grad, width)
+            factor = _inverse_rms(job, read_with_squares(row, nth_row(job.x, index), width))
+            read_with_squares(grad, nth_row(job.grad_out, index), width)
+            _differentiate(job, grad, row, factor, scales, sums[stripe])
+            write_result(nth_row(job.grad_x, index), grad, width, FETCH_DISTANCE, streamed)
     if job.trains_weight:
         next_phase(worker)
         if worker.rank == 0:

@@ -3,7 +3,7 @@
 from hybridattn.backends.cpu.language import Matrix, Record, Vec, inline, record, step
 from hybridattn.backends.cpu.passes import is_streamed, prefetch_two, store_result
 from hybridattn.backends.cpu.target import LANES
-from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix
+from hybridattn.backends.cpu.team import Worker, claim_runs, has_memory, kernel, new_matrix
 from hybridattn.backends.cpu.tensors import (
     FETCH_DISTANCE,
     Row,
@@ -16,7 +16,7 @@ from hybridattn.backends.cpu.tensors import (
     row_of,
     write_row,
 )
-from hybridattn.backends.cpu.vectors import PAIR, alternate_lanes, ceil_div, corner, fma, load, store
+from hybridattn.backends.cpu.vectors import PAIR, alternate_lanes, corner, fma, load, store
 
 _ITEM_TOKENS = 8
 
@@ -107,15 +107,14 @@ def forward(job: Job, worker: Worker) -> None:
     angles = new_matrix(worker, 6, job.q.width)
     if not has_memory(worker):
         return
-    for item in claim(worker, ceil_div(tokens, _ITEM_TOKENS)):
-        for token in range(item * _ITEM_TOKENS, min((item + 1) * _ITEM_TOKENS, tokens)):
-            b, t = token // job.q.size2, token % job.q.size2
-            for part in range(4):
-                table = job.cos if part < 2 else job.sin
-                read_row(
-                    angles[part],
-                    row_of(table, b % table.size0, t, 0, 0 if job.interleaved else part % 2 * half),
-                    half,
-                )
-            _rotate_heads(job, job.rotated_q, job.q, b, t, angles, corner(angles, 4))
-            _rotate_heads(job, job.rotated_k, job.k, b, t, angles, corner(angles, 4))
+    for token in claim_runs(worker, tokens, _ITEM_TOKENS):
+        b, t = token // job.q.size2, token % job.q.size2
+        for part in range(4):
+            table = job.cos if part < 2 else job.sin
+            read_row(
+                angles[part],
+                row_of(table, b % table.size0, t, 0, 0 if job.interleaved else part % 2 * half),
+                half,
+            )
+        _rotate_heads(job, job.rotated_q, job.q, b, t, angles, corner(angles, 4))
+        _rotate_heads(job, job.rotated_k, job.k, b, t, angles, corner(angles, 4))

@@ -139,6 +139,8 @@ def _attend_strip(
             paired_matmul_t(worker, out, weights, work.remainder_pairs, shape, ADD, work.factors)
     elif work.operands.narrow:
         narrow_matmul_t(worker, out, weights, values, shape, mode, work.factors)
+    elif work.operands.fetching:
+        streamed_matmul_t(worker, out, weights, values, shape, mode, work.factors)
     else:
         matmul_t_gathered(worker, out, weights, values, shape, mode, work.factors)
 
@@ -169,6 +171,15 @@ def _queue_next(job: Job, worker: Worker, work: Work) -> None:
         _queue_short_tile(job, worker, work.next_tile)
 
 
+@inline
+def _count_fetches(job: Job, work: Work, rows: int) -> int:
+    """The queue entries that a block's streamed matmuls fetch. Each register tile reads its rows again."""
+    key_numbers = (job.q.width + job.q_rope.width) * ceil_div(4 * rows, PANEL)
+    value_numbers = job.value_dim * (ceil_div(rows, 12) if work.in_pairs else rows // 6 + (rows % 6 + 3) // 4 + (rows % 6 in (3, 5)))
+    size = 2 if work.operands.paired or work.operands.narrow else 4
+    return work.block.count * work.cohort.key_heads * (key_numbers + value_numbers) * size // ENTRY_BYTES
+
+
 @step
 def attend_in_strips(job: Job, worker: Worker, work: Work, partial: Partial, mode: int) -> None:
     """Attends a block when arithmetic is the limit. The cohort has one key head."""
@@ -188,20 +199,15 @@ def attend_in_strips(job: Job, worker: Worker, work: Work, partial: Partial, mod
         end_row = min(first_row + STRIP, cohort.rows)
         if first_row == fetching_row:
             _queue_next(job, worker, work)
-            start_prefetch(worker, work.block.count * max(cohort.rows - first_row, LANES) * depth)
+            if work.operands.fetching:
+                spread_prefetch(worker, _count_fetches(job, work, cohort.rows))
+            else:
+                start_prefetch(worker, work.block.count * max(cohort.rows - first_row, LANES) * depth)
         # On the causal diagonal, narrower strips skip more of the keys that they do not see.
         masked = seen_by_rows(cohort, work.block, first_row, end_row - first_row)[1]
         width = PANEL if masked else STRIP
         for row in range(first_row, end_row, width):
             _attend_strip(job, worker, work, partial, row, min(width, end_row - row), mode)
-
-
-@inline
-def _streamed_bytes(job: Job, work: Work, rows: int, short: bool) -> int:
-    """The bytes that a streamed block's matmuls read. Each register tile reads all keys or values again."""
-    key_numbers = (job.q.width + job.q_rope.width) * ceil_div(4 * rows, PANEL)
-    value_numbers = job.value_dim * (1 if rows in (1, 2, 4, 6) else 2)
-    return work.block.count * work.cohort.key_heads * (key_numbers + value_numbers) * (2 if short else 4)
 
 
 @step
@@ -213,7 +219,7 @@ def attend_streamed(job: Job, worker: Worker, work: Work, partial: Partial, mode
     cohort, block, operands = work.cohort, work.block, work.operands
     rows, short = cohort.tokens * cohort.heads, operands.paired or operands.narrow
     _queue_next(job, worker, work)
-    spread_prefetch(worker, _streamed_bytes(job, work, rows, short) // ENTRY_BYTES)
+    spread_prefetch(worker, _count_fetches(job, work, rows))
     flush_denormals(True)
     score_key_heads(job, worker, operands, cohort, block, work.scores)
     _weigh(job, work, partial, block.count, 0, cohort.rows, seen_by_rows(cohort, block, 0, rows)[1])

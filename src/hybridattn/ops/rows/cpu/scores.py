@@ -36,9 +36,9 @@ def multiply_rows(
     left, unused = gathered(rows), out[0]
     if operands.quads:
         shape = (shape[0], 4 * shape[1], ceil_div(shape[2], 4))
-        if operands.streamed and (operands.paired or operands.narrow):
+        if operands.fetching and (operands.paired or operands.narrow):
             streamed_bfloat16_quad_matmul(worker, out, left, packed, shape, mode, unused)
-        elif operands.streamed:
+        elif operands.fetching:
             streamed_quad_matmul(worker, out, left, packed, shape, mode, unused)
         elif operands.paired:
             paired_quad_matmul(worker, out, left, packed, shape, mode, unused)

@@ -44,6 +44,8 @@ from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, Cohort, Sequenc
 # From this many query rows on, copying them into scratch is faster.
 _COPY_FOR_ROWS = 32
 _QUAD_COST = 48  # Adding up a row's quads takes as long as this many multiply-adds.
+# A register tile that is one vector wide loads an operand for each product. As quads, it is up to four wide.
+_THIN_ROWS = 16 if LANES == 16 else 0
 _LOOK_AHEAD = 3  # tokens. The hardware prefetcher does not follow the strided rows of a few heads.
 _REMAINDERS = 2  # A float32 is the exact sum of three bfloat16.
 
@@ -54,6 +56,7 @@ class Operands(Record):
     quads: bool
     narrow: bool  # Rows are bfloat16, which the matmuls widen as they read them.
     streamed: bool
+    fetching: bool  # So few queries meet each row that the matmuls prefetch as many bytes as they read.
     main_depth: int  # in 32-bit words
     rope_depth: int
     queries: Floats  # a [depth, PANEL] matrix for each PANEL rows
@@ -79,7 +82,7 @@ class Operands(Record):
 def new_operands(job: KeyedJob, worker: Worker, rows: int, may_pair: bool) -> Operands:
     operands, main_dim, rope_dim = Operands(new_record(worker)), job.q.width, job.q_rope.width
     operands.paired = paired = may_pair and BF16_DOT and job.q.dtype == BFLOAT16
-    operands.quads = operands.narrow = operands.streamed = False
+    operands.quads = operands.narrow = operands.streamed = operands.fetching = False
     operands.main_depth = (main_dim + 1) // 2 if paired else main_dim
     operands.rope_depth = (rope_dim + 1) // 2 if paired else rope_dim
     lanes, depth = whole_vectors(rows), packed_depth(operands)
@@ -117,7 +120,8 @@ def choose_format(job: KeyedJob, operands: Operands, sequence: Sequence, rows: i
     """
     wasted = (whole_vectors(rows) - rows) * packed_depth(operands)
     operands.streamed = sequence.streamed
-    operands.quads = sequence.streamed or wasted > _QUAD_COST * whole_vectors(rows)
+    operands.fetching = sequence.streamed or (rows <= _THIN_ROWS and packed_depth(operands) >= _QUAD_COST)
+    operands.quads = operands.fetching or wasted > _QUAD_COST * whole_vectors(rows)
     narrow = _is_whole(job.k, BFLOAT16) and _is_whole(job.k_rope, BFLOAT16) and _is_whole(job.v, BFLOAT16)
     operands.narrow = narrow and operands.quads and not BF16_DOT
 
