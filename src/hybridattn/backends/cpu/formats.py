@@ -144,20 +144,33 @@ store_bfloat16, store_two_bfloat16 = _stores(_to_bfloat16)
 store_float16, store_two_float16 = _stores(_to_float16)
 
 
-@primitive
-def widen_e4m3(builder: ir.IRBuilder, out: Floats, address: int, factor: float) -> None:
-    """Stores E4M3_AT_ONCE numbers, each times `factor / 256`."""
+def _load_e4m3(builder: ir.IRBuilder, address: ir.Value, count: int, factor: ir.Value) -> list[ir.Value]:
+    """That many numbers, each times `factor / 256`."""
     # Moved into a float16's fields, an e4m3 number reads 256 times too small, subnormals included.
-    bytes_type, shorts_type = (ir.VectorType(item, E4M3_AT_ONCE) for item in (I8, I16))
+    bytes_type, shorts_type = (ir.VectorType(item, count) for item in (I8, I16))
     shorts = builder.sext(read(builder, builder.inttoptr(address, POINTER), bytes_type), shorts_type)
     shorts = builder.shl(shorts, constant(shorts_type, 7))
     # Sign extension left a copy of the sign in the exponent's top bit, which must be 1 only for NaN. NaN is
     # all ones, so it alone carries into that bit when 0x80 is added.
     flipped = builder.and_(builder.add(shorts, constant(shorts_type, 0x80)), constant(shorts_type, 0x4000))
     shorts = builder.xor(shorts, flipped)
-    for at in range(0, E4M3_AT_ONCE, LANES):
-        numbers = _widen_halves(builder, shuffle(builder, shorts, shorts, range(at, at + LANES)))
-        write(builder, offset(builder, out, at), builder.fmul(numbers, broadcast(builder, factor)))
+    parts = (shuffle(builder, shorts, shorts, range(at, at + LANES)) for at in range(0, count, LANES))
+    return [builder.fmul(_widen_halves(builder, part), broadcast(builder, factor)) for part in parts]
+
+
+@primitive
+def widen_e4m3(builder: ir.IRBuilder, out: Floats, address: int, factor: float) -> None:
+    """Stores E4M3_AT_ONCE numbers, each times `factor / 256`."""
+    for at, numbers in enumerate(_load_e4m3(builder, address, E4M3_AT_ONCE, factor)):
+        write(builder, offset(builder, out, at * LANES), numbers)
+
+
+@primitive
+def e4m3_as_pairs(builder: ir.IRBuilder, address: int, factor: float) -> Vec:
+    """Two vectors' worth of numbers times `factor / 256`, in bfloat16. It does not round."""
+    halves = ir.VectorType(I16, 2 * LANES)
+    first, second = (builder.bitcast(x, halves) for x in _load_e4m3(builder, address, 2 * LANES, factor))
+    return builder.bitcast(shuffle(builder, first, second, range(1, 4 * LANES, 2)), VECTOR)
 
 
 @primitive

@@ -281,6 +281,8 @@ class _Product:
         """
         if not self.streamed:
             return 1
+        if self.right.layout == "interleaved":  # Its loads are the limit, and 16 rows take two tiles.
+            return vectors * (2 if rows > 8 else 1)
         cached, numbers = (
             (self.left, 4 * rows) if self.left.layout == "quads" else (self.right, vectors * LANES)
         )
@@ -395,7 +397,9 @@ narrow_matmul_t = matmul_t_gathered if target.BF16_DOT else _define("transposed"
 # Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
 paired_matmul = _define("rows", "rows", True) if target.BF16_DOT else matmul
 paired_matmul_t = _define("transposed", "rows", True) if target.BF16_DOT else matmul_t
-interleaving_matmul_t = _define("transposed", "interleaved", True, streamed=True) if target.BF16_DOT else matmul_t
+interleaving_matmul_t = (
+    _define("transposed", "interleaved", True, streamed=True) if target.BF16_DOT else matmul_t
+)
 paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul
 paired_quad_matmul = _define("quads", "rows", True) if target.BF16_DOT else quad_matmul
 # For memory-bound products, as in decoding. These prefetch as many bytes as they read.

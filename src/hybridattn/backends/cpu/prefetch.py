@@ -1,24 +1,15 @@
 """Overlaps memory reads with arithmetic: a kernel queues what it reads next, and its matmuls prefetch it."""
 
-from llvmlite import ir
-
-from hybridattn.backends.cpu.language import I64, Ints, inline, primitive, step, write
+from hybridattn.backends.cpu.language import Ints, inline, step
 from hybridattn.backends.cpu.pages import PAGE
 from hybridattn.backends.cpu.target import PANEL
 from hybridattn.backends.cpu.team import QUEUE_CAPACITY, Worker
 from hybridattn.backends.cpu.tensors import Row, item_bytes
-from hybridattn.backends.cpu.vectors import broadcast, ceil_div, prefetch
+from hybridattn.backends.cpu.vectors import STEPS_AT_ONCE, ceil_div, prefetch, store_steps
 
 ENTRY_BYTES = 128  # Each entry of the queue stands for two cache lines.
 STEPS_PER_FETCH = 4  # of a register tile
 FRACTION_BITS = 16  # of the cursor, which may advance by less than an entry
-_AT_ONCE = 4
-
-
-@primitive
-def _store_entries(builder: ir.IRBuilder, entries: Ints, first: int) -> None:
-    distances = ir.Constant(ir.VectorType(I64, _AT_ONCE), [ENTRY_BYTES * i for i in range(_AT_ONCE)])
-    write(builder, entries, builder.add(broadcast(builder, first, _AT_ONCE), distances))
 
 
 @inline
@@ -33,9 +24,8 @@ def _add_entries(queue: Ints, queued: int, address: int, count: int) -> int:
     """Returns the queue's new length. Loops keep that in a register, and store it at their end."""
     first = address & -64
     entries = (address + count - first + ENTRY_BYTES - 1) // ENTRY_BYTES
-    entries = min(entries, QUEUE_CAPACITY - _AT_ONCE - queued)
-    for entry in range(0, entries, _AT_ONCE):
-        _store_entries(queue + (queued + entry), first + entry * ENTRY_BYTES)
+    entries = min(entries, QUEUE_CAPACITY - STEPS_AT_ONCE - queued)
+    store_steps(queue + queued, first, ENTRY_BYTES, entries)
     return queued + entries
 
 
@@ -49,10 +39,11 @@ def queue_listed(worker: Worker, addresses: Ints, rows: int, shift: int, size: i
     """Queues `size` bytes from `shift` past each address. Rows that touch make one run."""
     queue, queued, start = worker.queue, worker.queued, addresses[0]
     entries = size // ENTRY_BYTES
-    if (start + shift) & 63 == size % ENTRY_BYTES == 0 and queued + rows * entries <= QUEUE_CAPACITY - _AT_ONCE:
+    if (
+        start + shift
+    ) & 63 == size % ENTRY_BYTES == 0 and queued + rows * entries <= QUEUE_CAPACITY - STEPS_AT_ONCE:
         for at in range(rows):  # Rows of whole entries gain nothing from being joined.
-            for entry in range(0, entries, _AT_ONCE):
-                _store_entries(queue + (queued + at * entries + entry), addresses[at] + shift + entry * ENTRY_BYTES)
+            store_steps(queue + (queued + at * entries), addresses[at] + shift, ENTRY_BYTES, entries)
         worker.queued = queued + rows * entries
         return
     for at in range(1, rows + 1):
@@ -72,11 +63,10 @@ def queue_rows(worker: Worker, first: Row, stride: int, rows: int, count: int) -
         return
     misalignment = first.address & 63 if stride & 63 == 0 else 63
     entries, queued = ceil_div(misalignment + count * first.step, ENTRY_BYTES), worker.queued
-    for row in range(min(rows, (QUEUE_CAPACITY - _AT_ONCE - queued) // max(entries, 1))):
+    for row in range(min(rows, (QUEUE_CAPACITY - STEPS_AT_ONCE - queued) // max(entries, 1))):
         address = (first.address + row * stride) & -64
         prefetch(address)  # One head's rows lie on pages of their own: see `touch_pages`.
-        for entry in range(0, entries, _AT_ONCE):
-            _store_entries(worker.queue + (queued + entry), address + entry * ENTRY_BYTES)
+        store_steps(worker.queue + queued, address, ENTRY_BYTES, entries)
         queued += entries
     worker.queued = queued
 

@@ -34,6 +34,7 @@ from hybridattn.backends.cpu.target import LANES
 WORDS = ir.VectorType(I32, LANES)
 QUAD = ir.VectorType(F32, 4)
 PAIR = 2 * LANES  # Loops that do little to each vector take two at a time.
+STEPS_AT_ONCE = 4  # integers that `store_steps` writes with one instruction
 LINE = 16  # floats in a cache line
 # the bits of a lane's index that select its quad (4 lanes)
 _QUAD_BITS = [bit for bit in (4, 8) if bit < LANES]
@@ -234,14 +235,6 @@ def alternate_lanes(builder: ir.IRBuilder, first: Vec, second: Vec) -> tuple[Vec
 
 
 @primitive
-def find_lane(builder: ir.IRBuilder, value: Vec, wanted: float) -> int:
-    """The first lane that equals `wanted`, or LANES."""
-    equal = builder.fcmp_ordered("==", value, broadcast(builder, wanted))
-    bits = builder.or_(builder.zext(builder.bitcast(equal, ir.IntType(LANES)), I64), I64(1 << LANES))
-    return builder.cttz(bits, ir.IntType(1)(0))
-
-
-@primitive
 def copy_quad(builder: ir.IRBuilder, out: Floats, source: Floats) -> None:
     write(builder, out, read(builder, source, QUAD))
 
@@ -293,6 +286,21 @@ def floats_at(builder: ir.IRBuilder, address: int) -> Floats:
 @primitive
 def ints_at(builder: ir.IRBuilder, address: int) -> Ints:
     return builder.inttoptr(address, POINTER)
+
+
+@primitive
+def _store_some_steps(builder: ir.IRBuilder, out: Ints, first: int, distance: int) -> None:
+    places = ir.Constant(ir.VectorType(I64, STEPS_AT_ONCE), list(range(STEPS_AT_ONCE)))
+    first, distance = (broadcast(builder, x, STEPS_AT_ONCE) for x in (first, distance))
+    write(builder, out, builder.add(first, builder.mul(places, distance)))
+
+
+@inline
+def store_steps(out: Ints, first: int, distance: int, count: int) -> None:
+    """Stores `first`, `first + distance` and so on. `out` needs room for STEPS_AT_ONCE more."""
+    _store_some_steps(out, first, distance)
+    for at in range(STEPS_AT_ONCE, count, STEPS_AT_ONCE):
+        _store_some_steps(out + at, first + at * distance, distance)
 
 
 @primitive

@@ -92,8 +92,9 @@ def _keys_share_a_mean(job: Job, work: Work) -> bool:
 def _read_cohort(job: Job, work: Work) -> bool:
     """Returns whether any row needs remeasuring."""
     cohort, coarse = work.cohort, False
-    choose_format(job, work.operands, work.sequence, cohort.rows)
+    choose_format(job, work.operands, work.sequence, cohort.rows, True)
     work.operands.narrow, work.value_operands.quads = False, work.operands.quads  # dq needs float32 keys.
+    work.value_operands.fetching = work.operands.fetching
     pack_queries(job, work.operands, work.sequence, cohort)
     for row in range(0, cohort.rows, LANES):
         packed = packed_halves(work.value_operands, cohort, row)[0]

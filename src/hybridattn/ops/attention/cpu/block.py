@@ -167,7 +167,11 @@ def _queue_next(job: Job, worker: Worker, work: Work) -> None:
     for row in range(work.cohort.rows):
         b, token, head = place_of(work.sequence, work.cohort, row)
         queue_row(worker, row_of(job.out, b, token, head), job.value_dim)
-    if job.v.present and work.cohort.rows <= KEY_BLOCK and not work.sequence.streamed:
+    if (
+        job.v.present
+        and work.cohort.rows <= KEY_BLOCK
+        and not (work.sequence.streamed or job.indices.present)
+    ):
         _queue_short_tile(job, worker, work.next_tile)
 
 
@@ -175,7 +179,8 @@ def _queue_next(job: Job, worker: Worker, work: Work) -> None:
 def _count_fetches(job: Job, work: Work, rows: int) -> int:
     """The queue entries that a block's streamed matmuls fetch. Each register tile reads its rows again."""
     key_numbers = (job.q.width + job.q_rope.width) * ceil_div(4 * rows, PANEL)
-    value_numbers = job.value_dim * (ceil_div(rows, 12) if work.in_pairs else rows // 6 + (rows % 6 + 3) // 4 + (rows % 6 in (3, 5)))
+    value_passes = 1 if work.in_pairs or rows in (1, 2, 4, 6) else max(ceil_div(rows, 6), 2)
+    value_numbers = job.value_dim * value_passes
     size = 2 if work.operands.paired or work.operands.narrow else 4
     return work.block.count * work.cohort.key_heads * (key_numbers + value_numbers) * size // ENTRY_BYTES
 

@@ -63,7 +63,7 @@ from hybridattn.ops.rows.cpu.schedule import (
 )
 from hybridattn.ops.rows.cpu.sinks import share_of_keys
 from hybridattn.ops.rows.cpu.staging import choose_format, pack_queries
-from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of, select_sequence
+from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of, select_sequence, unit_at
 from hybridattn.ops.rows.cpu.walk import (
     enter_tile,
     next_block,
@@ -99,10 +99,16 @@ def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
 @step
 def _start_tile(job: Job, work: Work, tile: Tile) -> None:
     enter_tile(job, work, tile)
-    # the tokens that are sure to share their keys
-    tokens = 1 if job.indices.present else work.sequence.tokens
-    choose_format(job, work.operands, work.sequence, tokens * group_size(job))
     work.in_pairs = work.operands.paired and not work.sequence.streamed
+
+
+@step
+def _choose_format(job: Job, work: Work) -> None:
+    """It follows from a token's own sequence and selection, so the cohort that it joins changes no bit."""
+    tokens = 1 if job.indices.present else work.sequence.tokens  # that are sure to share their keys
+    # Early tokens select all that they see, which leaves room in their lists. Neighbours then select alike.
+    is_alone = not job.indices.width or unit_at(job, work.cohort.units, job.indices.width - 1) >= 0
+    choose_format(job, work.operands, work.sequence, tokens * group_size(job), is_alone)
 
 
 @step
@@ -161,6 +167,7 @@ def _split_result(job: Job, tile: Tile, split: int, first_row: int) -> Partial:
 @step
 def _attend_cohort(job: Job, worker: Worker, work: Work, tile: Tile, item: int) -> None:
     cohort, (first_split, end_split) = work.cohort, splits_of(tile, item)
+    _choose_format(job, work)
     if start_walk(job, work, tile, first_split, end_split) or job.recent_main.present:
         pack_queries(job, work.operands, work.sequence, cohort)
     whole = partial_at(work.whole, cohort.rows, job.value_dim)

@@ -18,19 +18,20 @@ from hybridattn.backends.cpu.matmul import (
     matmul_t_gathered,
     paired_matmul,
 )
-from hybridattn.backends.cpu.prefetch import queue_row, start_prefetch
+from hybridattn.backends.cpu.prefetch import queue_bytes, start_prefetch
 from hybridattn.backends.cpu.target import BF16_DOT, LANES
 from hybridattn.backends.cpu.team import Worker
 from hybridattn.backends.cpu.tensors import BFLOAT16, Row, read_row
 from hybridattn.backends.cpu.vectors import (
+    LINE,
     PAIR,
-    add_scaled,
     corner,
     floats_at,
     fma,
     if_less,
     keep_first,
     load,
+    prefetch,
     splat,
     store,
 )
@@ -159,28 +160,38 @@ def _sum_over_rows(job: Job, worker: Worker, work: Work, first_row: int, first_k
         matmul(worker, work.grad_values, weights, grad_out, value_shape, mode, work.deltas)
 
 
-@step
+@inline
 def _rows_of_key(job: Job, work: Work, at: int) -> tuple[Row, Row, Row]:
     page, row = page_and_row(job, work.sequence, work.own.keys[at])
     return gradient_rows(job, work, work.cohort.first_key_head, page, row)
 
 
-@step
-def _add_to(row: Row, source: Floats, count: int) -> None:
+@inline
+def _add_to(row: Row, source: Floats, count: int, upcoming: Row) -> None:
     out = floats_at(row.address)
-    add_scaled(out, source, 1.0, count & -LANES)
+    for c in range(0, count & -LANES, LANES):
+        if LANES == LINE:
+            prefetch(upcoming.address + 4 * c)
+        store(out + c, load(out + c) + load(source + c))
     for c in range(count & -LANES, count):
         out[c] += source[c]
+
+
+@inline
+def _fetches_as_it_adds(work: Work) -> bool:
+    """Whether the products are too short to fetch all of a block's gradients."""
+    return LANES == LINE and work.operands.fetching
 
 
 @step
 def _start_fetching(job: Job, worker: Worker, work: Work) -> None:
     """Fetches this block's gradients and the next block's rows behind the block's products."""
-    for at in range(work.own.count if job.grad_k.present else 0):
+    keys = min(_FEW_KEYS, work.own.count) if _fetches_as_it_adds(work) else work.own.count
+    for at in range(keys if job.grad_k.present else 0):
         main, rope, value = _rows_of_key(job, work, at)
-        queue_row(worker, main, job.grad_k.width)
-        queue_row(worker, rope, job.grad_k_rope.width)
-        queue_row(worker, value, job.grad_v.width)
+        queue_bytes(worker, main.address, 4 * job.grad_k.width)
+        queue_bytes(worker, rope.address, 4 * job.grad_k_rope.width)
+        queue_bytes(worker, value.address, 4 * job.grad_v.width)
     queue_keys(job, worker, work.cohort, work.own_upcoming)
     depth = 2 * work.width + job.value_dim // 2 if work.operands.paired else 3 * work.width + job.value_dim
     start_prefetch(worker, work.own.count * work.cohort.rows * depth)
@@ -209,7 +220,9 @@ def differentiate_block(job: Job, worker: Worker, work: Work) -> None:
             keys = min(run, block.count - first_key)
             _sum_over_rows(job, worker, work, first_seeing, first_key, keys)
             for at in range(keys):
-                main, rope, value = _rows_of_key(job, work, first_key + at)
-                _add_to(main, work.grad_keys[at], job.grad_k.width)
-                _add_to(rope, work.grad_keys[at] + work.rope_column, job.grad_k_rope.width)
-                _add_to(value, work.grad_values[at], job.grad_v.width)
+                main, rope, value = later = _rows_of_key(job, work, first_key + at)
+                if _fetches_as_it_adds(work):
+                    later = _rows_of_key(job, work, min(first_key + at + _FEW_KEYS, block.count - 1))
+                _add_to(main, work.grad_keys[at], job.grad_k.width, later[0])
+                _add_to(rope, work.grad_keys[at] + work.rope_column, job.grad_k_rope.width, later[1])
+                _add_to(value, work.grad_values[at], job.grad_v.width, later[2])

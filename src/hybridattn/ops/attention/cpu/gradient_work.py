@@ -76,7 +76,7 @@ class Work(Walk):
 @step
 def _new_value_operands(job: Job, worker: Worker, keyed: Operands, rows: int) -> Operands:
     operands = Operands(new_record(worker))
-    operands.paired, operands.narrow, operands.streamed = keyed.paired, False, False
+    operands.paired, operands.narrow = keyed.paired, False
     operands.main_depth = (job.value_dim + 1) // 2 if keyed.paired else job.value_dim
     operands.rope_depth = operands.remainder_terms = 0
     lanes, depth = whole_vectors(rows), packed_depth(operands)

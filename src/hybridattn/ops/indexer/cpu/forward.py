@@ -153,7 +153,7 @@ def _score_item(job: Job, worker: Worker, work: Work, tile: Tile, item: int, sco
     cohort.heads = _padded_heads(job)
     # Tokens that share a vector fill its lanes together.
     sharing = min(sequence.tokens, max(LANES // cohort.heads, 1))
-    choose_format(job, work.operands, sequence, sharing * job.q.size2)
+    choose_format(job, work.operands, sequence, sharing * job.q.size2, sequence.tokens <= sharing)
     next_cohort(job, work, tile)  # With no window and no selection, that is the whole tile.
     for token in range(tile.tokens):
         weights = row_of(job.weights, sequence.row, tile.first_token + token)

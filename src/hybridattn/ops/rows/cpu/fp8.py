@@ -1,10 +1,11 @@
 """Reading and writing FP8 cache rows in CPU kernels. `rows/fp8.py` describes the format."""
 
-from hybridattn.backends.cpu.formats import E4M3_AT_ONCE, store_e4m3, widen_e4m3
+from hybridattn.backends.cpu.formats import E4M3_AT_ONCE, e4m3_as_pairs, store_e4m3, widen_e4m3
 from hybridattn.backends.cpu.language import Floats, inline, step
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.tensors import BFLOAT16, Row, get_int32, put_int32
 from hybridattn.backends.cpu.vectors import (
+    PAIR,
     at_least,
     ceil_div,
     floats_at,
@@ -14,6 +15,7 @@ from hybridattn.backends.cpu.vectors import (
     prefetch,
     scale_row,
     splat,
+    store,
 )
 from hybridattn.ops.rows.fp8 import SCALE_GROUP
 
@@ -44,6 +46,20 @@ def fits_bfloat16(address: int, latent_dim: int) -> bool:
     for scale in range(ceil_div(latent_dim, SCALE_GROUP)):
         fractions |= get_int32(address + latent_dim + 4 * scale) & _FRACTION_BITS
     return fractions == 0
+
+
+@step
+def widen_exactly(pairs: Floats, address: int, latent_dim: int) -> bool:
+    """Converts a row straight to bfloat16, and returns whether that was possible without rounding."""
+    if latent_dim % PAIR or not fits_bfloat16(address, latent_dim):
+        return False
+    for first in range(0, latent_dim, SCALE_GROUP):
+        scale = floats_at(address + latent_dim)[first // SCALE_GROUP]
+        if not 2.0**-110 < abs(scale) < 2.0**120:
+            return False
+        for c in range(first, min(first + SCALE_GROUP, latent_dim), PAIR):
+            store(pairs + (c >> 1), e4m3_as_pairs(address + c, 256 * scale))
+    return True
 
 
 @step

@@ -4,7 +4,7 @@ from hybridattn.backends.cpu.language import Ints, Record, inline, record, step
 from hybridattn.backends.cpu.prefetch import queue_listed
 from hybridattn.backends.cpu.team import Worker, new_ints, new_record
 from hybridattn.backends.cpu.tensors import Tensor, integer_at, item_bytes, locate
-from hybridattn.backends.cpu.vectors import ceil_div, prefetch
+from hybridattn.backends.cpu.vectors import ceil_div, prefetch, store_steps
 from hybridattn.ops.rows.cpu.job import KeyedJob
 from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, Cohort, Sequence, range_of_row, unit_at
 
@@ -49,10 +49,10 @@ def _append(job: KeyedJob, sequence: Sequence, block: KeyBlock, key_head: int, f
         page, row = page_and_row(job, sequence, first)
         main, rope = locate(job.k, page, row, key_head), locate(job.k_rope, page, row)
         value, count = locate(job.v, page, row, key_head), min(end, sequence.page_end) - first
-        for i in range(count):
-            block.keys[at + i], block.mains[at + i] = first + i, main + i * job.k.stride1
-            block.ropes[at + i] = rope + i * job.k_rope.stride1
-            block.values[at + i] = value + i * job.v.stride1
+        store_steps(block.keys + at, first, 1, count)
+        store_steps(block.mains + at, main, job.k.stride1, count)
+        store_steps(block.ropes + at, rope, job.k_rope.stride1, count)
+        store_steps(block.values + at, value, job.v.stride1, count)
         at, first = at + count, first + count
     block.count = at
 

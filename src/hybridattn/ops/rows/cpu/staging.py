@@ -35,7 +35,7 @@ from hybridattn.backends.cpu.vectors import (
     transpose,
     whole_vectors,
 )
-from hybridattn.ops.rows.cpu.fp8 import dequantise, fits_bfloat16, rope_of
+from hybridattn.ops.rows.cpu.fp8 import dequantise, fits_bfloat16, rope_of, widen_exactly
 from hybridattn.ops.rows.cpu.job import KeyedJob
 from hybridattn.ops.rows.cpu.keys import KeyBlock
 from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, Cohort, Sequence, place_of
@@ -113,15 +113,16 @@ def _is_whole(tensor: Tensor, dtype: int) -> bool:
 
 
 @step
-def choose_format(job: KeyedJob, operands: Operands, sequence: Sequence, rows: int) -> None:
-    """Chooses how queries are packed, when `rows` of them share each key.
+def choose_format(job: KeyedJob, operands: Operands, sequence: Sequence, rows: int, is_alone: bool) -> None:
+    """Chooses how queries are packed, when `rows` of them share each key, and if `is_alone` seldom more.
 
     Quads change the order of sums. For batch invariance, `rows` must depend only on the sequence itself.
     """
     wasted = (whole_vectors(rows) - rows) * packed_depth(operands)
     operands.streamed = sequence.streamed
-    operands.fetching = sequence.streamed or (rows <= _THIN_ROWS and packed_depth(operands) >= _QUAD_COST)
-    operands.quads = operands.fetching or wasted > _QUAD_COST * whole_vectors(rows)
+    is_thin = is_alone and rows <= _THIN_ROWS and packed_depth(operands) >= _QUAD_COST
+    operands.quads = sequence.streamed or is_thin or wasted > _QUAD_COST * whole_vectors(rows)
+    operands.fetching = sequence.streamed or (is_alone and operands.quads and rows <= 2 * _THIN_ROWS)
     narrow = _is_whole(job.k, BFLOAT16) and _is_whole(job.k_rope, BFLOAT16) and _is_whole(job.v, BFLOAT16)
     operands.narrow = narrow and operands.quads and not BF16_DOT
 
@@ -245,8 +246,10 @@ def _stage_fp8(job: KeyedJob, operands: Operands, block: KeyBlock) -> None:
     operands.mains, operands.ropes = operands.tables, operands.tables + KEY_BLOCK
     for at in range(block.count):
         address, main, rope = block.mains[at], operands.staged_mains[at], operands.staged_ropes[at]
-        dequantise(operands.spare if operands.paired else main, address, latent_dim)
-        if operands.paired:
+        if not (BF16_DOT and operands.paired):
+            dequantise(main, address, latent_dim)
+        elif not widen_exactly(main, address, latent_dim):
+            dequantise(operands.spare, address, latent_dim)
             _write_pairs(main, operands.spare, latent_dim)
             exact = exact and fits_bfloat16(address, latent_dim)
         _stage_row(operands, rope, rope_of(address, latent_dim), job.q_rope.width)
