@@ -80,16 +80,21 @@ def call_costs():
         return {name: median_seconds(call) for name, call in calls.items()}
 
 
-def _share_of_matmuls_and_kernels(run):
-    seconds = median_seconds(run)
-    repeats = int(0.3 / seconds) + 1
+def _seconds_in_kernels(run):
     with torch.profiler.profile() as profile:
-        for _ in range(repeats):
-            run()
+        run()
     counted = ("hybridattn::", "aten::mm", "aten::addmm", "aten::bmm")
-    inside = sum(event.cpu_time_total for event in profile.key_averages() if event.key.startswith(counted))
-    # The profiler slows Python down, so the whole comes from the calls without it.
-    return {"seconds": seconds, "matmuls_and_kernels": inside / 1e6 / repeats / seconds}
+    return (
+        sum(event.self_cpu_time_total for event in profile.events() if event.name.startswith(counted)) / 1e6
+    )
+
+
+def _share_of_matmuls_and_kernels(run):
+    """The profiler slows Python down, so the whole comes from calls without it."""
+    seconds = median_seconds(run)
+    # Its records also break up the heap, which gives some of its calls page faults.
+    inside = min(_seconds_in_kernels(run) for _ in range(7))
+    return {"seconds": seconds, "matmuls_and_kernels": inside / seconds}
 
 
 LAYERS = {

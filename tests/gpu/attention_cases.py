@@ -66,7 +66,9 @@ def train_expanded(heads, tokens=4096, sequences=2, pages=None):
     def rows(*shape):
         return meta(sequences, tokens, *shape, grad=True)
 
-    _backward(hybridattn.attention(rows(heads, 192), (rows(heads, 128), rows(ROPE)), rows(heads, 128)))
+    keys = rows(heads, 128), rows(ROPE)
+    # The back end decides the dtype in which the keys' gradients are written.
+    _backward(hybridattn.attention(rows(heads, 192), keys, rows(heads, 128), backend="triton"))
 
 
 def serve_grouped(heads, key_heads=8, width=128, tokens=4096, sequences=7, pages=512):
@@ -76,7 +78,7 @@ def serve_grouped(heads, key_heads=8, width=128, tokens=4096, sequences=7, pages
 
 def train_grouped(heads, key_heads=8, width=128, tokens=4096, sequences=2, pages=None):
     q, k, v = (meta(sequences, tokens, count, width, grad=True) for count in (heads, key_heads, key_heads))
-    _backward(hybridattn.attention(q, k, v))
+    _backward(hybridattn.attention(q, k, v, backend="triton"))
 
 
 def train_sparse(heads, deterministic=False, tokens=4096, sequences=2, pages=32):

@@ -60,7 +60,7 @@ def choose_backend(backend: Backend | None, tensor: Tensor) -> Backend:
         raise TypeError(f"backend {backend!r} has no float64 kernels; use backend='reference'")
     if backend == "cpu" and not tensor.is_cpu:
         raise ValueError(f"backend 'cpu' needs CPU tensors, not {tensor.device}")
-    if backend == "triton" and not (tensor.is_cuda or triton_takes_cpu_tensors()):
+    if backend == "triton" and not (tensor.is_cuda or tensor.is_meta or triton_takes_cpu_tensors()):
         raise ValueError(f"backend 'triton' needs CUDA tensors or TRITON_INTERPRET=1, not {tensor.device}")
     if tensor.is_cuda:
         require_support(tensor.device)
