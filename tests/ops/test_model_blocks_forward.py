@@ -91,6 +91,15 @@ def test_route(softmax, normalise, experts, groups, top_groups):
     assert_close(found.shares, expected.shares)
 
 
+@pytest.mark.parametrize("softmax", [False, True])
+def test_a_token_is_routed_alike_in_any_batch(softmax):
+    logits, rule = torch.randn(21, 48), Rule(4, softmax, True, 1.0, None, 4, 2)
+    logits[17] = torch.nan
+    together, alone = route(logits, rule), route(logits[18:19], rule)
+    assert_same_bits([x[18:19] for x in together], list(alone))
+    assert together.experts[17].tolist() == [0, 1, 2, 3]
+
+
 def test_no_expert_is_chosen_twice_when_too_few_are_open():
     bias = torch.full((40,), -torch.inf).index_fill(0, torch.tensor([17, 39]), 0.0)
     found = route(torch.arange(40.0)[None] / 40, Rule(4, False, False, 1.0, bias))

@@ -178,6 +178,32 @@ def test_pooling_gives_a_sequence_the_same_bits_in_every_layout(ops):
     assert_same_bits(later, torch.cat([whole[:, 2:], torch.zeros_like(whole[:, :1])], 1))
 
 
+@pytest.mark.parametrize("logits_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("paged", [False, True])
+def test_pooling_of_whole_vectors_in_odd_groups(cpu_kernels, paged, logits_dtype):
+    x, logits = torch.randn(2, 3, 11, 128)
+    logits[0, 2] = -torch.inf
+    inputs = {"x": x.bfloat16(), "logits": logits.to(logits_dtype), "bias": torch.randn(5, 128)}
+    inputs |= {"every": 5, "overlap": True}
+    if paged:  # The sequences share a page, whose gradients add up.
+        inputs |= {"page_table": ints([[0, 1], [0, 2]]), "seq_lens": ints([22, 16])}
+    cpu_kernels.check("pool_tokens", inputs)
+    cpu_kernels.check_gradients("pool_tokens", inputs)
+
+
+@pytest.mark.parametrize("group", [12, 16, 20])
+def test_a_token_has_the_same_bits_whether_or_not_its_neighbours_select_alike(cpu_kernels, group, dtype):
+    q, (k, v) = torch.randn(1, 6, 2 * group, 128).to(dtype), torch.randn(2, 1, 300, 2, 128).to(dtype)
+    units = torch.stack([torch.randperm(70)[:40] for _ in range(6)])[None].int()
+    units[:, :3, 30:] = -1
+    inputs = {"q": q, "k": k, "v": v, "indices": units, "block_size": 4}
+    apart = cpu_kernels.check("attention", inputs)
+    cpu_kernels.check_gradients("attention", inputs)
+    for token in (1, 4):
+        alike = cpu_kernels.attention(**inputs | {"indices": units[:, [token] * 6]})
+        assert_same_bits(alike[:, token], apart[:, token])
+
+
 def test_views_of_either_source_give_the_same_result(kernels):
     inputs = two_source_inputs([1, 5], [30, 9], sparse=True, dtype=kernels.dtypes[1])
     stepped = {**inputs, "recent": as_views(inputs["recent"], "stepped")}

@@ -281,7 +281,7 @@ class _Product:
         """
         if not self.streamed:
             return 1
-        if self.right.layout == "interleaved":  # Its loads are the limit, and 16 rows take two tiles.
+        if self.right.layout == "interleaved":  # Tiles of 8 rows come in twos, which share the fetches.
             return vectors * (2 if rows > 8 else 1)
         cached, numbers = (
             (self.left, 4 * rows) if self.left.layout == "quads" else (self.right, vectors * LANES)

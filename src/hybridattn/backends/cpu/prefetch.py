@@ -38,10 +38,8 @@ def queue_bytes(worker: Worker, address: int, count: int) -> None:
 def queue_listed(worker: Worker, addresses: Ints, rows: int, shift: int, size: int) -> None:
     """Queues `size` bytes from `shift` past each address. Rows that touch make one run."""
     queue, queued, start = worker.queue, worker.queued, addresses[0]
-    entries = size // ENTRY_BYTES
-    if (
-        start + shift
-    ) & 63 == size % ENTRY_BYTES == 0 and queued + rows * entries <= QUEUE_CAPACITY - STEPS_AT_ONCE:
+    entries, is_whole = size // ENTRY_BYTES, size % ENTRY_BYTES == 0 and (start + shift) & 63 == 0
+    if is_whole and queued + rows * entries <= QUEUE_CAPACITY - STEPS_AT_ONCE:
         for at in range(rows):  # Rows of whole entries gain nothing from being joined.
             store_steps(queue + (queued + at * entries), addresses[at] + shift, ENTRY_BYTES, entries)
         worker.queued = queued + rows * entries

@@ -44,7 +44,7 @@ from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, Cohort, Sequenc
 # From this many query rows on, copying them into scratch is faster.
 _COPY_FOR_ROWS = 32
 _QUAD_COST = 48  # Adding up a row's quads takes as long as this many multiply-adds.
-# A register tile that is one vector wide loads an operand for each product. As quads, it is up to four wide.
+# So few queries fill one vector, and a register tile that narrow is bound by its loads. Quads widen it.
 _THIN_ROWS = 16 if LANES == 16 else 0
 _LOOK_AHEAD = 3  # tokens. The hardware prefetcher does not follow the strided rows of a few heads.
 _REMAINDERS = 2  # A float32 is the exact sum of three bfloat16.
@@ -114,9 +114,9 @@ def _is_whole(tensor: Tensor, dtype: int) -> bool:
 
 @step
 def choose_format(job: KeyedJob, operands: Operands, sequence: Sequence, rows: int, is_alone: bool) -> None:
-    """Chooses how queries are packed, when `rows` of them share each key, and if `is_alone` seldom more.
+    """Chooses how queries are packed, when `rows` of them share each key. `is_alone`: seldom more do.
 
-    Quads change the order of sums. For batch invariance, `rows` must depend only on the sequence itself.
+    Quads change the order of sums. For batch invariance, both must depend only on the sequence itself.
     """
     wasted = (whole_vectors(rows) - rows) * packed_depth(operands)
     operands.streamed = sequence.streamed
