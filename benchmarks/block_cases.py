@@ -3,7 +3,7 @@
 import torch
 from problem import DTYPES, Problem, nbytes, randn
 
-from hybridattn.ops.activation.api import gated_silu
+from hybridattn.ops.activation.api import gated_activation
 from hybridattn.ops.feed_forward import api as feed_forward
 from hybridattn.ops.linear.api import linear
 from hybridattn.ops.low_rank.api import add_low_rank
@@ -91,7 +91,7 @@ def adapter(tokens=3000, inputs=1536, outputs=2560, rank=24, dtype="f32"):
 def activation(tokens=3000, width=4480, dtype="f32"):
     gate, up = randn(2, 1, tokens, width, dtype=dtype)
     return Problem(
-        lambda: gated_silu(gate, up),
+        lambda: gated_activation(gate, up),
         lambda out: relative_error(out[:, -8:], exact.gated_silu(gate[:, -8:], up[:, -8:])),
         traffic=3 * gate.nbytes,
         inputs={"gate": gate, "up": up},

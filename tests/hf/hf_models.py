@@ -147,6 +147,7 @@ FIELDS = {
     "llama": GROUPED,
     "mistral": {**GROUPED, "sliding_window": 6},
     "gemma3": {**GROUPED, **WINDOWS},
+    "glm": GROUPED,
     "gpt_oss": {**GROUPED, **WINDOWS, "num_local_experts": 2, "num_experts_per_tok": 2},
     "lara_mini": {**QWEN, **QWEN_EXPERTS},
     "mistral_large4": {**SHARED_DSA, "head_dim": 8, "no_rope_layers": [1, 1, 0]},

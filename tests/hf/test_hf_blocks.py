@@ -59,6 +59,58 @@ def test_kernels_run_the_whole_model(name, fields, expected):
     assert not names & {"aten::linear", "aten::silu", "aten::topk", "aten::rsqrt"}
 
 
+LOW_LIMIT = {"swiglu_limit": 0.4}  # The usual ones are never reached by such small weights.
+SPARSE = {"mlp_layer_types": ["dense", "sparse"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "kernels"),
+    [
+        ("gemma3", {}, {"mlp"}),
+        ("glm", {}, {"mlp"}),  # Its gate and up are one projection.
+        ("deepseek_v4", LOW_LIMIT, {"mlp", "mix_experts"}),
+        ("minimax_m3_vl", LOW_LIMIT | SPARSE, {"mlp", "mix_experts"}),
+        ("glm5_next", LOW_LIMIT | SPARSE, {"mlp", "mix_experts"}),
+        ("hy_v4", LOW_LIMIT, {"mlp", "mix_experts"}),
+        (
+            "bailing_hybrid",
+            {"swiglu_limits": [0.4] * 2, "swiglu_limits_shared": [0, 0.4]} | SPARSE,
+            {"mlp", "mix_experts"},
+        ),
+    ],
+)
+def test_other_activations_run_on_the_kernels(name, fields, kernels):
+    (stock, patched), ids = build_pair(name, **fields), prompt()
+    assert_like_stock(stock, patched, ids)
+    assert kernels_of(patched, ids)[0] >= kernels
+    with torch.enable_grad():
+        for model in (stock, patched):
+            model(ids, labels=ids).loss.backward()
+    theirs, ours = ([x.grad for x in model.parameters() if x.grad is not None] for model in (stock, patched))
+    assert_close(torch.cat([x.flatten() for x in ours]), torch.cat([x.flatten() for x in theirs]), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"), [("swiglu_limit", 0.2), ("swiglu_limit", torch.tensor(0.2)), ("swiglu_alpha", 3)]
+)
+def test_an_activations_settings_are_read_on_every_call(setting, value):
+    (stock, patched), ids = build_pair("minimax_m3_vl", **SPARSE), prompt()
+    before = patched(ids).logits
+    for module in (*stock.modules(), *patched.modules()):
+        if setting in vars(module):
+            setattr(module, setting, value)
+    assert relative_error(stock(ids).logits, before) > 1e-3
+    assert_like_stock(stock, patched, ids)
+
+
+def test_an_mlp_calls_each_projection_once_where_no_kernel_fits():
+    stock, patched = (model.model.layers[0].mlp for model in build_pair("llama"))
+    x, calls = torch.randn(64), []
+    patched.up_proj.register_forward_hook(lambda *_: calls.append(1))
+    assert_close(patched(x), stock(x))
+    assert len(calls) == 1
+
+
 def test_the_report_names_what_else_was_taken():
     report = hybridattn.patch_report(hybridattn.patch(build("deepseek_v3", **ROUTED)))
     kinds = {"MLA", "linear", "norm", "MLP", "experts", "router", "residuals"}

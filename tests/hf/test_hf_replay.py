@@ -122,6 +122,24 @@ def test_a_change_between_two_steps_is_honoured(change, replays):
     assert_same(found[1], found[0])
 
 
+def test_an_mlp_with_joined_projections_and_gelu_replays(replays):
+    stock, ids = build("llama"), prompts(2, 15)
+    for layer in stock.model.layers:
+        layer.mlp = build("glm", hidden_act="gelu_pytorch_tanh").model.layers[0].mlp
+    assert_same(decode(hybridattn.patch(copy.deepcopy(stock)), ids)[0], decode(stock, ids)[0])
+    assert len(replays) == 2 * 5
+
+
+def test_a_new_limit_of_the_activation_is_honoured(replays):
+    ids, found = prompts(1, 16), []
+    limits = {"swiglu_limits": [0.4] * 2, "swiglu_limits_shared": [0.4] * 2}
+    for model in build_pair("bailing_hybrid", mlp_layer_types=["sparse"] * 2, **limits):
+        experts = model.model.layers[0].mlp.experts
+        found.append(decode(model, ids, lambda step, x=experts: step == 4 and setattr(x, "limit", 0.1))[0])
+    assert replays
+    assert_same(found[1], found[0])
+
+
 @pytest.mark.filterwarnings("ignore:hybridattn")
 @pytest.mark.parametrize("what", ["F.linear", "a rotary function", "a class's forward", "the cache's update"])
 def test_replaced_code_is_honoured(what, replays):

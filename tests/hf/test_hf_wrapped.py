@@ -207,7 +207,7 @@ def test_lora_trains_on_the_kernels(name, dropout, patch_first):
     model = lora(hybridattn.patch(model) if patch_first else model, lora_dropout=dropout).train()
     found, called = adapter_gradients(model if patch_first else hybridattn.patch(model))
     assert relative_error(found, adapter_gradients(stock)[0]) < 1e-4
-    fused = ("add_low_rank_backward", "gated_silu_backward", "rms_norm_backward", "rotate")
+    fused = ("add_low_rank_backward", "gated_activation_backward", "rms_norm_backward", "rotate")
     assert called >= {f"hybridattn::{op}" for op in fused}
     assert ("hybridattn::train_experts_backward" in called) == (name == "qwen3_next")
 

@@ -58,7 +58,8 @@ def test_gate_strength_differs_by_channel(kernels, dtype):
 
 
 @pytest.mark.parametrize(
-    ("beta", "g", "float32_tolerance"), [(1, 0, 1e-5), (0.99, -0.01, 1e-5), (1.99, -0.01, 1e-4)]
+    ("beta", "g", "float32_tolerance"),
+    [(1, 0, 1e-5), (0.99, -0.01, 1e-5), (1.99, -0.01, 1e-4), (1.99, 0, 1e-4), (2, -0.01, 1e-4)],
 )
 def test_repeated_dense_key(kernels, dtype, beta, g, float32_tolerance):
     inputs = kda_inputs((1, kernels.size(300, 80)), heads=1, dtype=dtype)

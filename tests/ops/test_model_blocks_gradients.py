@@ -9,7 +9,7 @@ from support import GRADIENT_TOLERANCE, assert_close, assert_same_bits
 
 import hybridattn
 from hybridattn.backends.cpu import launch
-from hybridattn.ops.activation.api import gated_silu
+from hybridattn.ops.activation.api import SILU, TANH_GELU, Activation, gated_activation
 from hybridattn.ops.cross_entropy.api import cross_entropy
 from hybridattn.ops.feed_forward.api import train_experts
 from hybridattn.ops.linear.api import weight_gradient
@@ -116,10 +116,42 @@ def test_a_weights_gradient(tokens, outputs, inputs, dtype):
         assert_close(found, grad[0].double().T @ x[0].double())
 
 
+def sharp_and_shifted(gate, up):
+    gate = gate.clamp(max=1.5)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-0.5, 0.5) + 1)
+
+
+FORMULAS = {
+    SILU: lambda gate, up: F.silu(gate) * up,
+    TANH_GELU: lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    Activation(curve_limit=1.5, up_limit=0.5): lambda gate, up: (
+        F.silu(gate).clamp(max=1.5) * up.clamp(-0.5, 0.5)
+    ),
+    Activation(1.702, gate_limit=1.5, up_limit=0.5, up_shift=1.0): sharp_and_shifted,
+}
+
+
+@pytest.mark.parametrize("activation", FORMULAS)
 @pytest.mark.parametrize("shape", [(3, 7), (2, 40, 600), (1, 0, 8)])
-def test_gated_silu(shape, dtype):
+def test_gated_activation(shape, activation, dtype):
     gate, up = (3 * torch.randn(shape)).to(dtype), torch.randn(shape).to(dtype) / 3
-    check(gated_silu, lambda gate, up: F.silu(gate) * up, gate, up)
+    check(partial(gated_activation, activation=activation), FORMULAS[activation], gate, up)
+
+
+@pytest.mark.parametrize("activation", FORMULAS)
+@pytest.mark.parametrize("tokens", [2, 50])
+def test_experts_with_each_activation(tokens, activation):
+    x, shares, chosen = torch.randn(tokens, 37), torch.rand(tokens, 2), torch.randint(3, (tokens, 2))
+
+    def formula(x, gate_up, down, shares):
+        hidden = FORMULAS[activation](*torch.einsum("ti,tkfi->tkf", x, gate_up[chosen]).chunk(2, 2))
+        return torch.einsum("tkf,tkof,tk->to", hidden, down[chosen], shares)
+
+    check(
+        lambda x, a, b, shares: train_experts(x, a, b, Routing(shares, chosen), activation),
+        formula,
+        *(x, torch.randn(3, 42, 37) / 4, torch.randn(3, 37, 21) / 8, shares),
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 37, 2500])
@@ -159,9 +191,9 @@ def test_a_crowded_machine_changes_no_bit_of_a_gradient(name, threads, monkeypat
         assert_same_bits(found[-1], found[0])
 
 
-def test_gated_silu_of_huge_gates():
+def test_gated_activation_of_huge_gates():
     gate = torch.tensor([[-1e30, -200.0, 200.0, 1e30]], requires_grad=True)
-    out = gated_silu(gate, torch.ones(1, 4))
+    out = gated_activation(gate, torch.ones(1, 4))
     torch.testing.assert_close(out, F.silu(gate))
     torch.testing.assert_close(torch.autograd.grad(out.sum(), gate)[0], torch.tensor([[0.0, 0, 1, 1]]))
 

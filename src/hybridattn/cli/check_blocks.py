@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hybridattn.cli.check_cases import Case
-from hybridattn.ops.activation.api import gated_silu
+from hybridattn.ops.activation.api import gated_activation
 from hybridattn.ops.cross_entropy.api import cross_entropy
 from hybridattn.ops.feed_forward.api import Matrices, Residual, mix_experts, mlp, train_experts
 from hybridattn.ops.linear.api import joined_linear, linear, linear_per_head
@@ -101,7 +101,7 @@ def _small_cases(dtype: torch.dtype) -> list[Case]:
     return [
         Case("cross_entropy", {"logits": x[0]}, functions=losses),
         Case("add_low_rank", adapted, functions=(add_low_rank, exact.add_low_rank)),
-        Case("gated_silu", {"gate": x, "up": other}, functions=(gated_silu, exact.gated_silu)),
+        Case("gated_activation", {"gate": x, "up": other}, functions=(gated_activation, exact.gated_silu)),
         Case("rms_norm", normed, functions=(rms_norm, exact.rms_norm)),
         Case("rotate", {"q": q, "k": k}, functions=rotations),
     ]

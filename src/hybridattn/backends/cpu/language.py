@@ -262,7 +262,10 @@ def _set_field(context: Any, builder: ir.IRBuilder, signature: Any, args: Any, n
     write(builder, field_pointer(builder, record_type.cls, args[0], name), value, "field")
 
 
-lower_cast(_Record, _Record)(lambda _context, _builder, _source, _target, value: value)
+@lower_cast(_Record, _Record)
+def _as_base(_context: Any, builder: ir.IRBuilder, source: _Record, base: _Record, value: ir.Value) -> Any:
+    """Of several bases, all but one have their fields further on in the record."""
+    return field_pointer(builder, source.cls, value, next(iter(base.fields)))
 
 
 def _type_item(base: Any, index: Any) -> Any:

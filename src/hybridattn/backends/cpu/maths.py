@@ -66,8 +66,8 @@ def quick_sigmoid(x: Vec) -> Vec:
 
 
 @inline
-def quick_silu_slope(x: Vec, opening: Vec) -> Vec:
-    """The derivative of SiLU, given `opening = quick_sigmoid(x)`."""
+def quick_silu_slope(x: Vec) -> Vec:
+    opening = quick_sigmoid(x)
     return fma(x * opening, 1.0 - opening, opening)
 
 

@@ -157,12 +157,10 @@ class DecoderLayer(Block):
         norm_module, mlp_module = parts["post_attention_layernorm"], parts["mlp"]
         norm_patch, mlp_patch = _bypassed(norm_module, RmsNorm), _bypassed(mlp_module, GatedMlp)
         if norm_patch and mlp_patch and branch.shape == x.shape and branch.dtype is x.dtype:
-            norm, found = norm_patch.norm_for(norm_module, branch), mlp_patch.matrices_for(mlp_module, x)
-            fits = norm and found and found[1] is x.dtype and found[0].down.shape[0] == x.shape[-1]
-            if norm and found and fits and inference_dtype(branch, norm.weight):
-                return mlp(x, found[0], Residual(branch, norm))
+            norm, fused = norm_patch.norm_for(norm_module, branch), mlp_patch.fused_for(mlp_module, x)
+            fits = fused and fused.dtype is x.dtype and fused.matrices.down.shape[0] == x.shape[-1]
+            if norm and fits and inference_dtype(branch, norm.weight):
+                return mlp(x, fused.matrices, Residual(branch, norm), fused.activation)
         x = x + branch
         branch = mlp_module(norm_module(x))
-        return x + (
-            branch[0] if isinstance(branch, tuple) else branch
-        )  # Some layers allow router logits too.
+        return x + (branch[0] if isinstance(branch, tuple) else branch)  # Some add their router's logits.

@@ -19,12 +19,12 @@ def parts_of(module: Any) -> set[str]:
     return {*module._modules, *module._parameters, *module._buffers}
 
 
-def reads_only(module: Any, settings: frozenset[str]) -> bool:
-    """Whether the forward, with the methods that it calls, is transformers' own and reads only `settings`."""
+def reads_only(module: Any, settings: frozenset[str], method: str = "forward") -> bool:
+    """Whether the method, with those that it calls, is transformers' own and reads only `settings`."""
     kind = type(module)
-    if family_of(kind.forward) is None:
+    if family_of(getattr(kind, method)) is None:
         return False
-    names = names_in(kind.forward)
+    names = names_in(getattr(kind, method))
     names = names.union(*(names_in(getattr(kind, name)) for name in names if name in vars(kind)))
     return names & vars(module).keys() <= settings and "super" not in names
 

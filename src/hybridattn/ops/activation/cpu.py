@@ -8,9 +8,9 @@ _FORWARD = Kernel(_NAME, Call, Results, absent=("grad_out", *Gradients._fields))
 _BACKWARD = Kernel(_NAME, BackwardCall, Gradients, absent=Results._fields)
 
 
-def gated_silu(call: Call, results: Results) -> None:
+def gated_activation(call: Call, results: Results) -> None:
     _FORWARD(call, results, size=call.up.numel())
 
 
-def gated_silu_backward(call: BackwardCall, gradients: Gradients) -> None:
+def gated_activation_backward(call: BackwardCall, gradients: Gradients) -> None:
     _BACKWARD(call, gradients, size=call.grad_out.numel())

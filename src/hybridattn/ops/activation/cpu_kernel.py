@@ -1,18 +1,18 @@
-"""`silu(gate) * up` and its gradient on the CPU. A work item is a run of rows."""
+"""The gated activation and its gradient on the CPU. A work item is a run of rows."""
 
-from hybridattn.backends.cpu.language import Floats, Matrix, Record, record, step
-from hybridattn.backends.cpu.maths import quick_sigmoid, quick_silu_slope
+from hybridattn.backends.cpu.language import Floats, Matrix, record, step
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim_runs, has_memory, kernel, new_matrix
 from hybridattn.backends.cpu.tensors import Tensor, count_rows, nth_row, prefetch_after, read_row, write_row
 from hybridattn.backends.cpu.vectors import load, store
+from hybridattn.ops.activation.cpu_steps import Activated, activate_row, gradients
 
 _ITEM_NUMBERS = 1 << 14
 _PART = 256  # numbers of a row at a time, so that fetching the next ones overlaps with the arithmetic
 
 
 @record
-class Job(Record):
+class Job(Activated):
     gate: Tensor
     up: Tensor
     out: Tensor
@@ -34,17 +34,14 @@ def _activate_part(job: Job, parts: Matrix, index: int, column: int, count: int)
     _read_part(gates, job.gate, index, column, count)
     _read_part(ups, job.up, index, column, count)
     if job.out.present:
-        for at in range(0, count, LANES):
-            gate = load(gates + at)
-            store(ups + at, gate * quick_sigmoid(gate) * load(ups + at))
+        activate_row(job, gates, ups, count)
         write_row(nth_row(job.out, index, column), ups, count)
         return
     _read_part(grads, job.grad_out, index, column, count)
     for at in range(0, count, LANES):
-        gate, grad = load(gates + at), load(grads + at)
-        opening = quick_sigmoid(gate)
-        store(gates + at, grad * load(ups + at) * quick_silu_slope(gate, opening))
-        store(ups + at, grad * (gate * opening))
+        grad_gate, grad_up = gradients(job, load(gates + at), load(ups + at), load(grads + at))
+        store(gates + at, grad_gate)
+        store(ups + at, grad_up)
     write_row(nth_row(job.grad_gate, index, column), gates, count)
     write_row(nth_row(job.grad_up, index, column), ups, count)
 

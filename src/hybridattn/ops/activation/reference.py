@@ -1,10 +1,12 @@
 """The gated activation in plain PyTorch, for second derivatives."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from hybridattn.ops.activation.api import Call
 
 
-def gated_silu(call: Call) -> Tensor:
-    return (F.silu(call.gate.double()) * call.up).to(call.up.dtype)
+def gated_activation(call: Call) -> Tensor:
+    sharpness, cubic, gate_limit, curve_limit, up_limit, up_shift = call.activation
+    gate = call.gate.double().clamp(max=gate_limit)
+    curve = (gate * (sharpness * gate + cubic * gate**3).sigmoid()).clamp(max=curve_limit)
+    return (curve * (call.up.double().clamp(-up_limit, up_limit) + up_shift)).to(call.up.dtype)

@@ -1,4 +1,4 @@
-"""`down(silu(gate(x)) * up(x))` in one call, alone or for each token's experts.
+"""`down(activation(gate(x), up(x)))` in one call, alone or for each token's experts.
 
 These have CPU kernels, and their caller checks the shapes. Only `train_experts` has a gradient.
 """
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from hybridattn.ops.activation.api import SILU, Activation
 from hybridattn.ops.common.dispatch import Backend, Operator
 from hybridattn.ops.common.results import dense_like
 from hybridattn.ops.linear.api import weight_gradient
@@ -33,12 +34,14 @@ class MlpCall(NamedTuple):
     x: Tensor  # [T,I] or [B,T,I]
     matrices: Matrices
     residual: Residual | None
+    activation: Activation
 
 
 class ExpertsCall(NamedTuple):
     x: Tensor  # [T,I]
     matrices: Matrices
     routing: Routing  # An expert one past the last stands for none.
+    activation: Activation
 
 
 class Results(NamedTuple):
@@ -50,6 +53,7 @@ class TrainingCall(NamedTuple):
     gate_up: Tensor  # [E,2F,I]
     down: Tensor
     routing: Routing
+    activation: Activation
 
 
 class TrainingResults(NamedTuple):
@@ -62,6 +66,7 @@ class BackwardCall(NamedTuple):
     transposed_gate_up: Tensor
     transposed_down: Tensor
     routing: Routing
+    activation: Activation
     projected: Tensor
 
 
@@ -73,17 +78,21 @@ class Gradients(NamedTuple):
     hidden: Tensor  # [T,K,F]: the activations, times their shares
 
 
-def mlp(x: Tensor, matrices: Matrices, residual: Residual | None = None) -> Tensor:
-    return _MLP("cpu", MlpCall(x, matrices, residual)).out
+def mlp(
+    x: Tensor, matrices: Matrices, residual: Residual | None = None, activation: Activation = SILU
+) -> Tensor:
+    return _MLP("cpu", MlpCall(x, matrices, residual, activation)).out
 
 
-def mix_experts(x: Tensor, matrices: Matrices, routing: Routing) -> Tensor:
-    return _EXPERTS("cpu", ExpertsCall(x, matrices, routing)).out
+def mix_experts(x: Tensor, matrices: Matrices, routing: Routing, activation: Activation = SILU) -> Tensor:
+    return _EXPERTS("cpu", ExpertsCall(x, matrices, routing, activation)).out
 
 
-def train_experts(x: Tensor, gate_up: Tensor, down: Tensor, routing: Routing) -> Tensor:
+def train_experts(
+    x: Tensor, gate_up: Tensor, down: Tensor, routing: Routing, activation: Activation = SILU
+) -> Tensor:
     """`mix_experts` with the first two weights joined, which keeps what its gradient needs."""
-    return _TRAINING("cpu", TrainingCall(x, gate_up, down, routing)).out
+    return _TRAINING("cpu", TrainingCall(x, gate_up, down, routing, activation)).out
 
 
 def _allocate_training(call: TrainingCall) -> TrainingResults:
@@ -103,8 +112,10 @@ def _allocate_gradients(call: BackwardCall) -> Gradients:
 def _gradient(
     backend: Backend, call: TrainingCall, results: TrainingResults, grads: TrainingResults
 ) -> dict[str, Tensor]:
-    x, gate_up, down, routing = call
-    found = _BACKWARD(backend, BackwardCall(grads.out, gate_up.mT, down.mT, routing, results.projected))
+    x, gate_up, down, routing, activation = call
+    found = _BACKWARD(
+        backend, BackwardCall(grads.out, gate_up.mT, down.mT, routing, activation, results.projected)
+    )
     gradients, each_pick = {"x": found.grad_x, "shares": found.grad_shares}, (*routing.experts.shape, -1)
     if gate_up.requires_grad:
         gradients["gate_up"] = weight_gradient(

@@ -55,7 +55,8 @@ def mix_experts(call: ExpertsCall, results: Results) -> None:
 
 
 def train_experts(call: TrainingCall, results: TrainingResults) -> None:
-    apart = ExpertsCall(call.x, Matrices._make((*call.gate_up.chunk(2, 1), call.down)), call.routing)
+    matrices = Matrices._make((*call.gate_up.chunk(2, 1), call.down))
+    apart = ExpertsCall(call.x, matrices, call.routing, call.activation)
     _TRAINING(apart, results, _totals_for(results.out), size=results.out.numel() * call.down.shape[-1])
 
 

@@ -1,11 +1,10 @@
 """The experts' gradient on the CPU. It is the forward kernel's round, run through the transposed weights.
 
-A *pick* is one of a token's experts. With `u = grad_out @ down` and `h = silu(gate) * up`, its share's
+A *pick* is one of a token's experts. With `u = grad_out @ down` and `h` its activations, its share's
 gradient is `u . h`, and `share * u` goes back through the activation and then through the first two weights.
 """
 
 from hybridattn.backends.cpu.language import Matrix, record, step
-from hybridattn.backends.cpu.maths import quick_sigmoid, quick_silu_slope
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_matrix, next_phase
 from hybridattn.backends.cpu.tensors import (
@@ -18,19 +17,19 @@ from hybridattn.backends.cpu.tensors import (
     write_row,
 )
 from hybridattn.backends.cpu.vectors import ceil_div, fma, lane_sum, load, splat, store
+from hybridattn.ops.activation.cpu_steps import activated, gradients
 from hybridattn.ops.feed_forward.cpu_kernel import (
     Job,
     Work,
     clear_totals,
     new_work,
-    pack,
     project_down,
+    start_round,
     write_totals,
 )
 from hybridattn.ops.linear.cpu.groups import (
     admit,
     close_slice,
-    fill_round,
     hidden_of,
     inputs_of,
     read_words,
@@ -86,12 +85,11 @@ def _through_activation(job: BackwardJob, rows: Matrix, pick: int) -> None:
     read_row(hidden, nth_row(job.hidden, pick), width)
     for at in range(0, width, LANES):
         gate, up, grad = load(gates + at), load(ups + at), load(hidden + at)
-        opening = quick_sigmoid(gate)
-        activated = gate * opening
-        total = fma(grad, activated * up, total)
-        store(gates + at, grad * share * up * quick_silu_slope(gate, opening))
-        store(ups + at, grad * share * activated)
-        store(hidden + at, activated * up * share)
+        result, (grad_gate, grad_up) = activated(job, gate, up), gradients(job, gate, up, grad * share)
+        total = fma(grad, result, total)
+        store(gates + at, grad_gate)
+        store(ups + at, grad_up)
+        store(hidden + at, result * share)
     set_float(job.grad_shares, token, rank, 0, lane_sum(total))
     write_row(nth_row(job.grad_projected, pick), gates, width)
     write_row(nth_row(job.grad_projected, pick, width), ups, width)
@@ -130,13 +128,7 @@ def backward(job: BackwardJob, worker: Worker) -> None:
     for unrouted in range(work.ends[experts - 1] + worker.rank, work.ends[experts], worker.size):
         token, rank = divmod(work.picks[unrouted], job.experts.size1)
         set_float(job.grad_shares, token, rank, 0, 0.0)
-    done = 0
-    while done < work.ends[experts - 1]:
-        if done:
-            next_phase(worker)
-        done = fill_round(work.batch, done, work.ends, experts)
-        pack(job, worker, work)
-        next_phase(worker)
+    while start_round(job, worker, work):
         _through_down(job, worker, work)
         next_phase(worker)
         _pack_projected(job, worker, work, rows)

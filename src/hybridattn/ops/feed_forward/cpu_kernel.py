@@ -7,7 +7,6 @@ workers add to one total, and a token's experts are added in their own order at 
 
 from hybridattn.backends.cpu.formats import round_to_pairs
 from hybridattn.backends.cpu.language import Floats, Ints, Matrix, Record, inline, record, step
-from hybridattn.backends.cpu.maths import quick_sigmoid
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import (
     Worker,
@@ -42,6 +41,7 @@ from hybridattn.backends.cpu.vectors import (
     splat,
     store,
 )
+from hybridattn.ops.activation.cpu_steps import Activated, activate_row
 from hybridattn.ops.linear.cpu.groups import (
     Group,
     Packed,
@@ -65,7 +65,7 @@ from hybridattn.ops.rms_norm.cpu_kernel import Normed, normalise, read_scales
 
 
 @record
-class Job(Normed):
+class Job(Normed, Activated):
     x: Tensor
     gate: Tensor
     up: Tensor
@@ -84,6 +84,7 @@ class Work(Record):
     space: Space
     ends: Ints  # of each expert's run in `picks`
     picks: Ints  # token * top_k + rank, sorted by expert
+    done: int  # picks, in the rounds so far
     scales: Floats  # of the norm
     spare: Floats
 
@@ -102,7 +103,7 @@ def _read_residual(job: Job, out: Floats, spare: Floats, token: int, column: int
 
 
 @step
-def pack(job: Job, worker: Worker, work: Work) -> None:
+def _pack(job: Job, worker: Worker, work: Work) -> None:
     batch, width = work.batch, job.x.width
     slices = ceil_div(batch.longest, LANES)
     for item in claim(worker, batch.count * slices):
@@ -173,9 +174,7 @@ def _activate(job: Job, worker: Worker, work: Work) -> None:
             _keep_projected(job, work, group, values, batch.hidden_width + first, gate.outputs)
         rows, columns = (group.tokens, gate.outputs) if group.few else (gate.outputs, group.tokens)
         for row in range(rows):
-            for at in range(0, columns, LANES):
-                opening = load(gates[row] + at)
-                store(values[row] + at, opening * quick_sigmoid(opening) * load(values[row] + at))
+            activate_row(job, gates[row], values[row], columns)
         _store_hidden(hidden_of(batch, group), values, first, gate.outputs)
 
 
@@ -227,11 +226,25 @@ def _count_experts(job: Job) -> int:
 def new_work(job: Job, worker: Worker) -> Work:
     work = Work(new_record(worker))
     work.batch, work.space = new_round(worker, job.x, job.down.width), new_space(worker)
-    work.ends = new_ints(worker, _count_experts(job) + 2)
+    work.ends, work.done = new_ints(worker, _count_experts(job) + 2), 0
     work.picks = new_ints(worker, job.experts.size0 * job.experts.size1)
     work.scales = new_floats(worker, job.x.width)
     work.spare = new_floats(worker, max(job.x.width, job.out.width))
     return work
+
+
+@step
+def start_round(job: Job, worker: Worker, work: Work) -> bool:
+    """Packs the next round's tokens. Returns False if none are left."""
+    experts = _count_experts(job)
+    if work.done >= work.ends[experts - 1]:
+        return False
+    if work.done:
+        next_phase(worker)
+    work.done = fill_round(work.batch, work.done, work.ends, experts)
+    _pack(job, worker, work)
+    next_phase(worker)
+    return True
 
 
 @step
@@ -263,13 +276,7 @@ def forward(job: Job, worker: Worker) -> None:
     if job.experts.present:
         sort_picks(job.experts, work.ends, work.picks, experts)
         clear_totals(job, worker, work)
-    done = 0
-    while done < work.ends[experts - 1]:
-        if done:
-            next_phase(worker)
-        done = fill_round(work.batch, done, work.ends, experts)
-        pack(job, worker, work)
-        next_phase(worker)
+    while start_round(job, worker, work):
         _activate(job, worker, work)
         next_phase(worker)
         project_down(job, worker, work)

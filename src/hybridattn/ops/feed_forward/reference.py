@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hybridattn.ops.activation.api import Call
+from hybridattn.ops.activation.reference import gated_activation
 from hybridattn.ops.feed_forward.api import TrainingCall
 
 
@@ -13,7 +15,6 @@ def train_experts(call: TrainingCall) -> tuple[Tensor, Tensor]:
     for expert, (gate_up, down) in enumerate(zip(call.gate_up, call.down)):
         tokens, ranks = (chosen == expert).nonzero().T
         gate, up = F.linear(x[tokens], gate_up.double()).chunk(2, 1)
-        out = out.index_add(
-            0, tokens, F.linear(F.silu(gate) * up, down.double()) * shares[tokens, ranks, None]
-        )
+        hidden = gated_activation(Call(gate, up, call.activation))
+        out = out.index_add(0, tokens, F.linear(hidden, down.double()) * shares[tokens, ranks, None])
     return out.to(call.x.dtype), x.new_empty(0)

@@ -5,7 +5,7 @@ Inputs are counted from the oldest of the history, so result `t` is made of inpu
 """
 
 from hybridattn.backends.cpu.language import Floats, Matrix, Record, Vec, inline, record, step
-from hybridattn.backends.cpu.maths import quick_sigmoid, quick_silu_slope
+from hybridattn.backends.cpu.maths import quick_silu_slope
 from hybridattn.backends.cpu.passes import bytes_of, is_streamed, write_result
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import Worker, claim, has_memory, kernel, new_floats, new_matrix, new_record
@@ -54,7 +54,7 @@ class Run(Record):
 
 @inline
 def _through_activation(job: Job, grad: Vec, total: Vec) -> Vec:
-    return grad * quick_silu_slope(total, quick_sigmoid(total)) if job.silu else grad
+    return grad * quick_silu_slope(total) if job.silu else grad
 
 
 @step
