@@ -36,7 +36,9 @@ def are_fit(matrices: Matrices, x: Tensor) -> bool:
 
 
 def _firsts_of(module: Any) -> tuple[str, ...] | None:
-    parts = probes.parts_of(module) - CURVES
+    if module._parameters or module._buffers:  # A layer of experts has weights of these names.
+        return None
+    parts = module._modules.keys() - CURVES
     return next((firsts for firsts in _FIRSTS if parts == {*firsts, "down_proj"}), None)
 
 

@@ -1,7 +1,9 @@
 """An `Activation` and its gradient on rows of float32, for every CPU kernel that applies one."""
 
+from math import inf
+
 from hybridattn.backends.cpu.language import Floats, Record, Vec, inline, record, step
-from hybridattn.backends.cpu.maths import quick_sigmoid
+from hybridattn.backends.cpu.maths import quick_sigmoid, quick_silu_slope
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.vectors import at_least, at_most, fma, if_less, load, magnitude, splat, store
 
@@ -19,6 +21,13 @@ class Activated(Record):
 
 
 @inline
+def _is_silu(job: Activated) -> bool:
+    """Most models use plain SiLU, which is faster without the other terms."""
+    is_unlimited = (job.gate_limit == inf) & (job.curve_limit == inf) & (job.up_limit == inf)
+    return is_unlimited & (job.sharpness == 1) & (job.cubic == 0) & (job.up_shift == 0)
+
+
+@inline
 def _opening(job: Activated, gate: Vec) -> Vec:
     return quick_sigmoid(gate * fma(gate * job.cubic, gate, splat(job.sharpness)))
 
@@ -30,6 +39,8 @@ def _factor(job: Activated, up: Vec) -> Vec:
 
 @inline
 def activated(job: Activated, gate: Vec, up: Vec) -> Vec:
+    if _is_silu(job):
+        return gate * quick_sigmoid(gate) * up
     gate = at_most(gate, splat(job.gate_limit))
     return at_most(gate * _opening(job, gate), splat(job.curve_limit)) * _factor(job, up)
 
@@ -37,6 +48,8 @@ def activated(job: Activated, gate: Vec, up: Vec) -> Vec:
 @inline
 def gradients(job: Activated, raw_gate: Vec, up: Vec, grad: Vec) -> tuple[Vec, Vec]:
     """Those of the gate and of up. As in `torch.clamp`, a number that is at its limit still gets one."""
+    if _is_silu(job):
+        return grad * up * quick_silu_slope(raw_gate), grad * (raw_gate * quick_sigmoid(raw_gate))
     gate, zero = at_most(raw_gate, splat(job.gate_limit)), splat(0.0)
     opening = _opening(job, gate)
     curve, spread = gate * opening, gate * opening * (1.0 - opening)
