@@ -116,7 +116,7 @@ def _gradient(backend: Backend, call: Pooling, _: None, grads: Pooled) -> dict[s
     def by_member(rows: Tensor) -> Tensor:
         sums = (
             F.embedding_bag(written.T, rows, mode="sum")
-            if len(written)
+            if written.shape[0]
             else rows[:1].expand(written.shape[1], -1)
         )
         return torch.cat(sums.chunk(halves), 1)
