@@ -93,6 +93,7 @@ SWEEP = [
     *_vary("attention", {"heads": 1, "width": 64, "value": 64}, tokens=(50_000,)),
     *_vary("grouped", {"heads": 20, "key_heads": 4, "keys": 50_000}, tokens=(1, 4, 100), dtype=_HALVES),
     *_vary("grouped", {"heads": 20, "keys": 50_000}, key_heads=(1, 10)),
+    *_vary("grouped", {"heads": 52, "key_heads": 4, "keys": 50_000}, dtype=_BOTH),
     *_vary(
         "grouped",
         _ODD_GROUPS | {"tokens": 1500, "keys": 1500},

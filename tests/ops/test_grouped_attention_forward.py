@@ -42,6 +42,14 @@ def test_any_group_and_width(kernels, heads, key_heads, key_dim, value_dim):
     kernels.check("attention", attention_inputs([1, 2, 5], keys, **shape))
 
 
+@pytest.mark.parametrize(("group", "tokens"), [(3, 3), (7, 2), (11, 1), (16, 1), (5, 4), (4, 8), (11, 3)])
+@pytest.mark.parametrize("value_dim", [48, 39])
+def test_large_groups_and_drafts_on_a_long_cache(cpu_kernels, dtype, group, tokens, value_dim):
+    shape = {"heads": 5 * group, "key_heads": 5, "value_dim": value_dim, "dtype": dtype, "page_size": 16}
+    inputs = attention_inputs([tokens] * 3, [701, 97, 96], **shape)
+    cpu_kernels.check("attention", {**inputs, "seq_starts": ints([3, 0, 1])})
+
+
 @pytest.mark.parametrize("option", ATTENTION_OPTIONS)
 @pytest.mark.parametrize("group", [2, 5])
 @pytest.mark.interpret(group=[2])
@@ -81,8 +89,8 @@ def test_views_equal_contiguous_copies(kernels, dtype, style, tokens):
     assert_same_bits(kernels.attention(**inputs | views), kernels.attention(**inputs))
 
 
-@pytest.mark.parametrize("tokens", [2, 40])
-@pytest.mark.interpret(dtype=[torch.float16])
+@pytest.mark.parametrize("tokens", [2, 10, 40])
+@pytest.mark.interpret(dtype=[torch.float16], tokens=[2, 40])
 def test_later_tokens_never_change_earlier_ones(kernels, dtype, tokens):
     keys, cut = kernels.size(500, 50), tokens // 2
     inputs = attention_inputs((1, tokens), [keys], heads=4, key_heads=2, dtype=dtype)

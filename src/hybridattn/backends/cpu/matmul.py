@@ -61,7 +61,8 @@ _TILES: dict[int, tuple[int, ...]] = {
 _PAIRED_TILES = _TILES | {1: (12, 8, 4, 1)}  # A dot product's latency takes 12 independent sums to hide.
 # Four lanes for each of 12 or 20 queries make three or five vectors.
 _QUAD_TILES = {4: (6, 4, 2, 1), 3: (8, 4, 1), 2: (8, 4, 1), 1: (8, 4, 1)} if LANES == 16 else _TILES
-_INTERLEAVING_TILES = {2: (12, 8, 4, 1), 1: (12, 4, 1)}  # Tall tiles pair the same numbers less often.
+# Every tile pairs its numbers anew, so a group of query heads should take as few tiles as it can.
+_INTERLEAVING_TILES = {2: (12, 8, 7, 6, 5, 4, 3, 2, 1), 1: (12, 4, 1)}
 _FETCHING_TILES = {4: (6, 4, 2, 1), 3: (8, 4, 1), 2: (8, 4, 1), 1: (12, 4, 1)}  # for 32 registers
 
 
@@ -243,7 +244,7 @@ class _Product:
         with builder.if_then(builder.icmp_signed("==", mode, I64(ADD))):
             for _, pointer, variable in outputs():
                 builder.store(read(builder, pointer, VECTOR), variable)
-        for _, pointer, _ in list(outputs())[:: min(LINE // LANES, vectors)]:
+        for _, pointer, _ in [] if self.streamed else list(outputs())[:: min(LINE // LANES, vectors)]:
             emit_prefetch(builder, pointer)
         left_rows = self.left.rows(rows)
         self._start_fetching(rows[0], factors)
@@ -282,7 +283,7 @@ class _Product:
         if not self.streamed:
             return 1
         if self.right.layout == "interleaved":  # Tiles of 8 rows come in twos, which share the fetches.
-            return vectors * (2 if rows > 8 else 1)
+            return vectors * (1 if rows == 8 else 2)
         cached, numbers = (
             (self.left, 4 * rows) if self.left.layout == "quads" else (self.right, vectors * LANES)
         )

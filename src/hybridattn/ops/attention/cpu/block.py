@@ -229,15 +229,19 @@ def attend_streamed(job: Job, worker: Worker, work: Work, partial: Partial, mode
     score_key_heads(job, worker, operands, cohort, block, work.scores)
     _weigh(job, work, partial, block.count, 0, cohort.rows, seen_by_rows(cohort, block, 0, rows)[1])
     flush_denormals(False)
-    shape = (rows, job.value_dim, block.count)
+    shape = (rows, job.value_dim, (block.count + 1) // 2 if work.in_pairs else block.count)
     for key_head in range(cohort.key_heads):
         stage_values(job, operands, cohort, block, key_head)
         first_row, values = key_head * rows, gathered(operands.values)
         out, weights = corner(partial.values, first_row), corner(work.scores, 0, first_row)
-        if short:
-            streamed_bfloat16_matmul_t(worker, out, weights, values, shape, mode, work.factors + first_row)
+        factors = work.factors + first_row
+        if work.in_pairs:
+            _list_pairs(job, work, operands.values)
+            interleaving_matmul_t(worker, out, weights, gathered(work.pair_rows), shape, mode, factors)
+        elif short:
+            streamed_bfloat16_matmul_t(worker, out, weights, values, shape, mode, factors)
             if operands.remainder_terms:
                 rest = gathered(operands.remainders)
                 streamed_bfloat16_matmul_t(worker, out, weights, rest, shape, ADD, work.factors)
         else:
-            streamed_matmul_t(worker, out, weights, values, shape, mode, work.factors + first_row)
+            streamed_matmul_t(worker, out, weights, values, shape, mode, factors)

@@ -63,7 +63,14 @@ from hybridattn.ops.rows.cpu.schedule import (
 )
 from hybridattn.ops.rows.cpu.sinks import share_of_keys
 from hybridattn.ops.rows.cpu.staging import choose_format, pack_queries
-from hybridattn.ops.rows.cpu.visibility import KEY_BLOCK, STRIP, place_of, select_sequence, unit_at
+from hybridattn.ops.rows.cpu.visibility import (
+    KEY_BLOCK,
+    STREAMED_ROWS,
+    STRIP,
+    place_of,
+    select_sequence,
+    unit_at,
+)
 from hybridattn.ops.rows.cpu.walk import (
     enter_tile,
     next_block,
@@ -99,7 +106,9 @@ def _new_work(job: Job, worker: Worker, plan: Plan) -> Work:
 @step
 def _start_tile(job: Job, work: Work, tile: Tile) -> None:
     enter_tile(job, work, tile)
-    work.in_pairs = work.operands.paired and not work.sequence.streamed
+    # The fewest rows wait for memory alone, so their weights need not be rounded for dot products.
+    is_idle = work.sequence.streamed and work.sequence.tokens * group_size(job) <= STREAMED_ROWS
+    work.in_pairs = work.operands.paired and not is_idle
 
 
 @step

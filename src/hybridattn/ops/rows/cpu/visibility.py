@@ -5,7 +5,7 @@ Blocks of entries start at fixed multiples, so a query's sums never depend on th
 """
 
 from hybridattn.backends.cpu.language import Floats, Record, inline, record, step
-from hybridattn.backends.cpu.target import SMALL_L2
+from hybridattn.backends.cpu.target import LANES, SMALL_L2
 from hybridattn.backends.cpu.team import Worker, new_floats, new_record
 from hybridattn.backends.cpu.tensors import get_int32, get_int64, integer_at, item_bytes, locate, put_int32
 from hybridattn.backends.cpu.vectors import address_of, whole_vectors
@@ -18,7 +18,9 @@ STRIP = 64  # query rows that are scored at once
 _WIDE_ROW, _WIDE_BLOCK = 320, 42
 
 # A sequence with at most this many query rows for each key head is memory-bound, or *streamed*.
-_STREAMED_ROWS = 8
+STREAMED_ROWS = 8
+# With wide vectors that holds for more rows too, if each key head alone would be read in scattered pieces.
+_STREAMED_ROWS_OF_SEVERAL = STRIP // 2 if LANES == 16 else STREAMED_ROWS
 # The most bytes in a streamed block: of one token's key heads, and of all its tokens.
 _STREAMED_TOKEN_BYTES, _STREAMED_BLOCK_BYTES = (8 << 10, 128 << 10) if SMALL_L2 else (16 << 10, 256 << 10)
 
@@ -98,13 +100,16 @@ def visible_range(job: KeyedJob, sequence: Sequence, token: int) -> tuple[int, i
 @inline
 def _choose_blocks(job: KeyedJob, sequence: Sequence) -> None:
     rows = sequence.tokens * group_size(job)
-    sequence.streamed, sequence.key_heads = sequence.may_stream and 0 < rows <= _STREAMED_ROWS, 1
+    # A token's key heads are adjacent in memory, so one walk over several of them reads in order. That needs
+    # all tokens in one cohort, which a window or a selection could prevent.
+    is_one_cohort = job.indices.axes < 4 and (sequence.tokens == 1 or not (job.indices.present or job.window))
+    joins_heads = is_one_cohort and key_head_count(job) > 1
+    most_rows = _STREAMED_ROWS_OF_SEVERAL if joins_heads and sequence.length > KEY_BLOCK else STREAMED_ROWS
+    sequence.streamed, sequence.key_heads = sequence.may_stream and 0 < rows <= most_rows, 1
     sequence.block = _WIDE_BLOCK if SMALL_L2 and job.q.width > _WIDE_ROW else KEY_BLOCK
     if sequence.streamed and job.v.present:
         head_bytes = (job.k.width + job.v.width) * item_bytes(job.k.dtype)
-        # A token's key heads are adjacent in memory, so one walk over several of them reads in order. That
-        # needs all tokens in one cohort, which a window or a selection could prevent.
-        if job.indices.axes < 4 and (sequence.tokens == 1 or not (job.indices.present or job.window)):
+        if joins_heads:
             fitting = min(STRIP // rows, _STREAMED_TOKEN_BYTES // head_bytes)
             sequence.key_heads = max(min(key_head_count(job), fitting), 1)
         tokens = _STREAMED_BLOCK_BYTES // (sequence.key_heads * head_bytes)
