@@ -8,7 +8,7 @@ from support import ops_called
 from hybridattn.ops.linear import api
 from hybridattn.ops.linear.api import joined_linear, linear, linear_per_head
 
-TOKENS = [(0, 3), (1, 1), (3, 2), (1, 7), (1, 9), (5, 5), (1, 45), (2, 130), (1, 733)]
+TOKENS = [(0, 3), (1, 1), (3, 2), (1, 7), (1, 9), (4, 4), (5, 5), (1, 45), (2, 130), (1, 733)]
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def test_joined_weights(tokens, outputs, dtype):
     assert_rounds_like(joined_linear(x, weights), x.double() @ torch.cat(weights).double().T)
 
 
-@pytest.mark.parametrize("tokens", [3, 50])
+@pytest.mark.parametrize("tokens", [3, 10, 50])
 def test_nan_stays_in_its_token(tokens):
     x, weight = torch.randn(1, tokens, 64), torch.randn(40, 64)
     clean = linear(x, weight)

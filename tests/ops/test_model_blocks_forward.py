@@ -41,7 +41,7 @@ def test_experts(tokens, experts, top_k, width, hidden, transposed, dtype):
     assert_close(mix_experts(x, weights, routing), exact.mix_experts(x, weights, routing))
 
 
-@pytest.mark.parametrize("tokens", [2, 90])
+@pytest.mark.parametrize("tokens", [2, 20, 90])
 def test_experts_keep_tokens_apart_and_their_bits_at_any_thread_count(tokens, dtype):
     x, weights = torch.randn(tokens, 64).to(dtype), matrices(64, 320, dtype, 6)
     routing, threads = route(torch.randn(tokens, 6), Rule(3, True, True)), torch.get_num_threads()

@@ -100,25 +100,27 @@ def _opaque(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.asm(ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [pointer], True)
 
 
-# "gathered" rows are found through a table of addresses. "quads" are gathered rows that are read four numbers
-# at a time: see `quad_matmul`.
+# "gathered" rows are found through a table of addresses.
 # A row of "interleaved" is two gathered rows of bfloat16, whose numbers are paired as they are read.
-Layout = Literal["rows", "transposed", "gathered", "quads", "interleaved"]
+Layout = Literal["rows", "transposed", "gathered", "interleaved"]
 
 
 class _Operand:
     """Addresses a Matrix, its transpose, or gathered rows: a table of their addresses."""
 
-    def __init__(self, builder: ir.IRBuilder, value: ir.Value, layout: Layout, narrow: bool) -> None:
+    def __init__(
+        self, builder: ir.IRBuilder, value: ir.Value, layout: Layout, narrow: bool, quads: bool = False
+    ) -> None:
         self.builder, self.layout = builder, layout
-        self.narrow = narrow and layout in ("gathered", "quads")  # Its numbers are bfloat16.
+        self.narrow = narrow and layout == "gathered"  # Its numbers are bfloat16.
+        self.quads = quads  # It is read four numbers at a time: see `quad_matmul`.
         self.base, self.stride = (builder.extract_value(value, i) for i in range(2))
 
     def row(self, index: ir.Value) -> ir.Value:
         builder = self.builder
         if self.layout == "interleaved":
             return offset(builder, self.base, index, 16)
-        if self.layout in ("gathered", "quads"):
+        if self.layout == "gathered":
             return read(builder, offset(builder, self.base, index, 8), POINTER)
         return offset(builder, self.base, builder.mul(index, self.stride) if self.layout == "rows" else index)
 
@@ -164,7 +166,7 @@ class _Operand:
             # A zero goes below each number, by a shuffle that stays within 128 bits.
             places = [place for lane in range(LANES) for place in (2 * LANES, lane // 4 * 8 + lane % 4)]
             return builder.bitcast(shuffle(builder, shorts, constant(shorts.type, 0), places), VECTOR)
-        if self.layout == "quads":
+        if self.quads:
             quad = read(builder, offset(builder, row, column, 16), QUAD)
             return shuffle(builder, quad, quad, [lane % 4 for lane in range(LANES)])
         distance = builder.mul(column, self.stride) if self.layout == "transposed" else column
@@ -201,7 +203,7 @@ class _Product:
         self.builder, self.paired, self.streamed = builder, paired, streamed
         self.out, self.left, self.right = operands
         self.tiles = _PAIRED_TILES if paired else _TILES
-        if self.left.layout == "quads":
+        if self.left.quads:
             self.tiles = _QUAD_TILES
         elif self.right.layout == "interleaved":
             self.tiles = _INTERLEAVING_TILES
@@ -284,9 +286,7 @@ class _Product:
             return 1
         if self.right.layout == "interleaved":  # Tiles of 8 rows come in twos, which share the fetches.
             return vectors * (1 if rows == 8 else 2)
-        cached, numbers = (
-            (self.left, 4 * rows) if self.left.layout == "quads" else (self.right, vectors * LANES)
-        )
+        cached, numbers = (self.left, 4 * rows) if self.left.quads else (self.right, vectors * LANES)
         return -(-STEPS_PER_FETCH * numbers * (2 if cached.narrow else 4) // ENTRY_BYTES)
 
     def _accumulate(
@@ -329,13 +329,16 @@ class _FetchingProduct(_Product):
         builder.store(offset(builder, factors, builder.mul(first_row, self.left.stride)), self.ahead)
 
     def _fetches(self, rows: int, vectors: int) -> int:
-        return -(-STEPS_PER_FETCH * rows // LINE)
+        return -(-self._numbers_read(rows) // LINE)
+
+    def _numbers_read(self, rows: int) -> int:
+        return STEPS_PER_FETCH * rows * (4 if self.left.quads else 1)
 
     def _prefetch(self, rows: int) -> None:
         builder = self.builder
         ahead = builder.load(self.ahead)
         emit_prefetch(builder, ahead, nearest=True)
-        builder.store(offset(builder, ahead, STEPS_PER_FETCH * rows // self._fetches(rows, 0)), self.ahead)
+        builder.store(offset(builder, ahead, self._numbers_read(rows) // self._fetches(rows, 0)), self.ahead)
 
 
 def _define(
@@ -343,6 +346,7 @@ def _define(
     right_layout: Layout,
     paired: bool = False,
     *,
+    quads: bool = False,
     narrow: bool = False,
     streamed: bool = False,
     loops: type[_Product] = _Product,
@@ -361,7 +365,7 @@ def _define(
         builder.function.attributes.add("noinline")  # A tile needs every register to itself.
         operands = [
             _Operand(builder, out, "rows", narrow),
-            _Operand(builder, left, left_layout, narrow),
+            _Operand(builder, left, left_layout, narrow, quads),
             _Operand(builder, right, right_layout, narrow),
         ]
         rows, columns, depth = (builder.extract_value(shape, i) for i in range(3))
@@ -390,10 +394,10 @@ matmul_t_gathered = _define("transposed", "gathered")
 gathered_matmul = _define("gathered", "rows")
 # For products with too few columns to fill a vector. Each column takes four lanes, and each lane sums every
 # fourth term. Callers pass four times the columns and a quarter of the depth.
-quad_matmul = _define("quads", "rows")
+quad_matmul = _define("gathered", "rows", quads=True)
 # These widen gathered bfloat16 rows as they read them. In so small a product, a separate pass to widen them
 # would take as long as the product itself.
-narrow_quad_matmul = quad_matmul if target.BF16_DOT else _define("quads", "rows", narrow=True)
+narrow_quad_matmul = quad_matmul if target.BF16_DOT else _define("gathered", "rows", quads=True, narrow=True)
 narrow_matmul_t = matmul_t_gathered if target.BF16_DOT else _define("transposed", "gathered", narrow=True)
 # Operands hold bfloat16 pairs along the depth, which counts pairs. Only for targets with BF16_DOT.
 paired_matmul = _define("rows", "rows", True) if target.BF16_DOT else matmul
@@ -402,17 +406,21 @@ interleaving_matmul_t = (
     _define("transposed", "interleaved", True, streamed=True) if target.BF16_DOT else matmul_t
 )
 paired_gathered_matmul = _define("gathered", "rows", True) if target.BF16_DOT else gathered_matmul
-paired_quad_matmul = _define("quads", "rows", True) if target.BF16_DOT else quad_matmul
+paired_quad_matmul = _define("gathered", "rows", True, quads=True) if target.BF16_DOT else quad_matmul
 # For memory-bound products, as in decoding. These prefetch as many bytes as they read.
-streamed_quad_matmul = _define("quads", "rows", streamed=True)
+streamed_quad_matmul = _define("gathered", "rows", quads=True, streamed=True)
 streamed_bfloat16_quad_matmul = _define(
-    "quads", "rows", target.BF16_DOT, narrow=not target.BF16_DOT, streamed=True
+    "gathered", "rows", target.BF16_DOT, quads=True, narrow=not target.BF16_DOT, streamed=True
 )
 streamed_matmul_t = _define("transposed", "gathered", streamed=True)
 streamed_bfloat16_matmul_t = _define("transposed", "gathered", narrow=True, streamed=True)
 # For weights that come from memory. In place of `factors`, these take the address from which to prefetch.
 fetching_matmul = _define("rows", "rows", loops=_FetchingProduct) if LANES == 16 else matmul
 fetching_paired_matmul = _define("rows", "rows", True, loops=_FetchingProduct) if target.BF16_DOT else matmul
+fetching_quad_matmul = _define("rows", "rows", quads=True, loops=_FetchingProduct) if LANES == 16 else matmul
+fetching_paired_quad_matmul = (
+    _define("rows", "rows", True, quads=True, loops=_FetchingProduct) if target.BF16_DOT else matmul
+)
 
 
 @primitive

@@ -228,6 +228,25 @@ def quad_sums(builder: ir.IRBuilder, quads: Floats) -> Vec:
 
 
 @primitive
+def store_quads(builder: ir.IRBuilder, out: Floats, vectors: tuple[Vec, Vec, Vec, Vec]) -> None:
+    """Stores LANES runs of four numbers. Run `i` holds lane `i` of each vector."""
+    rows = cgutils.unpack_tuple(builder, vectors)
+    for _ in range(2):
+        rows = [
+            shuffle(
+                builder,
+                rows[row],
+                rows[row + 2],
+                [half + lane // 2 + lane % 2 * LANES for lane in range(LANES)],
+            )
+            for row in range(2)
+            for half in (0, LANES // 2)
+        ]
+    for row, value in enumerate(rows):
+        write(builder, offset(builder, out, row * LANES), value)
+
+
+@primitive
 def alternate_lanes(builder: ir.IRBuilder, first: Vec, second: Vec) -> tuple[Vec, Vec]:
     """The even and the odd numbers of two consecutive vectors."""
     halves = [shuffle(builder, first, second, range(odd, PAIR, 2)) for odd in (0, 1)]

@@ -6,7 +6,7 @@ workers add to one total, and a token's experts are added in their own order at 
 """
 
 from hybridattn.backends.cpu.formats import round_to_pairs
-from hybridattn.backends.cpu.language import Floats, Ints, Matrix, Record, inline, record, step
+from hybridattn.backends.cpu.language import Floats, Ints, Matrix, Record, Vec, inline, record, step
 from hybridattn.backends.cpu.target import LANES
 from hybridattn.backends.cpu.team import (
     Worker,
@@ -36,10 +36,12 @@ from hybridattn.backends.cpu.vectors import (
     add_scaled,
     address_of,
     ceil_div,
+    corner,
     fill,
     load,
     splat,
     store,
+    store_quads,
 )
 from hybridattn.ops.activation.cpu_steps import Activated, activate_row
 from hybridattn.ops.linear.cpu.groups import (
@@ -53,11 +55,13 @@ from hybridattn.ops.linear.cpu.groups import (
     inputs_of,
     new_round,
     panel_at,
+    quads_at,
     read_words,
     round_to_words,
     slice_row,
     sort_picks,
     token_rows,
+    words_in,
 )
 from hybridattn.ops.linear.cpu.product import Space, block_size, multiply, new_space, sums_of_token
 from hybridattn.ops.linear.cpu.weights import block_of
@@ -123,6 +127,15 @@ def _pack(job: Job, worker: Worker, work: Work) -> None:
             close_slice(batch, inputs_of(batch, group), start)
 
 
+@inline
+def _word_of(hidden: Packed, values: Matrix, word: int, outputs: int) -> Vec:
+    """One word of `values` [outputs, tokens], for a vector of tokens."""
+    if not hidden.paired:
+        return load(values[word])
+    odd = load(values[2 * word + 1]) if 2 * word + 1 < outputs else splat(0.0)
+    return round_to_pairs(load(values[2 * word]), odd)
+
+
 @step
 def _store_hidden(hidden: Packed, values: Matrix, first: int, outputs: int) -> None:
     """Puts activations, laid out as `multiply` returns them, where the last product reads them."""
@@ -132,16 +145,17 @@ def _store_hidden(hidden: Packed, values: Matrix, first: int, outputs: int) -> N
             row = Row(address_of(token_rows(hidden)[token]) + first * size, dtype, size)
             write_row(row, values[token], outputs)
         return
+    first_word, words = words_in(first, hidden.paired), words_in(outputs, hidden.paired)
+    if hidden.quads:
+        for at in range(0, words, 4):
+            a, b = _word_of(hidden, values, at, outputs), _word_of(hidden, values, at + 1, outputs)
+            c, d = _word_of(hidden, values, at + 2, outputs), _word_of(hidden, values, at + 3, outputs)
+            store_quads(quads_at(hidden, first_word + at)[0], (a, b, c, d))
+        return
     for token in range(0, hidden.tokens, LANES):
-        if hidden.paired:
-            panel = panel_at(hidden, token, first >> 1)
-            for output in range(0, outputs, 2):
-                odd = load(values[output + 1] + token) if output + 1 < outputs else splat(0.0)
-                store(panel[output >> 1], round_to_pairs(load(values[output] + token), odd))
-        else:
-            panel = panel_at(hidden, token, first)
-            for output in range(outputs):
-                store(panel[output], load(values[output] + token))
+        panel = panel_at(hidden, token, first_word)
+        for at in range(words):
+            store(panel[at], _word_of(hidden, corner(values, 0, token), at, outputs))
 
 
 @step

@@ -7,6 +7,8 @@ from hybridattn.backends.cpu.matmul import (
     STORE,
     fetching_matmul,
     fetching_paired_matmul,
+    fetching_paired_quad_matmul,
+    fetching_quad_matmul,
     matmul,
     matmul_t,
     paired_matmul,
@@ -24,10 +26,20 @@ from hybridattn.backends.cpu.vectors import (
     floats_at,
     load,
     matrix,
+    quad_sums,
     store,
     transpose,
 )
-from hybridattn.ops.linear.cpu.groups import MOST_TOKENS, Packed, Round, panel_at, read_words, words_in
+from hybridattn.ops.linear.cpu.groups import (
+    CACHED_PANEL_BYTES,
+    MOST_TOKENS,
+    Packed,
+    Round,
+    panel_at,
+    quads_at,
+    read_words,
+    words_in,
+)
 from hybridattn.ops.linear.cpu.streaming import multiply_few
 from hybridattn.ops.linear.cpu.weights import Weights, lies_by_columns, weight_column, weight_row
 
@@ -38,7 +50,6 @@ _DEPTH = 512 if LANES == 16 else 256  # words that are multiplied at once
 _ITEMS_PER_WORKER = 4
 _HAS_LARGE_CORES = LANES == 16  # With AVX-512 come 32 registers and an L2 cache of 1 MB or more.
 _LEAD_ROWS = 24  # a multiple of every register tile's height
-_CACHED_PANEL_BYTES = 640 << 10  # Deeper panels leave the L2 cache, so they are multiplied in parts.
 
 
 @record
@@ -163,29 +174,48 @@ def _multiply_panels(
 
 
 @step
+def _multiply_run(
+    worker: Worker, space: Space, out: Matrix, packed: Packed, token: int, rows: Weights, ahead: Floats
+) -> None:
+    """Multiplies the panel at `token` with a run of words, and fetches as many from `ahead` on."""
+    words, tokens = words_in(packed.width, packed.paired), min(PANEL, packed.tokens - token)
+    left = matrix(floats_at(rows.address), words)
+    if not packed.quads:
+        right, shape = panel_at(packed, token, 0), (rows.outputs, tokens, words)
+        if packed.paired:
+            fetching_paired_matmul(worker, out, left, right, shape, STORE, ahead)
+        else:
+            fetching_matmul(worker, out, left, right, shape, STORE, ahead)
+        return
+    quads, shape = matrix(space.staged, PANEL), (rows.outputs, 4 * tokens, words // 4)
+    if packed.paired:
+        fetching_paired_quad_matmul(worker, quads, left, quads_at(packed, 0), shape, STORE, ahead)
+    else:
+        fetching_quad_matmul(worker, quads, left, quads_at(packed, 0), shape, STORE, ahead)
+    for output in range(rows.outputs):
+        store(out[output], quad_sums(quads[output]))
+
+
+@step
 def _stream_weights(
-    worker: Worker, sums: Matrix, packed: Packed, weights: Weights, upcoming: Weights
+    worker: Worker, space: Space, sums: Matrix, packed: Packed, weights: Weights, upcoming: Weights
 ) -> None:
     """Fills `sums` [outputs, tokens] from weights that are one run of words, fetched a few rows ahead."""
-    words, last_rows = words_in(packed.width, packed.paired), max(weights.outputs - _LEAD_ROWS, 0)
+    last_rows = max(weights.outputs - _LEAD_ROWS, 0)
     for token in range(0, packed.tokens, PANEL):
         for first, end in ((0, last_rows), (last_rows, weights.outputs)):
             ahead = weight_row(weights, _LEAD_ROWS, 0).address
             if end == weights.outputs:
                 ahead = weights.address if token + PANEL < packed.tokens else upcoming.address
-            left = matrix(floats_at(weight_row(weights, first, 0).address), words)
-            out, right = corner(sums, first, token), panel_at(packed, token, 0)
-            shape = (end - first, min(PANEL, packed.tokens - token), words)
-            if packed.paired:
-                fetching_paired_matmul(worker, out, left, right, shape, STORE, floats_at(ahead))
-            else:
-                fetching_matmul(worker, out, left, right, shape, STORE, floats_at(ahead))
+            start = weight_row(weights, first, 0).address
+            rows = Weights(start, weights.dtype, weights.stride, weights.step, end - first)
+            _multiply_run(worker, space, corner(sums, first, token), packed, token, rows, floats_at(ahead))
 
 
 @inline
 def _can_stream(packed: Packed, weights: Weights) -> bool:
     words = words_in(packed.width, packed.paired)
-    stays_cached = 4 * words * min(packed.tokens, PANEL) <= _CACHED_PANEL_BYTES
+    stays_cached = 4 * words * min(packed.tokens, PANEL) <= CACHED_PANEL_BYTES
     is_one_run = _is_words(weights, packed.width, packed.paired) and weights.stride == 4 * words
     return _HAS_LARGE_CORES and is_one_run and stays_cached
 
@@ -201,8 +231,8 @@ def multiply(
     sums = matrix(room, spread_stride(weights.outputs if packed.few else packed.tokens))
     if packed.few:
         multiply_few(sums, packed, weights)
-    elif _can_stream(packed, weights):
-        _stream_weights(worker, sums, packed, weights, upcoming)
+    elif packed.quads or _can_stream(packed, weights):
+        _stream_weights(worker, space, sums, packed, weights, upcoming)
     else:
         _multiply_panels(worker, space, sums, packed, weights, upcoming)
     return sums
