@@ -11,7 +11,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import cases
 import report
@@ -20,6 +23,7 @@ from limits import median_seconds
 from tables import save_parts, this_machine
 
 import hybridattn as ha
+from hybridattn.backends.cpu import launch
 from hybridattn.backends.cpu.launch import Kernel
 from hybridattn.cache import HybridCache
 from hybridattn.ops.linear.api import linear
@@ -80,21 +84,20 @@ def call_costs():
         return {name: median_seconds(call) for name, call in calls.items()}
 
 
-def _seconds_in_kernels(run):
-    with torch.profiler.profile() as profile:
-        run()
-    counted = ("hybridattn::", "aten::mm", "aten::addmm", "aten::bmm")
-    return (
-        sum(event.self_cpu_time_total for event in profile.events() if event.name.startswith(counted)) / 1e6
-    )
+def _share_of_kernels(run):
+    """The median time of a call, and the share of all those calls' time that was spent in kernels."""
+    call_with_team, inside, whole = launch.call_with_team, [], []
 
+    def timed(function, seconds, *arguments):
+        start = time.perf_counter()
+        result = function(*arguments)
+        seconds.append(time.perf_counter() - start)
+        return result
 
-def _share_of_matmuls_and_kernels(run):
-    """The profiler slows Python down, so the whole comes from calls without it."""
-    seconds = median_seconds(run)
-    # Its records also break up the heap, which gives some of its calls page faults.
-    inside = min(_seconds_in_kernels(run) for _ in range(7))
-    return {"seconds": seconds, "matmuls_and_kernels": inside / seconds}
+    run()  # It may compile.
+    with mock.patch.object(launch, "call_with_team", partial(timed, call_with_team, inside)):
+        seconds = median_seconds(partial(timed, run, whole))
+    return {"seconds": seconds, "kernels": sum(inside) / sum(whole)}
 
 
 LAYERS = {
@@ -145,7 +148,7 @@ def layer_costs():
         "Training step, 1,500 tokens": (_training_step, 1500),
     }
     return {
-        call: {name: _share_of_matmuls_and_kernels(set_up(make(), *sizes)) for name, make in LAYERS.items()}
+        call: {name: _share_of_kernels(set_up(make(), *sizes)) for name, make in LAYERS.items()}
         for call, (set_up, *sizes) in calls.items()
     }
 

@@ -235,7 +235,7 @@ def _interface(part):
 def layers():
     found, machine = _interface("layers")
     rows = [
-        [name, *(f"{ms(x['seconds'])} ms, {x['matmuls_and_kernels']:.0%}" for x in by_layer.values())]
+        [name, *(f"{ms(x['seconds'])} ms, {x['kernels']:.0%}" for x in by_layer.values())]
         for name, by_layer in found.items()
     ]
     return table(" | ".join(["Call", *next(iter(found.values()))]), rows, machine)
