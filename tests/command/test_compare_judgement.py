@@ -2,6 +2,7 @@
 
 import copy
 
+import hf_models
 import numpy as np
 import pytest
 import torch
@@ -60,6 +61,19 @@ def test_the_reference_is_the_same_weights_in_float32_and_leaves_the_model_as_it
     expected = model.float()(ids).logits.numpy()
     np.testing.assert_allclose(found["prefill"], expected[:, :7], atol=1e-5)
     np.testing.assert_allclose(found["decode"], expected[:, 7:], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "glm5_next", "minimax_m3_vl", "qwen4"])
+@torch.no_grad()
+def test_the_reference_gives_an_indexer_part_of_the_prompt_at_a_time(name, monkeypatch):
+    monkeypatch.setattr(measurement, "_INDEXED_AT_ONCE", 37)
+    model, ids, lengths = hf_models.build(name, torch.bfloat16), hf_models.prompts(1, 90), []
+    model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    found = measurement.run_in_float32(model, measurement.Tokens(ids[:, :87], ids[:, 87:])).logits
+    assert lengths == [16, 37, 37]
+    expected = model.float()(ids).logits.numpy()
+    np.testing.assert_allclose(found["prefill"], expected[:, 55:87], atol=5e-5)
+    np.testing.assert_allclose(found["decode"], expected[:, 87:], atol=5e-5)
 
 
 def test_a_model_with_experts_agrees_across_near_ties_and_disagrees_when_broken(monkeypatch):

@@ -22,6 +22,7 @@ from hybridattn.hf import LAYER_KINDS, patch, patch_report
 
 # The logits of this many of the prompt's last tokens are compared.
 _COMPARED_TOKENS = 32
+_INDEXED_AT_ONCE = 1024  # tokens of the float32 run
 # Short prompts are timed several times.
 _ENOUGH_SECONDS = 1.0
 _MOST_PREFILLS = 15
@@ -134,10 +135,17 @@ def _by_phase(prefill: Tensor, decode: Tensor) -> Logits:
 
 def run_in_float32(model: Any, tokens: Tokens) -> Exact:
     """What the same 16-bit weights give when nothing else is rounded to 16 bits."""
-    steps = tokens.fed.shape[1]
+    ids, steps, cache = torch.cat(tokens, 1), tokens.fed.shape[1], None
+    kept, names = _COMPARED_TOKENS + steps, [name for name, _ in model.named_modules()]
+    has_indexer = any("indexer" in name for name in names)
+    # Stock's indexers form every score, so in one pass this would need twice the memory of the 16-bit run.
+    size = max(_INDEXED_AT_ONCE, kept) if has_indexer else ids.shape[1]
     with _weights_read_as_float32(model):
-        logits = model(torch.cat(tokens, 1), use_cache=False, logits_to_keep=_COMPARED_TOKENS + steps).logits
-    makes_choices = any("expert" in name or "indexer" in name for name, _ in model.named_modules())
+        for end in reversed(range(ids.shape[1], 0, -size)):
+            part = ids[:, max(end - size, 0) : end]
+            output = model(part, cache=cache, use_cache=has_indexer, logits_to_keep=kept)
+            logits, cache = output.logits, output.cache
+    makes_choices = has_indexer or any("expert" in name for name in names)
     return Exact(_by_phase(logits[:, :-steps], logits[:, -steps:]), makes_choices)
 
 
