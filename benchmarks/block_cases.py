@@ -1,4 +1,4 @@
-"""Benchmark problems for the rest of a model: projections, MLPs, experts, adapters, norms and RoPE."""
+"""Benchmark problems for the rest of a model: projections, MLPs, experts, adapters, norms and so on."""
 
 import torch
 from problem import DTYPES, Problem, nbytes, randn
@@ -10,6 +10,8 @@ from hybridattn.ops.low_rank.api import add_low_rank
 from hybridattn.ops.rms_norm import api as norms
 from hybridattn.ops.rope.api import rotate
 from hybridattn.ops.routing.api import Rule, route
+from hybridattn.ops.streams import api as streams
+from hybridattn.ops.streams import reference as exact_streams
 from hybridattn.testing import blocks as exact
 from hybridattn.testing.accuracy import relative_error
 
@@ -139,4 +141,37 @@ def routing(tokens=5000, count=160, topk=6, groups=1, softmax=True):
     return Problem(lambda: route(logits, rule), error, traffic=logits.nbytes + 12 * tokens * topk)
 
 
-FAMILIES = [projection, mlp, experts, adapter, activation, rms_norm, rope, routing]
+def merged_streams(tokens=1500, count=4, width=2560, dtype="f32"):
+    x, logits = randn(1, tokens, count, width, dtype=dtype), sum(streams.part_sizes(count, 3))
+    weight = torch.randn(logits, count * width) / (count * width) ** 0.5
+    connection = streams.Connection(weight, torch.randn(logits), torch.ones(3), 1e-6, 1e-6, rounds=20)
+
+    def error(out):
+        expected = exact_streams.merge_streams(streams.Call(x[:, -8:], connection))
+        return max(relative_error(ours[:, -8:], theirs) for ours, theirs in zip(out, expected))
+
+    traffic = nbytes(x, x[:, :, 0], weight)
+    return Problem(lambda: streams.merge_streams(x, connection), error, 2 * tokens * weight.numel(), traffic)
+
+
+def gated_streams(tokens=1500, count=4, width=2560, dtype="f32"):
+    x, gates = randn(2, 1, tokens, count, width, dtype=dtype)
+    return Problem(
+        lambda: streams.gated_mean(x, gates),
+        lambda out: relative_error(out[:, -8:], exact.gated_mean(x[:, -8:], gates[:, -8:])),
+        traffic=nbytes(x, gates, x[:, :, 0]),
+    )
+
+
+FAMILIES = [
+    projection,
+    mlp,
+    experts,
+    adapter,
+    activation,
+    rms_norm,
+    rope,
+    routing,
+    merged_streams,
+    gated_streams,
+]

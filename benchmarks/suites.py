@@ -143,6 +143,8 @@ SWEEP = [
     *_vary("rms_norm", {"tokens": 10_000}, tokens=(1, 100), dtype=("f32", *_HALVES)),
     *_vary("rms_norm", {"tokens": 300_000, "width": 96}, dtype=_BOTH),
     *_vary("rope", {"tokens": 5000}, tokens=(1, 100), dtype=_BOTH, turned=(32,), interleaved=(True,)),
+    *_vary("merged_streams", {"tokens": 1500}, tokens=(1, 40), dtype=_BOTH, count=(2,)),
+    *_vary("gated_streams", {"tokens": 1500}, tokens=(1, 40), dtype=_BOTH),
     *_vary("routing", {"tokens": 5000}, tokens=(1, 5000), count=(24, 512)),
     *_vary("routing", {"softmax": False, "groups": 8}, tokens=(1, 5000)),
     *_vary("kda", _DROP_IN | {"tokens": 1500, "heads": 20}, tokens=(100,), per_head=(True,), sequences=(7,)),

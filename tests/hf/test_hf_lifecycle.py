@@ -46,6 +46,7 @@ def test_only_the_patched_instance_uses_the_kernels():
         "joined_linear",
         "kda",
         "linear",
+        "merge_streams",
         "mlp",
         "pool_tokens",
         "rms_norm",

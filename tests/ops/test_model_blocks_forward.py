@@ -70,6 +70,12 @@ def test_rms_norm(shape, dtype):
         assert_close(rms_norm(view, norm), exact.rms_norm(view, norm))
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 4), (700, 3, 40), (2, 9, 2, 64)])
+def test_each_group_of_a_norm_has_its_own_weight(shape, dtype):
+    x, norm = torch.randn(shape).to(dtype), Norm(torch.randn(shape[-2:]), 1.0, 0.01)
+    assert_close(rms_norm(x, norm), exact.rms_norm(x, norm))
+
+
 @pytest.mark.parametrize(("width", "turned"), [(64, 64), (128, 128), (256, 64), (10, 6)])
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("tables", [1, 3])

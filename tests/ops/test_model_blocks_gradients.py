@@ -209,6 +209,17 @@ def test_rms_norm(shape, dtype):
     )
 
 
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("shape", [(5, 3, 7), (2, 150, 4, 64)])
+def test_rms_norm_of_groups(shape, dtype):
+    check(
+        lambda x, weight: rms_norm(x, Norm(weight, 1.0, 0.01)),
+        lambda x, weight: F.rms_norm(x, shape[-1:], eps=0.01) * (weight + 1),
+        torch.randn(shape).to(dtype),
+        torch.randn(shape[-2:]).to(dtype),
+    )
+
+
 @pytest.mark.parametrize(("width", "turned"), [(64, 64), (10, 6)])
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rotate(width, turned, interleaved, dtype):

@@ -1,4 +1,4 @@
-"""Cases for `hybridattn check`: the CPU kernels for projections, MLPs, experts, norms and RoPE."""
+"""Cases for `hybridattn check`: the CPU kernels for projections, MLPs, experts, norms, RoPE and streams."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +17,8 @@ from hybridattn.ops.low_rank.api import add_low_rank
 from hybridattn.ops.rms_norm.api import Norm, rms_norm
 from hybridattn.ops.rope.api import rotate
 from hybridattn.ops.routing.api import Routing, Rule, route
+from hybridattn.ops.streams import api as streams
+from hybridattn.ops.streams import reference as exact_streams
 from hybridattn.testing import blocks as exact
 from hybridattn.testing.inputs import normal
 
@@ -27,7 +29,12 @@ _VARIANTS = {"one token": 1, "": _TOKENS}
 
 def block_cases(dtype: torch.dtype) -> list[Case]:
     torch.manual_seed(0)
-    return [*_projection_cases(dtype), *_feed_forward_cases(dtype), *_small_cases(dtype)]
+    return [
+        *_projection_cases(dtype),
+        *_feed_forward_cases(dtype),
+        *_small_cases(dtype),
+        *_stream_cases(dtype),
+    ]
 
 
 def _weight(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -104,4 +111,22 @@ def _small_cases(dtype: torch.dtype) -> list[Case]:
         Case("gated_activation", {"gate": x, "up": other}, functions=(gated_activation, exact.gated_silu)),
         Case("rms_norm", normed, functions=(rms_norm, exact.rms_norm)),
         Case("rotate", {"q": q, "k": k}, functions=rotations),
+    ]
+
+
+def _stream_cases(dtype: torch.dtype) -> list[Case]:
+    x, gates = normal(2, 1, _TOKENS, 4, _WIDTH, dtype=dtype)
+    weight = _weight(24, 4 * _WIDTH, dtype=torch.float32)
+    merged = {
+        "streams": x,
+        "connection": streams.Connection(weight, normal(24), normal(3), 1e-6, 1e-6, rounds=20),
+    }
+    merging = (
+        streams.merge_streams,
+        lambda **call: exact_streams.merge_streams(streams.Call(**call)),
+    )
+    gated, gating = {"streams": x, "gates": gates}, (streams.gated_mean, exact.gated_mean)
+    return [
+        Case("merge_streams", merged, differentiable=False, functions=merging),
+        Case("gated_mean", gated, differentiable=False, functions=gating),
     ]

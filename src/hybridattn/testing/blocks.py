@@ -13,11 +13,15 @@ class Routing(NamedTuple):
 
 
 def rms_norm(x: Tensor, norm: Any) -> Tensor:
-    return F.rms_norm(x.double(), x.shape[-1:], norm.weight.double() + norm.offset, norm.eps)
+    return F.rms_norm(x.double(), x.shape[-1:], eps=norm.eps) * (norm.weight.double() + norm.offset)
 
 
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate.double()) * up
+
+
+def gated_mean(streams: Tensor, gates: Tensor) -> Tensor:
+    return (streams * gates.double().sigmoid()).mean(2)
 
 
 def add_low_rank(base: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:

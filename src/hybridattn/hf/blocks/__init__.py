@@ -7,6 +7,17 @@ from hybridattn.hf.blocks.mlp import GatedMlp
 from hybridattn.hf.blocks.norm import RmsNorm
 from hybridattn.hf.blocks.projection import Projection
 from hybridattn.hf.blocks.router import Router
+from hybridattn.hf.blocks.streams import GatedStreams, HyperConnection
 from hybridattn.hf.patches import Patch
 
-BLOCKS: tuple[type[Patch], ...] = (Projection, Adapter, RmsNorm, GatedMlp, Experts, Router, DecoderLayer)
+BLOCKS: tuple[type[Patch], ...] = (
+    Projection,
+    Adapter,
+    RmsNorm,
+    GatedMlp,
+    Experts,
+    Router,
+    HyperConnection,
+    GatedStreams,
+    DecoderLayer,
+)

@@ -1,5 +1,6 @@
 """DeepSeek-V4's layers: a window alone, or with all the compressed entries, or with a selection of them."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -83,7 +84,10 @@ class CompressedAttention(WholeLayer):
 
         def queries(span: slice) -> Tensor:
             q = module.q_b_proj(low_rank[:, span]).unflatten(2, (-1, module.head_dim))
-            return rotate(self._normed(module, q), cos[:, span], sin[:, span])
+            if self._takes_norm(module, q):
+                q = rms_norm(q, Norm(q.new_ones(q.shape[3]), 0.0, module.q_b_norm.variance_epsilon))
+                return _rotated_in_place(rotate, q, cos[:, span], sin[:, span])
+            return rotate(module.q_b_norm(q), cos[:, span], sin[:, span])
 
         def index_queries(span: slice) -> tuple[Tensor, Tensor]:
             # Stock also scales all scores alike, which changes no ranking.
@@ -109,19 +113,15 @@ class CompressedAttention(WholeLayer):
             indexer=indexer,
         )
         # The values were rotated as keys, so the output is turned back.
-        parts = [self._projected(module, rotate(out, cos[:, span], -sin[:, span])) for span, out in tiles]
+        turned_back = (_rotated_in_place(rotate, out, cos[:, span], -sin[:, span]) for span, out in tiles)
+        parts = [self._projected(module, out) for out in turned_back]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _normed(self, module: Any, q: Tensor) -> Tensor:
-        norm, own_class = module.q_b_norm, self.own_classes.get("q_b_norm")
-        if (
-            own_class
-            and is_untouched(norm, own_class)
-            and not torch.compiler.is_compiling()
-            and inference_dtype(q)
-        ):
-            return rms_norm(q, Norm(q.new_ones(q.shape[3]), 0.0, norm.variance_epsilon))
-        return norm(q)
+    def _takes_norm(self, module: Any, q: Tensor) -> bool:
+        own_class = self.own_classes.get("q_b_norm")
+        if own_class is None or not is_untouched(module.q_b_norm, own_class):
+            return False
+        return not torch.compiler.is_compiling() and inference_dtype(q) is not None
 
     def _projected(self, module: Any, out: Tensor) -> Tensor:
         grouped, own_class = module.o_a_proj, self.own_classes.get("o_a_proj")
@@ -131,6 +131,15 @@ class CompressedAttention(WholeLayer):
         else:
             out = grouped(out)
         return module.o_b_proj(out.flatten(2))
+
+
+def _rotated_in_place(rotate: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """For a kernel's result, which nothing else holds. Only its last few channels turn, so the rest stay."""
+    if torch.compiler.is_compiling() or x.requires_grad or cos.requires_grad:
+        return rotate(x, cos, sin)
+    turned = x[..., x.shape[3] - cos.shape[2] :]
+    turned.copy_(rotate(turned, cos, sin))
+    return x
 
 
 def _window_rows(module: Any, call: Call) -> int:

@@ -11,7 +11,7 @@ from hybridattn.ops.common.results import dense_like
 class Norm(NamedTuple):
     """`x / sqrt(mean(x * x) + eps) * (offset + weight)` over the last axis."""
 
-    weight: Tensor
+    weight: Tensor  # [W]. `rms_norm` also takes [G,W], for an `x` that ends in those axes.
     offset: float
     eps: float
 

@@ -18,7 +18,6 @@ from hybridattn.backends.cpu.team import (
     claim,
     has_memory,
     kernel,
-    new_floats,
     new_matrix,
     next_phase,
     shared_bytes,
@@ -81,10 +80,20 @@ class BackwardJob(Normed):
 
 
 @step
-def read_scales(job: Normed, scales: Floats) -> None:
-    read_row(scales, row_of(job.norm_weight), job.norm_weight.width)
+def read_scales(job: Normed, scales: Floats, group: int = 0) -> None:
+    read_row(scales, row_of(job.norm_weight, group), job.norm_weight.width)
     for at in range(0, job.norm_weight.width, LANES):
         store(scales + at, load(scales + at) + job.norm_offset)
+
+
+@inline
+def _count_groups(job: Normed) -> int:
+    return job.norm_weight.size0 if job.norm_weight.axes == 2 else 1
+
+
+@inline
+def _group_of(row: int, groups: int) -> int:
+    return row % groups if groups > 1 else 0  # Narrow rows would feel a division.
 
 
 @inline
@@ -110,11 +119,13 @@ def _normalise_into(dtype: int, job: Job, out: int, row: Floats, scales: Floats,
 
 @kernel
 def forward(job: Job, worker: Worker) -> None:
-    rows, width = count_rows(job.x), job.x.width
-    held, scales = new_matrix(worker, 2, whole_pairs(width) + LANES), new_floats(worker, whole_pairs(width))
+    rows, width, groups = count_rows(job.x), job.x.width, _count_groups(job)
+    held = new_matrix(worker, 2, whole_pairs(width) + LANES)
+    scales = new_matrix(worker, groups, whole_pairs(width))
     if not has_memory(worker):
         return
-    read_scales(job, scales)
+    for group in range(groups):
+        read_scales(job, scales[group], group)
     run, factor = _ITEM_NUMBERS // max(width, 1) + 1, 0.0
     for item in claim(worker, ceil_div(rows, run)):
         first, end = item * run, min(item * run + run, rows)
@@ -125,8 +136,8 @@ def forward(job: Job, worker: Worker) -> None:
                 factor = _inverse_rms(job, read_with_squares(held[index & 1], nth_row(job.x, index), width))
             if index > first:
                 row, out = held[~index & 1], nth_row(job.out, index - 1)
-                opened = open_row(row, out, width)
-                _normalise_into(opened.dtype, job, opened.address, row, scales, earlier)
+                opened, own = open_row(row, out, width), scales[_group_of(index - 1, groups)]
+                _normalise_into(opened.dtype, job, opened.address, row, own, earlier)
                 close_row(out, opened, width)
 
 
@@ -153,27 +164,26 @@ def _differentiate(
 def backward(job: BackwardJob, worker: Worker) -> None:
     """A work item is a stripe of rows with its own sums for the weight, which are added in a fixed order."""
     rows, width, stripes = count_rows(job.x), job.x.width, _STRIPES_PER_WORKER * job.threads
-    held, stride = new_matrix(worker, 3, whole_pairs(width) + LANES), spread_stride(width)
-    row, grad, scales, streamed = (
-        held[0],
-        held[1],
-        held[2],
-        is_streamed(job.grad_x, rows * width * job.grad_x.step),
-    )
-    sums = matrix(floats_at(shared_bytes(worker, 4 * stripes * stride)), stride)
+    groups, stride = _count_groups(job), spread_stride(width)
+    held, scales = new_matrix(worker, 2, whole_pairs(width) + LANES), new_matrix(worker, groups, width)
+    row, grad, streamed = held[0], held[1], is_streamed(job.grad_x, rows * width * job.grad_x.step)
+    sums = matrix(floats_at(shared_bytes(worker, 4 * stripes * groups * stride)), groups * stride)
     if not has_memory(worker):
         return
-    read_scales(job, scales)
+    for group in range(groups):
+        read_scales(job, scales[group], group)
     for stripe in claim(worker, stripes):
-        fill(sums[stripe], 0.0, width)
+        fill(sums[stripe], 0.0, groups * stride)
         for index in range(stripe * rows // stripes, (stripe + 1) * rows // stripes):
             factor = _inverse_rms(job, read_with_squares(row, nth_row(job.x, index), width))
             read_with_squares(grad, nth_row(job.grad_out, index), width)
-            _differentiate(job, grad, row, factor, scales, sums[stripe])
+            group = _group_of(index, groups)
+            _differentiate(job, grad, row, factor, scales[group], sums[stripe] + group * stride)
             write_result(nth_row(job.grad_x, index), grad, width, FETCH_DISTANCE, streamed)
     if job.trains_weight:
         next_phase(worker)
         if worker.rank == 0:
             for stripe in range(1, stripes):
-                add_scaled(sums[0], sums[stripe], 1.0, width)
-            write_row(row_of(job.grad_weight), sums[0], width)
+                add_scaled(sums[0], sums[stripe], 1.0, groups * stride)
+            for group in range(groups):
+                write_row(row_of(job.grad_weight, group), sums[0] + group * stride, width)

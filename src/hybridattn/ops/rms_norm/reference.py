@@ -8,4 +8,4 @@ from hybridattn.ops.rms_norm.api import Call
 
 def rms_norm(call: Call) -> Tensor:
     x, (weight, offset, eps) = call
-    return torch.rms_norm(x.double(), weight.shape, weight.double() + offset, eps).to(x.dtype)
+    return (torch.rms_norm(x.double(), x.shape[-1:], eps=eps) * (weight.double() + offset)).to(x.dtype)
