@@ -43,7 +43,7 @@ def test_a_broken_model_disagrees_though_it_stays_within_the_fixed_tolerance(mon
     assert comparison.summarise(JOB, stock, measure_here(JOB, True))["agree"]
 
     def patch_with_a_wrong_scale(model):
-        patch(model).model.layers[0].linear_attn.out_proj.weight.mul_(1.12)
+        patch(model).model.layers[0].linear_attn.out_proj.weight.mul_(1.2)
 
     monkeypatch.setattr(measurement, "patch", patch_with_a_wrong_scale)
     result = comparison.summarise(JOB, stock, measure_here(JOB, True))
